@@ -1,0 +1,21 @@
+"""Pre-encode image-text datasets. The names in `__all__` are public; every module is internal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardencode.encoders.base import Encoder
+    from shardencode.errors import BadSample
+    from shardencode.reader import Dataset
+
+__version__ = "1.0.0"
+__all__ = ["BadSample", "Dataset", "Encoder"]
+
+_HOMES = {"BadSample": "errors", "Dataset": "reader", "Encoder": "encoders.base"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the command line starts without torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardencode' has no attribute {name!r}")
+    return getattr(import_module(f"shardencode.{_HOMES[name]}"), name)

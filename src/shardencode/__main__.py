@@ -1,0 +1,4 @@
+from shardencode.cli import console
+
+if __name__ == "__main__":
+    console()

@@ -1,0 +1,138 @@
+"""Take over the tars that another program wrote for the same job."""
+
+import pickle
+from collections import Counter
+from dataclasses import dataclass, field
+
+from shardencode.audit.verify import checksum, row_problem
+from shardencode.errors import BadSample, ShardFailed, UsageError
+from shardencode.fields import passed_through
+from shardencode.ledger.commit import record_failure, write_receipt
+from shardencode.ledger.state import State
+from shardencode.preparation import Prepared
+from shardencode.sample import Record, Sample
+from shardencode.shard import Shard
+from shardencode.sinks.base import Forms, form_of
+from shardencode.sinks.members import deserialise, file_name, format_of
+from shardencode.sinks.tars import TarSink
+from shardencode.sources.base import Restart
+from shardencode.storage import Entry, in_parallel
+from shardencode.tarstream import DamagedTar
+
+
+@dataclass
+class Adoption:
+    adopted: int = 0
+    refused: list[str] = field(default_factory=list)
+
+
+class _Unsound(Exception):
+    """The message completes the sentence that starts with the tar's name."""
+
+
+def adopt(prepared: Prepared) -> Adoption:
+    ledger, sink, result = prepared.ledger, prepared.job.sink, Adoption()
+    assert ledger
+    marked, listed = ledger.numbers("started"), {entry.name: entry for entry in sink.store.list()}
+    unclaimed = [s for s in prepared.pending if s.number not in marked and not prepared.receipts.of(s)]
+
+    def examine(shard: Shard) -> str | None:
+        entry = listed[sink.names_of(shard)[0]]
+        try:
+            write_receipt(ledger, shard, _receipt(prepared, shard, entry))
+        except _Unsound as unsound:
+            cause = f"{sink.store.url(entry.name)} {unsound}"
+            record_failure(
+                ledger, shard, f"{cause}.\n`verify --repair` releases it to be encoded again.", unadopted=True
+            )
+            return cause
+        except ShardFailed as failure:  # Not the tar's fault, so not for --repair to release.
+            return f"{sink.store.url(entry.name)} could not be compared with its input: {failure}"
+        return None
+
+    for refusal in in_parallel(examine, [s for s in unclaimed if sink.names_of(s)[0] in listed], 4):
+        result.adopted += not refusal
+        result.refused += [refusal] if refusal else []
+    return result
+
+
+def require_tars(sink: object) -> None:
+    if not isinstance(sink, TarSink):
+        raise UsageError("--adopt takes over tar shards only. Move the existing files away, or use another --output.")
+
+
+def _receipt(prepared: Prepared, shard: Shard, entry: Entry) -> State:
+    job = prepared.job
+    keys, forms = _contents(prepared, shard, entry)
+    found, lost = 0, 0
+    skipped: list[tuple[str, str]] = []
+    seen: set[str] = set()
+    for record in job.source.read(shard, job.run, Counter()):
+        if isinstance(record, Restart):
+            found, lost, skipped, seen = 0, 0, [], set()
+        elif record.key in keys and record.key not in seen:
+            seen.add(record.key)
+            found += 1
+        elif reason := "repeated key" if record.key in seen else None if lost else _why_bad(prepared, record):
+            skipped.append((record.key, reason))
+        else:
+            lost += 1
+    if lost:
+        raise _Unsound(f"is short: it has {found:,} of its input's {found + lost + len(skipped):,} samples")
+    if found < len(keys):
+        raise _Unsound(f"holds {len(keys) - found:,} keys that its input does not")
+    file = {"name": entry.name, "size": entry.size, "sha256": checksum(job.sink.store, entry)}
+    counts = {"read": found + len(skipped), "written": found, "skipped": skipped, "notes": {}}
+    return counts | {"adopted": True, "files": [file], "fields": forms, "manifest": prepared.manifest["created"]}
+
+
+def _contents(prepared: Prepared, shard: Shard, entry: Entry) -> tuple[set[str], Forms]:
+    job, keys = prepared.job, set[str]()
+    assert isinstance(job.sink, TarSink)
+    names = {file_name(field): field for field in job.fields}
+    forms: Forms = {}
+    try:
+        for key, members in job.sink.members(shard, {entry.name: entry.size}):
+            if key in keys:
+                raise _Unsound(f"holds {key} twice")
+            row = {}
+            for name in names.keys() & members.keys():
+                kind = "array" if names[name].is_array else "json" if format_of(name) == "json" else "bytes"
+                row[names[name].name] = deserialise(members[name], format_of(name), {"kind": kind, "dtype": None})
+            if problem := row_problem(key, row, len(names)):
+                raise _Unsound(f"is unsound: {problem}")
+            forms = forms or _checked_forms(prepared, row, entry)
+            keys.add(key)
+    except DamagedTar as error:
+        raise _Unsound(f"is short or damaged: {error}") from None
+    except (RuntimeError, ValueError, EOFError, pickle.UnpicklingError):
+        raise _Unsound("has a member that cannot be loaded") from None
+    return keys, forms
+
+
+def _checked_forms(prepared: Prepared, row: dict[str, object], entry: Entry) -> Forms:
+    forms = {name: form_of(value) for name, value in row.items()}
+    for stored in prepared.job.fields:
+        name, _, out = stored.value.partition(".")
+        shape = prepared.manifest["encoders"].get(name, {}).get("shapes", {}).get(out)
+        if shape and forms[stored.name]["shape"] != shape:
+            raise UsageError(
+                f"{prepared.job.sink.store.url(entry.name)} has {stored.name} as {forms[stored.name]['shape']}, and this "
+                f"job makes {shape}.\nDelete the output's _shardencode folder, and set the earlier resolution."
+            )
+    return forms
+
+
+def _why_bad(prepared: Prepared, record: Record) -> str | None:
+    """The other program may rightly have dropped a sample that this one would skip too."""
+    job = prepared.job
+    sample = Sample(record, job.source.decoding(job.run))
+    try:
+        for encoder in job.encoders.values():
+            getattr(sample, "text" if encoder._image_side() == 0 else "image")
+        for stored in job.fields:
+            if stored.value.startswith("input."):
+                passed_through(sample, stored.value, stored.dtype, stored.default)
+    except BadSample as bad:
+        return record.problem or str(bad)
+    return record.problem

@@ -1,0 +1,140 @@
+"""Push an output to a dataset on the Hugging Face Hub. Files that are there already are not sent again."""
+
+import json
+import logging
+import os
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from shardencode.audit.survey import Survey
+from shardencode.errors import Error, UsageError
+from shardencode.ledger.output import Output
+from shardencode.sinks.parquet import ParquetSink
+from shardencode.sinks.tars import TarSink
+from shardencode.storage import StoredFile, in_parallel
+
+log = logging.getLogger(__name__)
+
+PREFIX = "hf://datasets/"
+_SPLIT_FILE = re.compile(r"data/(.+)-\d{5,}-of-\d{5,}\.(parquet|tar)")
+_FILES_A_COMMIT = 50
+_BYTES_A_COMMIT = 8 << 30
+
+
+def export_hub(survey: Survey, destination: str) -> list[str]:
+    """The names of the splits."""
+    import huggingface_hub as hub
+
+    repository = destination.removeprefix(PREFIX).rstrip("/")
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
+        raise UsageError(f"{destination} is no Hub dataset. Write {PREFIX}OWNER/NAME.")
+    files = _files(survey)
+    api = hub.HfApi()
+    try:
+        api.create_repo(repository, repo_type="dataset", private=True, exist_ok=True)
+        tree = api.list_repo_tree(repository, repo_type="dataset", recursive=True)
+        there = {item.path: getattr(getattr(item, "lfs", None), "sha256", None) for item in tree}
+        for batch in _batches({path: file for path, file in files.items() if there.get(path) != file["sha256"]}):
+            with ExitStack() as stack:
+                adds = [
+                    hub.CommitOperationAdd(path, _local(survey.output, file, stack)) for path, file in batch.items()
+                ]
+                for add, file in zip(adds, batch.values(), strict=True):
+                    if "head" not in file and add.upload_info.sha256.hex() != file["sha256"]:
+                        raise Error(f"{file['name']} has a wrong checksum. Run `shardencode verify --deep --repair`.")
+                _commit(api, repository, adds, f"Add {len(adds)} files")
+            log.info("uploaded %s", next(reversed(batch)))
+        splits = {_split_of(path) for path in files} - {None}
+        outdated = [path for path in there if path not in files and _split_of(path) in splits]
+        old_card = hub.hf_hub_download(repository, "README.md", repo_type="dataset") if "README.md" in there else None
+        card = _card(survey.output, old_card, sorted(map(str, splits)), [*files, *(there.keys() - set(outdated))])
+        operations = [hub.CommitOperationAdd("README.md", card.encode()), *map(hub.CommitOperationDelete, outdated)]
+        _commit(api, repository, operations, "Describe the splits and the recipe")
+    except Error:
+        raise
+    except Exception as error:  # The Hub client raises its own classes and those of its HTTP library.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = f"the Hub answered {status}" if status else type(error).__name__
+        way_out = "Set HF_TOKEN to a token that may write there" if status in (401, 403) else "Export again to resume"
+        raise Error(
+            f"the upload to {destination} stopped: {cause}.\n{way_out}; nothing needs encoding again."
+        ) from None
+    return sorted(map(str, splits))
+
+
+def _commit(api: Any, repository: str, operations: list[Any], message: str) -> None:
+    api.create_commit(repository, operations, repo_type="dataset", commit_message=message)
+
+
+def _files(survey: Survey) -> dict[str, StoredFile]:
+    """By their paths in the repository."""
+    output, sink = survey.output, survey.output.sink
+    by_split: dict[str, list[StoredFile]] = defaultdict(list)
+    done = [(shard, name) for shard, name in survey.done if name.written]
+    for (shard, _), receipt in zip(done, in_parallel(output.receipt, (name for _, name in done)), strict=True):
+        for file in receipt["files"]:
+            short = ""
+            if isinstance(sink, ParquetSink) and (encoder := file["name"].partition("/")[0]) in sink.groups:
+                model = output.manifest["encoders"][encoder]["model"]
+                short = (sink.short_names or {}).get(model, encoder) + "_"
+            by_split[re.sub(r"\W", "_", short + shard.split)].append(file)
+    if not isinstance(sink, ParquetSink | TarSink):
+        return {f"data/{file['name']}": file for files in by_split.values() for file in files}
+    return {
+        f"data/{split}-{at:05d}-of-{len(files):05d}{os.path.splitext(file['name'])[1]}": file
+        for split, files in by_split.items()
+        for at, file in enumerate(files)
+    }
+
+
+def _batches(files: dict[str, StoredFile]) -> Iterator[dict[str, StoredFile]]:
+    batch: dict[str, StoredFile] = {}
+    for path, file in files.items():
+        batch[path] = file
+        if len(batch) == _FILES_A_COMMIT or sum(item["size"] for item in batch.values()) > _BYTES_A_COMMIT:
+            yield batch
+            batch = {}
+    if batch:
+        yield batch
+
+
+def _local(output: Output, file: StoredFile, stack: ExitStack) -> str:
+    store, entry = output.sink.store, output.sink.entry(file["name"], {file["name"]: file["size"]})
+    if not store.remote:
+        return store.url(entry.name)
+    copy = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+    store.copy_to(copy, entry, 0)
+    copy.flush()
+    return copy.name
+
+
+def _split_of(path: str) -> str | None:
+    found = _SPLIT_FILE.fullmatch(path)
+    return found[1] if found else None
+
+
+def _card(output: Output, old_card: str | None, ours: list[str], paths: list[str]) -> str:
+    """An existing card keeps its text, and the sections and splits of other exports."""
+    from huggingface_hub import DatasetCard
+
+    card = DatasetCard.load(old_card) if old_card else DatasetCard("---\ntags: [shardencode]\n---\n")
+    if splits := sorted({split for path in paths if (split := _split_of(path))}):
+        files = [{"split": split, "path": f"data/{split}-*"} for split in splits]
+        others = [config for config in card.data.get("configs") or [] if config.get("config_name") != "default"]
+        card.data["configs"] = [{"config_name": "default", "data_files": files}, *others]
+        card.data.pop("dataset_info")  # Its list of splits would no longer match.
+    models = [
+        f"- `{key}`: {pin['name']}, revision {pin['revision']}" if pin["revision"] else f"- `{key}`: a local copy"
+        for key, pin in output.manifest["models"].items()
+    ]
+    recipe = {key: value for key, value in output.manifest["recipe"].items() if value is not None}
+    start, end = f"<!-- shardencode: {' '.join(ours)} -->", "<!-- end -->"
+    heading = f"## {', '.join(ours) or 'Data'}\n\nEncoded by shardencode with this recipe.\n"
+    section = "\n".join([start, heading, *models, "", "```json", json.dumps(recipe, indent=1), "```", end])
+    before, _, rest = card.text.partition(start)
+    card.text = f"{before.rstrip()}\n\n{section}{rest.partition(end)[2]}"
+    return str(card.content)

@@ -1,0 +1,120 @@
+"""How far a job is. However large it is, this takes listings and a bounded number of reads."""
+
+import contextlib
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from shardencode.audit.survey import STATES, Survey, spread
+from shardencode.ledger.heartbeats import read_heartbeats
+from shardencode.ledger.state import DamagedState, Ledger, State, failure_path
+from shardencode.sample import reasons
+from shardencode.storage import in_parallel
+from shardencode.text import printable, time_text
+
+MOST_READ = 200
+_RANK_KEYS = ("attempt", "rank", "host", "state", "shard", "done", "shards", "rate", "cause")
+
+
+def not_started(total: int) -> dict[str, Any]:
+    return {
+        "shards": {"total": total, **dict.fromkeys((*STATES, "missing"), 0), "pending": total},
+        "samples": {"written": 0, "skipped": 0, "exact": True, "skipped_by_reason": {}, "notes": {}},
+        "rate": None,
+        "seconds_left": None,
+        "ranks": [],
+        "failures": [],
+    }
+
+
+def status(survey: Survey) -> dict[str, Any]:
+    ledger, names = survey.output.ledger, [name for _, name in survey.done]
+    with_skips = spread([name for name in names if name.skipped], MOST_READ)
+    chosen = with_skips + spread([name for name in names if not name.skipped], MOST_READ)
+    receipts = read_all(ledger, [name.path for name in chosen])
+    written, skipped = sum(name.written for name in names), sum(name.skipped for name in names)
+    by_reason = sum((reasons(receipt["skipped"]) for receipt in receipts), Counter[str]())
+    notes = sum((Counter(receipt["notes"]) for receipt in receipts), Counter[str]())
+    samples_seen = sum(receipt["read"] for receipt in receipts)
+
+    ranks = _ranks(ledger)
+    rate = sum(rank["rate"] for rank in ranks if rank["state"] in ("running", "slow")) or None
+    bytes_done = sum(shard.size for shard, _ in survey.done)
+    bytes_left = sum(shard.size for shard in survey.plan if survey.states[shard.number] != "done")
+    failures = read_all(ledger, [failure_path(number) for number in survey.numbers("failed")[:MOST_READ]])
+    return {
+        "shards": {"total": survey.total, **{state: survey.counts[state] for state in (*STATES, "missing")}},
+        "samples": {
+            "written": written,
+            "skipped": skipped,
+            "exact": len(receipts) == len(names),
+            "skipped_by_reason": _scaled(by_reason, skipped, by_reason.total()),
+            "notes": _scaled(notes, written + skipped, samples_seen),
+        },
+        "rate": rate,
+        "seconds_left": written * bytes_left / bytes_done / rate if rate and bytes_done else None,
+        "ranks": ranks,
+        "failures": [{"shard": failure["shard"], "cause": failure["cause"]} for failure in failures],
+    }
+
+
+def status_lines(report: dict[str, Any]) -> Iterator[str]:
+    shards, samples, ranks = report["shards"], report["samples"], report["ranks"]
+    others = "".join(
+        f", {shards[state]:,} {state}" for state in ("failed", "stale", "pending", "missing") if shards[state]
+    )
+    yield f"shards   {shards['done']:,} of {shards['total']:,} done{others}"
+    yield f"samples  {samples['written']:,} written, {samples['skipped']:,} skipped"
+    about = "" if samples["exact"] else "about "
+    yield from (f"  skipped {about}{n:,}: {printable(reason)}" for reason, n in samples["skipped_by_reason"].items())
+    yield from (f"  noted {about}{count:,}: {note}" for note, count in samples["notes"].items())
+    if not samples["exact"]:
+        yield "  The counts by reason are estimates from a part of the receipts; `verify` gives exact ones."
+    if report["rate"]:
+        left = f", about {time_text(report['seconds_left'])} left" if report["seconds_left"] else ""
+        yield f"rate     {report['rate']:,.1f} samples/s{left}"
+    if ranks and (shards["done"] < shards["total"] or report["rate"]):
+        yield "ranks    " + ", ".join(f"{n} {state}" for state, n in Counter(r["state"] for r in ranks).most_common())
+        for rank in ranks:
+            if rank["state"] in ("slow", "silent") or rank["cause"]:
+                doing = (
+                    rank["cause"] or f"{rank['done']} of {rank['shards']} shards done, {rank['rate']:,.1f} samples/s"
+                )
+                yield f"  rank {rank['rank']} on {rank['host']} {rank['state']}: {_indented(doing)}"
+    yield from (f"  {_indented(failure['cause'])}" for failure in report["failures"])
+    if shards["failed"] > len(report["failures"]):
+        yield f"  and {shards['failed'] - len(report['failures']):,} more failed shards, in _shardencode/failed/"
+
+
+def skipped_lines(survey: Survey) -> Iterator[str]:
+    for receipt in in_parallel(survey.output.receipt, (name for _, name in survey.done if name.skipped)):
+        for key, reason in receipt["skipped"]:
+            yield "\t".join(map(printable, (receipt["shard"], key, reason)))
+
+
+def read_all(ledger: Ledger, paths: list[str]) -> list[State]:
+    def read(path: str) -> State | None:
+        with contextlib.suppress(DamagedState):  # `verify` reports it.
+            return ledger.read(path)
+        return None
+
+    return [state for state in in_parallel(read, paths) if state]
+
+
+def _ranks(ledger: Ledger) -> list[dict[str, Any]]:
+    ranks = [{key: beat.get(key) for key in _RANK_KEYS} for beat in read_heartbeats(ledger)]
+    working: list[dict[str, Any]] = [rank for rank in ranks if rank["state"] == "running" and rank["rate"]]
+    usual = statistics.median(rank["rate"] for rank in working) if working else 0
+    for rank in working:
+        if rank["rate"] < usual / 2:
+            rank["state"] = "slow"
+    return ranks
+
+
+def _scaled(counts: Counter[str], total: int, seen: int) -> dict[str, int]:
+    return {name: round(count * total / max(seen, 1)) for name, count in counts.most_common()}
+
+
+def _indented(text: str) -> str:
+    return "\n    ".join(map(printable, text.splitlines()))

@@ -1,0 +1,122 @@
+"""The commands that encode nothing: `jobs`, `status`, `verify`, `export` and `report`."""
+
+import argparse
+import json
+from pathlib import Path
+
+from shardencode import preparation
+from shardencode.audit import status as statuses
+from shardencode.audit import verify as checks
+from shardencode.audit.adopt import adopt, require_tars
+from shardencode.audit.export_hub import PREFIX, export_hub
+from shardencode.audit.export_npy import export_npy
+from shardencode.audit.report import report as render_report
+from shardencode.audit.survey import Survey
+from shardencode.cli.arguments import job_file_of, job_of, output_of
+from shardencode.cli.running import print_counts
+from shardencode.errors import Error, UsageError, suggest
+from shardencode.job import build_source
+from shardencode.jobfile import is_job, shipped_jobs
+from shardencode.ledger.output import NoOutput, Output
+from shardencode.ledger.plan import Range, number_ranges, refreshed
+from shardencode.storage import absolute
+from shardencode.storage.local import explained
+from shardencode.text import count_text, printable, size_text
+
+
+def jobs(parsed: argparse.Namespace) -> int:
+    shipped = shipped_jobs()
+    if parsed.name is None:
+        for name, path in shipped.items():
+            print(f"{name:<14} {path.read_text().splitlines()[0].removeprefix('# ')}")
+    elif parsed.name in shipped:
+        print(shipped[parsed.name].read_text(), end="")
+    else:
+        raise UsageError(f"no shipped job is named {parsed.name}. {suggest(parsed.name, shipped)}")
+    return 0
+
+
+def status(parsed: argparse.Namespace) -> int:
+    try:
+        survey = _survey(parsed)
+    except NoOutput:
+        if not is_job(parsed.job):
+            raise
+        report, skipped = statuses.not_started(len(refreshed([], build_source(job_file_of(parsed))))), iter(())
+    else:
+        report, skipped = {} if parsed.skipped else statuses.status(survey), statuses.skipped_lines(survey)  # type: ignore[assignment]
+    for line in (
+        skipped if parsed.skipped else [json.dumps(report, indent=1)] if parsed.json else statuses.status_lines(report)
+    ):
+        print(line)
+    return 0
+
+
+def verify(parsed: argparse.Namespace) -> int:
+    if parsed.adopt:
+        _adopt(parsed)
+    survey = _survey(parsed)
+    findings = checks.verify(survey, deep=parsed.deep)
+    for shard, problem in findings.damaged:
+        print(f"shard {shard.number} is damaged: {printable(problem)}")
+    for state in ("failed", "stale", "pending", "missing"):
+        if numbers := survey.numbers(state):
+            print(f"{count_text(len(numbers), 'shard')} {state}: {number_ranges(numbers)}")
+    method = "checksum and content" if parsed.deep else "size"
+    sound = len(survey.done) - len(findings.damaged)
+    print(
+        f"{sound:,} of {count_text(survey.total, 'shard')} sound by {method}: "
+        f"{count_text(findings.written, 'sample')} written, {findings.skipped.total():,} skipped, "
+        f"{size_text(findings.size)}"
+    )
+    print_counts(findings.skipped, findings.notes)
+    if parsed.repair:
+        released, aborted = checks.repair(survey, findings)
+        print(f"Marked {count_text(released, 'shard')} pending, and aborted {count_text(aborted, 'abandoned upload')}.")
+    if sound < survey.total:
+        first = "Verify with --repair, then run" if findings.damaged and not parsed.repair else "Run"
+        raise Error(f"{survey.output.root} is not whole. {first} the job to finish it.")
+    return 0
+
+
+def export(parsed: argparse.Namespace) -> int:
+    if not parsed.file or ("://" in parsed.file and not parsed.file.startswith((PREFIX, "file://"))):
+        raise UsageError(f"export needs a destination after the job: a local folder, or {PREFIX}OWNER/NAME.")
+    survey = _survey(parsed)
+    survey.require_finished()
+    if parsed.file.startswith(PREFIX):
+        print(f"Pushed to {parsed.file}: {', '.join(export_hub(survey, parsed.file)) or 'data/'}")
+    else:
+        for path in export_npy(survey, Path(absolute(parsed.file))):
+            print(f"{size_text(path.stat().st_size):>9}  {path}")
+    return 0
+
+
+def report(parsed: argparse.Namespace) -> int:
+    path = Path(parsed.file or "shardencode-report.html")
+    if path.suffix.lower() not in (".html", ".htm") or "://" in (parsed.file or ""):
+        raise UsageError(f"the report cannot go to {parsed.file}. Give a local name that ends in .html.")
+    page = render_report(_survey(parsed))
+    with explained("write", str(path)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, "utf-8", "replace")
+    print(path.absolute())
+    return 0
+
+
+def _survey(parsed: argparse.Namespace) -> Survey:
+    location, input_changes = output_of(parsed)
+    return Survey(Output(location), input_changes)
+
+
+def _adopt(parsed: argparse.Namespace) -> None:
+    if not is_job(parsed.job):
+        raise UsageError(f"--adopt needs the job, as in `shardencode verify coyo --output {parsed.job} --adopt`.")
+    job = job_of(parsed)
+    require_tars(job.sink)
+    adoption = adopt(preparation.prepare(job, Range(), adopting=True))
+    for refusal in adoption.refused:
+        print(f"not adopted: {printable(refusal)}")
+    print(f"Adopted {count_text(adoption.adopted, 'tar')}.")
+    if adoption.refused and not parsed.repair:
+        print("`verify --repair` releases the short ones to be encoded again.")

@@ -1,0 +1,136 @@
+"""The command `launch`, and what the ranks that it starts do."""
+
+import argparse
+import logging
+import signal
+import time
+
+from shardencode import preparation
+from shardencode.cli import running
+from shardencode.cli.arguments import job_of, range_of
+from shardencode.cli.process import guarded, label_lines, leave
+from shardencode.cluster import claims, srun, submit
+from shardencode.cluster.local import local_devices, run_ranks
+from shardencode.cluster.ranks import even_part, slurm_place
+from shardencode.errors import Error, Interrupted, UsageError
+from shardencode.job import Job, build_job
+from shardencode.jobfile import JobFile
+from shardencode.ledger.plan import Range, number_ranges, read_plan, refreshed, select
+from shardencode.ledger.state import Ledger
+from shardencode.pipeline.progress import Display
+from shardencode.pipeline.rank import Place
+from shardencode.preparation import Prepared
+from shardencode.text import count_text
+
+log = logging.getLogger(__name__)
+
+
+def launch(parsed: argparse.Namespace) -> int:
+    job = job_of(parsed)
+    if parsed.gpus_per_node:
+        job.file.set(["slurm", "ntasks-per-node"], parsed.gpus_per_node)
+    elif parsed.gpus_per_node == 0:
+        job.file.set(["slurm", "gpus-per-task"], False)
+    if parsed.skip_upload:
+        return running.dry_run(job, range_of(parsed))
+    if parsed.nodes is not None:
+        return _on_slurm(job, parsed)
+    for flag in ("partition", "account", "time", "gpus_per_node"):
+        if getattr(parsed, flag) is not None:
+            raise UsageError(f"--{flag.replace('_', '-')} is for Slurm. Give --nodes too, or leave it out.")
+    needs_gpu = any(encoder._needs_gpu for encoder in job.encoders.values())
+    devices = local_devices(job.run.device) if needs_gpu or "," in job.run.device else ["cpu"]
+    asked = range_of(parsed, len(devices))
+    if parsed.dry_run:
+        print(f"On this machine: {', '.join(devices)}")
+        return _print_split(job, asked, len(devices))
+    if len(devices) == 1:
+        return running.run_alone(job, asked)
+    claims.refuse_overlap(Ledger(job.sink.store), asked)
+    prepared = preparation.prepare(job, asked)
+    succeeded = run_ranks(prepared, devices, _local_rank)
+    return _conclude(prepared, "See the errors above") or int(not succeeded)
+
+
+def _on_slurm(job: Job, parsed: argparse.Namespace) -> int:
+    options = submit.sbatch_options(job)
+    ranks, ledger = submit.rank_count(options), Ledger(job.sink.store)
+    asked = range_of(parsed, ranks)
+    if parsed.dry_run:
+        print(submit.script(options))
+        return _print_split(job, asked, ranks)
+    if "dependency" not in options:
+        claims.refuse_overlap(ledger, asked)
+    prepared = preparation.prepare(job, asked)
+    if not prepared.pending:
+        return running.encode(prepared, running.alone())
+    job_id = submit.submit(options, _slurm_rank, job.file, asked)
+    claims.claim(ledger, job_id, asked)
+    print(f"Submitted batch job {job_id}: {count_text(len(prepared.pending), 'shard')} on {count_text(ranks, 'rank')}")
+    print(f"Logs: {submit.LOG_FOLDER}/{job_id}_*    Progress: shardencode status {ledger.store.root}", flush=True)
+    if not parsed.wait:
+        return 0
+    shown = time.monotonic()
+
+    def show(state: str) -> None:
+        nonlocal shown
+        if time.monotonic() - shown > job.run.log_seconds:
+            shown = time.monotonic()
+            log.info(
+                "job %s is %s: %s of %s shards done", job_id, state.lower(), _done(prepared), len(prepared.selected)
+            )
+
+    try:
+        submit.wait_for(job_id, show)
+    except Interrupted:
+        raise Error(f"no longer waiting. Job {job_id} goes on; `scancel {job_id}` ends it.") from None
+    return _conclude(prepared, f"See `shardencode status {ledger.store.root}` and {submit.LOG_FOLDER}/{job_id}_*")
+
+
+def _done(prepared: Prepared) -> int:
+    assert prepared.ledger
+    receipts = prepared.ledger.receipts()
+    current = {shard.number: shard for shard in read_plan(prepared.ledger)}
+    return sum(bool(receipts.current(current[shard.number])) for shard in prepared.selected)
+
+
+def _conclude(prepared: Prepared, way_out: str) -> int:
+    done, total = _done(prepared), len(prepared.selected)
+    if done < total:
+        raise Error(f"only {done:,} of {total:,} shards are done. {way_out}; launching again resumes.")
+    print(f"All {count_text(total, 'shard')} done in {prepared.job.sink.store.root}")
+    return 0
+
+
+def _print_split(job: Job, asked: Range, ranks: int) -> int:
+    ledger = Ledger(job.sink.store)
+    receipts = ledger.receipts()
+    selected = select(refreshed(read_plan(ledger), job.source), asked, job.source, receipts)
+    pending = [shard.number for shard in selected if not receipts.current(shard)]
+    print(f"{len(pending):,} of {count_text(len(selected), 'shard')} pending, on {count_text(ranks, 'rank')}:")
+    for rank in range(min(ranks, len(pending))):
+        own = even_part(pending, rank, ranks)
+        print(f"  rank {rank}: {count_text(len(own), 'shard')}: {number_ranges(own)}")
+    if len(pending) < ranks:
+        print(f"  ranks {number_ranges(range(len(pending), ranks))}: none")
+    return 0
+
+
+def _slurm_rank(file: JobFile, asked: Range) -> None:
+    def task() -> int:
+        place = slurm_place(asked, required=True)
+        assert place
+        return running.run_task(build_job(file), asked, place)
+
+    # submitit's own handler needs sacct, and acts on rank 0 alone.
+    signal.signal(signal.SIGUSR2, lambda *_: srun.requeue("signalled"))
+    if code := guarded(task):
+        leave(code)
+
+
+def _local_rank(file: JobFile, numbers: list[int], place: Place, display: Display) -> None:
+    def task() -> int:
+        label_lines(place.rank)
+        return running.encode(preparation.join(build_job(file), numbers), place, display)
+
+    leave(guarded(task))

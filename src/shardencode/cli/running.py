@@ -1,0 +1,128 @@
+"""The commands `prepare` and `run`."""
+
+import argparse
+import logging
+from collections import Counter
+from dataclasses import replace
+
+from shardencode import preparation
+from shardencode.audit.estimate import price_lines
+from shardencode.cli.arguments import job_of, range_of
+from shardencode.cli.process import label_lines
+from shardencode.cluster import claims
+from shardencode.cluster.attempt import take_part
+from shardencode.cluster.ranks import even_part, given_place, new_attempt, slurm_gave_a_gpu, slurm_place
+from shardencode.cluster.submit import rank_count, sbatch_options
+from shardencode.errors import Error
+from shardencode.job import Job
+from shardencode.ledger.plan import Range
+from shardencode.ledger.state import Ledger
+from shardencode.pipeline.progress import Display
+from shardencode.pipeline.rank import Outcome, Place, run_rank
+from shardencode.preparation import Prepared
+from shardencode.text import count_text, printable, size_text, time_text
+
+log = logging.getLogger(__name__)
+
+
+def prepare(parsed: argparse.Namespace) -> int:
+    job = job_of(parsed)
+    sbatch_options(job)
+    prepared = preparation.prepare(job, Range())
+    for key, pin in prepared.manifest["models"].items():
+        print(f"{key}: {pin['name']}" + (f" at {pin['revision'][:12]}" if pin["revision"] else ""))
+    print(
+        f"Ready: {len(prepared.pending):,} of {count_text(len(prepared.selected), 'shard')} "
+        f"to encode into {job.sink.store.root}"
+    )
+    return 0
+
+
+def run(parsed: argparse.Namespace) -> int:
+    job, asked = job_of(parsed), range_of(parsed)
+    if parsed.rank:
+        place: Place | None = given_place(parsed.rank)
+    else:
+        place = slurm_place(asked, required=parsed.slurm) if parsed.slurm or not parsed.skip_upload else None
+    if parsed.skip_upload:
+        return dry_run(job, asked, place)
+    if place is None:
+        return run_alone(job, asked)
+    range_of(parsed, place.ranks)
+    if not parsed.rank:
+        return run_task(job, asked, place)
+    prepared = preparation.prepare(job, asked, may_grow=False)
+    return encode(replace(prepared, selected=even_part(prepared.selected, place.rank, place.ranks)), place)
+
+
+def run_alone(job: Job, asked: Range) -> int:
+    claims.refuse_overlap(Ledger(job.sink.store), asked, only_running=True)
+    return encode(preparation.prepare(job, asked), alone())
+
+
+def run_task(job: Job, asked: Range, place: Place) -> int:
+    label_lines(place.rank)
+    prepared = take_part(job, asked, place)
+    if prepared is None:
+        log.info("no shard is left for this rank")
+        return 0
+    return encode(prepared, place)
+
+
+def alone() -> Place:
+    return Place(new_attempt(), was_given_gpu=slurm_gave_a_gpu())
+
+
+def encode(prepared: Prepared, place: Place, display: Display | None = None) -> int:
+    assert prepared.ledger
+    pending, root = prepared.pending, prepared.ledger.store.root
+    who = f"Rank {place.rank}: " if place.ranks > 1 else ""
+    before = len(prepared.selected) - len(pending)
+    if pending:
+        outcome = run_rank(prepared, pending, place, display)
+        _print_outcome(outcome, f"{who}Encoded", f" to {root}" + (f"; {before:,} were done before" if before else ""))
+    else:
+        outcome = Outcome()
+        print(f"{who}Nothing to encode: {count_text(before, 'shard')} already done in {root}")
+    if outcome.failed:
+        raise Error(f"{count_text(len(outcome.failed), 'shard')} failed. Mend the causes above, and run again.")
+    if not outcome.written and (outcome.skipped or not pending):
+        receipts = [name for names in prepared.ledger.receipts().by_number.values() for name in names]
+        is_all_bad = any(name.skipped for name in receipts) and not any(name.written for name in receipts)
+        if is_all_bad or (outcome.skipped and place.ranks == 1 and not before):
+            raise Error(
+                "no sample was written, because all were bad. `shardencode status --skipped` gives each reason."
+            )
+    return 0
+
+
+def dry_run(job: Job, asked: Range, place: Place | None = None) -> int:
+    options = sbatch_options(job)
+    prepared = preparation.prepare_dry_run(job, asked)
+    place = place or alone()
+    shards = even_part(prepared.selected, place.rank, place.ranks)
+    if not shards:
+        return 0
+    outcome = run_rank(prepared, shards, place)
+    _print_outcome(outcome, "Dry run of", ", and nothing stored")
+    if not outcome.written:
+        raise Error("no sample was encoded, so there is no price. Mend the causes above, or try another --start-shard.")
+    print("\n".join(price_lines(prepared, outcome, options["nodes"], rank_count(options))))
+    return 1 if outcome.failed else 0
+
+
+def _print_outcome(outcome: Outcome, start: str, end: str) -> None:
+    print(
+        f"{start} {count_text(outcome.done, 'shard')} in {time_text(outcome.seconds)}: "
+        f"{count_text(outcome.written, 'sample')} written, {outcome.skipped.total():,} skipped, "
+        f"{size_text(outcome.stored_bytes)}{end}"
+    )
+    print_counts(outcome.skipped, outcome.notes)
+    if outcome.example_skip:
+        print(f"  for example {printable(': '.join(outcome.example_skip))}")
+
+
+def print_counts(skipped: Counter[str], notes: Counter[str]) -> None:
+    for word, counts in (("skipped", skipped), ("noted", notes)):
+        for reason, count in counts.most_common():
+            print(f"  {word} {count:,}: {printable(reason)}")

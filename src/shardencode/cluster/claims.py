@@ -1,0 +1,65 @@
+"""Which Slurm jobs work on an output. A claim is no lock: it counts only while Slurm lists its job."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Collection
+
+from shardencode.cluster.ranks import restart_count
+from shardencode.errors import Error, UsageError
+from shardencode.ledger.plan import Range
+from shardencode.ledger.state import Ledger
+
+_ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "DEADLINE", "BOOT_FAIL"}
+
+
+def job_states(job_ids: Collection[str]) -> dict[str, str] | None:
+    """Those that are queued or running, or None if Slurm cannot tell. Many clusters have no sacct."""
+    if not shutil.which("squeue"):
+        return None
+    command = ["squeue", "--noheader", "--array", "--format=%A %T", f"--jobs={','.join(job_ids)}"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60, env=environment)
+    except subprocess.TimeoutExpired:
+        return None
+    if result.returncode:
+        return {} if "Invalid job id" in result.stderr else None
+    states = dict(line.split()[:2] for line in result.stdout.splitlines() if " " in line)
+    return {job_id: state for job_id, state in states.items() if state not in _ENDED}
+
+
+def claim(ledger: Ledger, job_id: str, asked: Range) -> None:
+    ledger.write(_path(job_id, asked), {"pending": []}, only_if_new=True)
+
+
+def refuse_overlap(ledger: Ledger, asked: Range, *, only_running: bool = False) -> None:
+    others: dict[str, Range] = {}
+    for name in ledger.entries("claims"):
+        job_id, start, end = name.split(".")
+        covered = Range(*(int(number) if number.isdigit() else None for number in (start, end)))
+        if job_id != os.environ.get("SLURM_JOB_ID") and covered.overlaps(asked):
+            others[job_id] = covered
+    for job_id, state in ((others and job_states(others)) or {}).items():
+        if job_id in others and (state == "RUNNING" or not only_running):
+            raise UsageError(
+                f"Slurm job {job_id} is {state.lower()}, and covers {others[job_id]} of {ledger.store.root}.\n"
+                f"Wait for it, or end it with `scancel {job_id}`."
+            )
+
+
+def record_attempt(ledger: Ledger, asked: Range, pending: int, max_idle: int) -> None:
+    """Claim the range for this job, and end a job that is requeued again and again without finishing a shard."""
+    path = _path(os.environ.get("SLURM_JOB_ID", "0"), asked)
+    before = (ledger.read(path) or {}).get("pending", [])
+    history = [entry for entry in before if entry[0] < restart_count()] + [[restart_count(), pending]]
+    ledger.write(path, {"pending": history[-max_idle - 1 :]})
+    if pending and len(history) > max_idle and history[-max_idle - 1][1] <= pending:
+        raise Error(
+            f"this job was requeued {max_idle} times without finishing a shard, so it stops.\n"
+            "Give it a longer --time, or raise run.max_idle_requeues."
+        )
+
+
+def _path(job_id: str, asked: Range) -> str:
+    return f"claims/{job_id}.{asked.start or 0}.{'end' if asked.end is None else asked.end}"

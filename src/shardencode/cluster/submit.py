@@ -1,0 +1,106 @@
+"""Submitting a job to Slurm through submitit."""
+
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shardencode.cluster.claims import job_states
+from shardencode.errors import Error, UsageError
+from shardencode.job import Job
+
+LOG_FOLDER = "shardencode-logs"
+_OWN = {"array": "the ranks split the shards themselves", "wrap": "launch writes the script"}
+
+
+def sbatch_options(job: Job) -> dict[str, Any]:
+    """The job's [slurm] table over the defaults. False removes an option."""
+    given = {key.replace("_", "-"): value for key, value in job.file.section("slurm").items()}
+    for key, value in given.items():
+        is_plain = isinstance(value, str | int | float) and str(value).isprintable() and not {*str(value)} & {*"'\"\\"}
+        if not re.fullmatch(r"[a-z][a-z0-9-]*", key) or not is_plain:
+            raise UsageError(f"slurm.{key!r} = {value!r} must be an sbatch option with a one-line value and no quotes.")
+        if key in _OWN:
+            raise UsageError(f"slurm.{key} cannot be set, because {_OWN[key]}. Remove it.")
+        if (
+            key in ("nodes", "ntasks", "ntasks-per-node")
+            and value is not False
+            and not (type(value) is int and value > 0)
+        ):
+            raise UsageError(f"slurm.{key} must be a whole number above 0, not {value!r}.")
+    needs_gpu = any(encoder._needs_gpu for encoder in job.encoders.values())
+    asks_for_gpus = given.keys() & {"gres", "gpus", "gpus-per-node"}
+    options = {
+        "job-name": "shardencode-" + re.sub(r"[^\w.-]", "_", job.file.name),
+        "nodes": 1,
+        "ntasks-per-node": "ntasks" not in given and 8,
+        "cpus-per-task": 12,
+        "gpus-per-task": needs_gpu and not asks_for_gpus and 1,
+        "requeue": "no-requeue" not in given,
+        "signal": "B:USR1@60",
+    }
+    return {key: value for key, value in (options | given).items() if value is not False}
+
+
+def rank_count(options: dict[str, Any]) -> int:
+    return int(options.get("ntasks") or options["nodes"] * options.get("ntasks-per-node", 1))
+
+
+def script(options: dict[str, Any]) -> str:
+    with tempfile.TemporaryDirectory() as scratch:  # An executor makes its folder.
+        executor = _executor(options, Path(scratch))
+        text = executor._make_submission_file_text(executor._submitit_command_str, "")
+        return str(text).replace(str(executor.folder), str(Path(LOG_FOLDER).absolute()))
+
+
+def submit(options: dict[str, Any], task: Callable[..., None], *arguments: Any) -> str:
+    """The job's id. The arguments are stored now, so later edits to files do not reach the ranks."""
+    import submitit
+
+    if not shutil.which("sbatch"):
+        raise UsageError("--nodes needs Slurm, and there is no sbatch here. Leave it out to use this machine's GPUs.")
+    folder = Path(LOG_FOLDER).absolute()
+    if not str(folder).isprintable():
+        raise UsageError(f"{str(folder)!r} cannot stand in an sbatch script. Launch from another folder.")
+    try:
+        with submitit.helpers.clean_env():
+            return str(_executor(options, folder).submit(task, *arguments).job_id)
+    except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError, OSError) as error:
+        raise Error(f"Slurm did not take the job: {str(error).strip()}\nSee the submission with --dry-run.") from None
+
+
+def wait_for(job_id: str, on_state: Callable[[str], None]) -> None:
+    pause, unanswered = 1.0, 0
+    while (states := job_states([job_id])) != {}:
+        unanswered = 0 if states else unanswered + 1
+        if unanswered > 30:
+            raise Error(f"Slurm no longer says how job {job_id} is doing. Follow it with `shardencode status`.")
+        if states:
+            on_state(states.get(job_id, "unknown"))
+        time.sleep(pause := min(pause * 1.05, 30))
+
+
+def _executor(options: dict[str, Any], folder: Path) -> Any:
+    from submitit.slurm.slurm import SlurmExecutor
+
+    class Executor(SlurmExecutor):
+        @classmethod
+        def affinity(cls) -> int:
+            return 1  # So that --dry-run works without Slurm.
+
+    executor = Executor(folder)
+    executor.update_parameters(
+        time=None,  # submitit would set five minutes.
+        wckey=None,
+        job_name=None,
+        nodes=options["nodes"],
+        stderr_to_stdout=True,
+        setup=[f'srun() {{ exec {shlex.quote(sys.executable)} -m shardencode.cluster.srun "$@"; }}'],
+        additional_parameters={key: value for key, value in options.items() if key != "nodes"},
+    )
+    return executor

@@ -1,0 +1,1 @@
+"""The photographs and the stand-in models of `shardencode demo`."""

@@ -1,0 +1,1 @@
+"""The state that is kept beside the output: manifest, plan, receipts and marks."""

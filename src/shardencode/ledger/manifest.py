@@ -1,0 +1,68 @@
+"""The manifest: an output's recipe, and what is needed to open the output without its job file."""
+
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+import shardencode
+from shardencode.encoders.models import Model
+from shardencode.errors import UsageError, some
+from shardencode.job import Job
+from shardencode.ledger.state import State
+from shardencode.options import keys_of, show
+from shardencode.storage import Location, absolute
+
+
+def describe(job: Job, models: dict[str, Model], facts: dict[str, Any]) -> State:
+    """The manifest that this job would start an output with. `models` are by the key that names them."""
+    source = {key: getattr(job.source, key) for key in keys_of(job.source)}
+    source |= {key: absolute(source[key]) for key in job.source.location_keys if source[key]}
+    sink = {key: getattr(job.sink, key) for key in keys_of(job.sink) if key not in keys_of(Location)}
+    return {
+        "created": datetime.now(UTC).isoformat(timespec="microseconds"),
+        "job": job.file.name,
+        "version": shardencode.__version__,
+        "recipe": job.recipe() | {key: f"sha256:{model.sha256}" for key, model in models.items()},
+        "encoders": {
+            name: {"model": getattr(encoder, "model", None), **facts[name]} for name, encoder in job.encoders.items()
+        },
+        "models": {key: model.pin() for key, model in models.items()},
+        "fields": [asdict(field) for field in job.fields],
+        "unique_keys": job.source.unique_keys,
+        "index_prefix": job.source.index_prefix(),
+        "input": _table(job.type_of("input"), source),
+        "output": _table(job.type_of("output"), sink),
+    }
+
+
+def updated(stored: State, ours: State) -> State:
+    """The stored manifest, with the places where the input and the models are now."""
+    moved = ["models", "input", "output"] + ["index_prefix"] * (stored["input"]["path"] != ours["input"]["path"])
+    return stored | {key: ours[key] for key in moved}
+
+
+def check_recipe(stored: State, job: Job, models: dict[str, Model] | None) -> None:
+    """Compare key by key. Without `models`, their hashes are left out, which needs no download."""
+    theirs = job.recipe(defaults=True) | stored["recipe"]  # An older release did not know every key.
+    ours = job.recipe() | {key: f"sha256:{model.sha256}" for key, model in (models or {}).items()}
+    keys = sorted(dict.fromkeys([*ours, *theirs]), key=lambda key: not key.endswith(".type"))
+    differing = [key for key in keys if ours.get(key) != theirs.get(key) and (models or key not in stored["models"])]
+    if not differing:
+        return
+    key, *others = differing
+    was, now = (show(stored["recipe"].get(key, theirs.get(key) if key in ours else None)), show(ours.get(key)))
+    way_out = "Use another --output, or the same setting."
+    if models and key in models and key in stored["models"]:
+        was, now = (
+            f"{pin['name']} (content {pin['sha256'][:12]})" for pin in (stored["models"][key], models[key].pin())
+        )
+    elif key.endswith(".code_hash") and key in theirs:
+        way_out = (
+            f"Its code has changed. Use another --output or, if its values are the same, --set {key}={theirs[key]}"
+        )
+    also = f" It also differs in {some(others, 5)}." if others else ""
+    raise UsageError(f"{job.sink.store.root} was encoded with {key} = {was}, and this run has {now}.{also}\n{way_out}")
+
+
+def _table(kind: str, keys: dict[str, Any]) -> dict[str, Any]:
+    return {"type": kind} | {key: value for key, value in keys.items() if value is not None}

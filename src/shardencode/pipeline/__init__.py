@@ -1,0 +1,1 @@
+"""One rank: read, prepare, batch, encode and upload, all at once, through bounded queues."""

@@ -1,0 +1,88 @@
+"""What a worker does with a chunk: decode each sample once, and let every encoder prepare it."""
+
+import time
+import traceback
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardencode.errors import BadSample, Error
+from shardencode.fields import passed_through
+from shardencode.job import Job
+from shardencode.sample import Record, Sample
+
+Column = tuple[str, str | None]
+
+
+@dataclass(slots=True)
+class SameAs:
+    """In place of pixels that an earlier encoder was given too. They are stored, and copied to the device, once."""
+
+    column: Column
+
+
+@dataclass(slots=True)
+class Ready:
+    key: str
+    position: float
+    inputs: dict[Column, Any]
+    values: dict[str, Any]
+    notes: Counter[str] | None
+
+
+@dataclass(slots=True)
+class Skipped:
+    key: str
+    reason: str
+
+
+class Preparer:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        sides = [encoder._image_side() for encoder in job.encoders.values()]
+        needs_full_size = None in sides or "input.image_sha256" in job.references
+        self._decoding = job.source.decoding(job.run, None if needs_full_size else max(filter(None, sides), default=0))
+        self._passed = {f.name: (f.value, f.dtype, f.default) for f in job.fields if f.value.startswith("input.")}
+        self._passed |= {f"+{r}": (r, None, None) for f in job.fields for r in f.add.values() if r.startswith("input.")}
+
+    def __call__(self, records: list[Record]) -> tuple[list[Ready | Skipped], float]:
+        start = time.perf_counter()
+        with torch.inference_mode():
+            return [self._prepare(record) for record in records], time.perf_counter() - start
+
+    def _prepare(self, record: Record) -> Ready | Skipped:
+        sample, name = Sample(record, self._decoding), None
+        try:
+            if record.problem:
+                raise BadSample(record.problem)
+            values = {field: passed_through(sample, *how) for field, how in self._passed.items()}
+            inputs: dict[Column, Any] = {}
+            holders: dict[int, Column] = {}
+            for name, encoder in self._job.encoders.items():
+                prepared = encoder.prepare(sample)
+                for part, value in prepared.items() if isinstance(prepared, dict) else [(None, prepared)]:
+                    if any(value is pixels for pixels in sample.resized.values()):
+                        holder = holders.setdefault(id(value), (name, part))
+                        value = value if holder == (name, part) else SameAs(holder)
+                    inputs[name, part] = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+        except BadSample as bad:
+            reason = str(bad) or "rejected by an encoder"
+            if record.place:
+                reason += f" ({record.place})" if ":" in reason else f": {record.place}"
+            return Skipped(record.key, reason[:500])
+        except Error:
+            raise
+        except Exception as error:
+            raise encoder_bug(f"encoders.{name}" if name else "reading", f"the sample {record.key}", error) from None
+        return Ready(record.key, record.position, inputs, values, sample.notes or None)
+
+
+def encoder_bug(who: str, doing: str, error: BaseException) -> Error:
+    """The one message that has a traceback, because the reader has code to look at."""
+    frames = "".join(traceback.format_tb(error.__traceback__)[1:][-6:])
+    return Error(
+        f"{who} failed on {doing}: {type(error).__name__}: {error}\n{frames}"
+        "To skip such a sample, raise shardencode.BadSample in prepare. Finished shards are kept."
+    )

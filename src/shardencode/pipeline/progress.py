@@ -1,0 +1,101 @@
+"""How far a rank is, and the ways to show it."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from shardencode.pipeline.events import ShardRun
+from shardencode.shard import Shard
+from shardencode.text import time_text
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Snapshot:
+    shards: int
+    done: int = 0
+    failed: int = 0
+    samples: int = 0
+    rate: float = 0.0
+    fraction: float = 0.0
+    seconds_left: float | None = None
+    shard: str | None = None
+
+    def text(self) -> str:
+        failed = f", {self.failed:,} failed" if self.failed else ""
+        left = "" if self.seconds_left is None else f", {time_text(self.seconds_left)} left"
+        return (
+            f"{self.done:,}/{self.shards:,} shards{failed}, {self.samples:,} samples, {self.rate:,.1f} samples/s{left}"
+        )
+
+
+Display = Callable[[Snapshot, bool], None]  # The flag is set on the last call.
+
+
+class Progress:
+    def __init__(self, shards: list[Shard]) -> None:
+        self._now = Snapshot(len(shards))
+        self._total = sum(shard.size + 1 for shard in shards)
+        self._ended = 0
+        self._under_way: dict[ShardRun, float] = {}
+        self._lock = threading.Lock()
+        self.started: float | None = None
+        self.first_batch: tuple[float, int] | None = None  # When it was written, and its samples.
+        self.last_batch = self.last_beat = time.monotonic()
+
+    def beat(self) -> None:
+        self.last_beat = time.monotonic()
+
+    def advance(self, run: ShardRun, samples: int, position: float) -> None:
+        self.beat()
+        with self._lock:
+            self._now.samples += samples
+            self._now.shard = run.shard.name
+            self._under_way[run] = position * (run.shard.size + 1)
+            self.last_batch = time.monotonic()
+            self.first_batch = self.first_batch or (self.last_batch, samples)
+
+    def end(self, run: ShardRun) -> None:
+        self.beat()
+        with self._lock:
+            self._under_way.pop(run, None)
+            self._ended += run.shard.size + 1
+            self._now.failed += bool(run.failure)
+            self._now.done += not run.failure
+
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            now = Snapshot(**asdict(self._now))
+            now.fraction = min((self._ended + sum(self._under_way.values())) / self._total, 1)
+        if self.started is not None and now.fraction:
+            elapsed = time.monotonic() - self.started
+            now.rate, now.seconds_left = now.samples / elapsed, elapsed * (1 - now.fraction) / now.fraction
+        return now
+
+
+def terminal_or_log(interval: float) -> Display:
+    """A bar on a terminal, and otherwise one plain line at intervals."""
+    bar: Any = None
+    logged = time.monotonic()
+
+    def show(now: Snapshot, is_last: bool) -> None:
+        nonlocal bar, logged
+        if sys.stderr.isatty():
+            from tqdm import tqdm
+
+            if bar is None:
+                bar = tqdm(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}", dynamic_ncols=True, leave=False)
+            bar.n = now.fraction
+            bar.set_description_str(now.text())
+            if is_last:
+                bar.close()
+        elif time.monotonic() - logged >= interval:
+            logged = time.monotonic()
+            log.info("%s", now.text())
+
+    return show

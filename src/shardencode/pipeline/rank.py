@@ -1,0 +1,176 @@
+"""One rank's run over its shards."""
+
+import logging
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from shardencode.errors import Error, Interrupted
+from shardencode.ledger.heartbeats import write_heartbeat
+from shardencode.pipeline.events import Batch, Begin, ShardRun
+from shardencode.pipeline.progress import Display, Progress, terminal_or_log
+from shardencode.pipeline.queues import Halt, Stopped, ahead
+from shardencode.pipeline.reading import read_shards
+from shardencode.pipeline.uploader import Uploader
+from shardencode.pipeline.watch import Watch
+from shardencode.preparation import Prepared
+from shardencode.sample import reasons
+from shardencode.shard import Shard
+from shardencode.text import count_text
+
+log = logging.getLogger(__name__)
+
+_MAX_WORKERS = 16
+_QUEUED_CHUNKS = 256
+_QUEUED_BATCHES = 8
+
+
+@dataclass(frozen=True)
+class Place:
+    """Which rank this is, and what it was given."""
+
+    attempt: str
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0
+    cpus: int | None = None
+    was_given_gpu: bool = False
+
+
+@dataclass
+class Outcome:
+    """Totals over the shards that this rank has finished."""
+
+    done: int = 0
+    failed: list[str] = field(default_factory=list)
+    written: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    example_skip: tuple[str, str] | None = None
+    notes: Counter[str] = field(default_factory=Counter)
+    stored_bytes: int = 0
+    runs: list[ShardRun] = field(default_factory=list)  # Of a dry run only.
+    seconds: float = 0.0
+    steady_rate: float | None = None  # Samples a second after the first batch.
+    device: str = ""
+    workers: int = 0
+
+
+def run_rank(prepared: Prepared, shards: list[Shard], place: Place, display: Display | None = None) -> Outcome:
+    return _Rank(prepared, shards, place).run(display or terminal_or_log(prepared.job.run.log_seconds))
+
+
+class _Rank:
+    def __init__(self, prepared: Prepared, shards: list[Shard], place: Place) -> None:
+        self._prepared, self._job, self._shards, self._place = prepared, prepared.job, shards, place
+        self._halt, self._outcome = Halt(), Outcome()
+        self._progress = Progress(shards)
+        self._order = {shard.number: at for at, shard in enumerate(shards)}
+        self._failed_at: set[int] = set()
+        self._lock = threading.Lock()
+
+    def run(self, display: Display) -> Outcome:
+        ledger, place, outcome = self._prepared.ledger, self._place, self._outcome
+        report = partial(write_heartbeat, ledger, place.attempt, place.rank) if ledger else None
+        watch = Watch(self._progress, self._job.run.stall_seconds, display, report)
+        try:
+            self._encode_all()
+        except Interrupted:
+            watch.end("interrupted")
+            raise
+        except BaseException as error:
+            watch.end("failed", str(error) or type(error).__name__)
+            raise
+        all_bad = outcome.skipped and not outcome.written
+        watch.end("failed" if outcome.failed or all_bad else "done", patience=10)
+        return outcome
+
+    def _encode_all(self) -> None:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        import torch
+
+        from shardencode.pipeline.batching import collect_batches, submit_chunks
+        from shardencode.pipeline.device import open_device
+        from shardencode.pipeline.encoding import Encoding
+        from shardencode.pipeline.preparing import Preparer
+        from shardencode.pipeline.workers import SLOTS_A_WORKER, Workers
+
+        job, halt, progress, place, outcome = self._job, self._halt, self._progress, self._place, self._outcome
+        if job.run.threads:
+            torch.set_num_threads(job.run.threads)
+        needs_gpu = any(encoder._needs_gpu for encoder in job.encoders.values())
+        device = open_device(
+            job.run if needs_gpu else replace(job.run, device="cpu"), place.local_rank, place.was_given_gpu
+        )
+        outcome.device, outcome.workers = device.name, self._worker_count(device.torch.type)
+        log.info("encoding %s on %s", count_text(len(self._shards), "shard"), device.name)
+        encode = Encoding(job, device, progress.beat)
+
+        about = {"rank": f"{place.attempt}.{place.rank}", "device": device.name, "workers": outcome.workers}
+        uploader = Uploader(self._prepared, halt, progress, about, self._on_end)
+        workers = Workers(Preparer(job), outcome.workers, halt)
+        progress.started = time.monotonic()
+        try:
+            room = job.run.queue_mb << 20
+            chunks = ahead("read", read_shards(job, self._shards), halt, _QUEUED_CHUNKS, room)
+            tickets = ahead("submit", submit_chunks(chunks, workers), halt, outcome.workers * SLOTS_A_WORKER + 2)
+            batches = collect_batches(tickets, job.run, device, progress.beat)
+            for event in ahead("batch", batches, halt, _QUEUED_BATCHES, room):
+                if isinstance(event, Begin):
+                    run = event.run
+                    uploader.begin(run)
+                elif not isinstance(event, Batch):
+                    uploader.put(event)
+                elif not run.failure:
+                    encoded = encode(event)
+                    del event
+                    uploader.put(encoded)
+            uploader.finish()
+        except Stopped:
+            assert halt.cause
+            raise halt.cause from None
+        finally:
+            halt.set()
+            workers.close()
+            uploader.close()
+        outcome.seconds = time.monotonic() - progress.started
+        if progress.first_batch and outcome.written > progress.first_batch[1]:
+            first, count = progress.first_batch
+            outcome.steady_rate = (outcome.written - count) / (progress.last_batch - first)
+
+    def _worker_count(self, device_type: str) -> int:
+        if self._job.run.workers is not None:
+            return self._job.run.workers
+        if sys.platform != "linux":  # Elsewhere a fork is not safe.
+            return 0
+        cpus = len(os.sched_getaffinity(0))
+        cpus = min(cpus, self._place.cpus or cpus)
+        return max(min(cpus if device_type == "cpu" else cpus - 2, _MAX_WORKERS), 1)
+
+    def _on_end(self, run: ShardRun) -> None:
+        self._progress.end(run)
+        outcome, limit = self._outcome, self._job.run.max_failed_in_row
+        with self._lock:
+            if run.failure:
+                log.error("%s", run.failure)
+                outcome.failed.append(run.shard.name)
+                at = self._order[run.shard.number]
+                self._failed_at.add(at)
+                if any(
+                    self._failed_at.issuperset(range(first, first + limit)) for first in range(at - limit + 1, at + 1)
+                ):
+                    raise Error(
+                        f"{limit} shards in a row failed, so this rank stops. The limit is run.max_failed_in_row."
+                    )
+                return
+            outcome.done += 1
+            outcome.written += run.written
+            outcome.skipped += reasons(run.skipped)
+            outcome.example_skip = outcome.example_skip or next(iter(run.skipped), None)
+            outcome.notes += run.notes
+            outcome.stored_bytes += run.stored_bytes
+            if not self._prepared.ledger:
+                outcome.runs.append(run)

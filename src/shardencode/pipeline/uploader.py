@@ -1,0 +1,174 @@
+"""The last stage: a bounded set of open writers, each owned by one thread, and a pool that sends their parts."""
+
+import contextlib
+import importlib.metadata
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property
+from typing import Any
+
+import shardencode
+from shardencode.errors import Error, ShardFailed
+from shardencode.ledger.commit import ShardFiles, record_failure, write_receipt
+from shardencode.ledger.state import failure_path
+from shardencode.pipeline.events import Encoded, End, ShardRun, StartOver
+from shardencode.pipeline.progress import Progress
+from shardencode.pipeline.queues import POLL_SECONDS, Budget, Halt, Queue, Stopped, start
+from shardencode.pipeline.rows import Rows
+from shardencode.preparation import Prepared
+from shardencode.sample import weigh
+from shardencode.sinks.base import form_of
+from shardencode.storage import WritingPool
+
+_QUEUED_BATCHES = 16
+_GRACE_SECONDS = 2.0
+
+
+class Uploader:
+    def __init__(
+        self,
+        prepared: Prepared,
+        halt: Halt,
+        progress: Progress,
+        about: dict[str, Any],
+        on_end: Callable[[ShardRun], None],
+    ) -> None:
+        """`about` goes into each receipt. `on_end` is called from a writer's thread, for a failed shard too."""
+        self._prepared, self._halt, self._progress, self._about, self._on_end = prepared, halt, progress, about, on_end
+        job = prepared.job
+        self._rows = Rows(job, prepared.manifest)
+        self._pool = WritingPool(job.run.writing_threads, job.sink.part_mb << 20, progress.beat)
+        self._writers = Budget(halt, job.run.open_writers)
+        self._room = Budget(halt, _QUEUED_BATCHES, job.run.queue_mb << 20)
+        self._open: dict[threading.Thread, ShardFiles] = {}
+        self._failed_before = prepared.ledger.numbers("failed") if prepared.ledger else set()
+
+    def begin(self, run: ShardRun) -> None:
+        """Blocks while the set of open writers is full."""
+        self._writers.take()
+        self._queue: Queue[Encoded | StartOver | End] = Queue(self._halt, self._room)
+        files, events = ShardFiles(self._prepared.ledger, run.shard, self._pool), _until_end(self._queue)
+        self._open = {thread: held for thread, held in self._open.items() if thread.is_alive()}
+        self._open[start(f"write {run.shard.name}", lambda: self._own(run, files, events))] = files
+
+    def put(self, event: Encoded | StartOver | End) -> None:
+        self._queue.put(event, getattr(event, "nbytes", 0))
+
+    def finish(self) -> None:
+        for thread in self._open:
+            while thread.is_alive():
+                self._halt.check()
+                thread.join(POLL_SECONDS)
+        self._halt.check()
+
+    def close(self) -> None:
+        """After a halt, a shard that is fully encoded gets a moment to commit. Other uploads are aborted."""
+        _join(list(self._open))
+        _join([start("abort", files.abort_uploads) for thread, files in self._open.items() if thread.is_alive()])
+        self._pool.close()
+
+    def _own(self, run: ShardRun, files: ShardFiles, events: Iterator[Encoded | StartOver | End]) -> None:
+        ledger = self._prepared.ledger
+        try:
+            try:
+                self._write(run, files, events)
+            except ShardFailed as failure:
+                url = self._prepared.job.source.url(run.shard)
+                where = "" if url in str(failure) else f" ({url})"
+                run.failure = ShardFailed(f"shard {run.shard.number}{where} failed: {failure}")
+                for _ in events:  # They hold room that the other writers need.
+                    pass
+                self._halt.check()
+                with contextlib.suppress(ShardFailed):  # The storage may be the cause.
+                    files.give_up()
+                    if ledger:
+                        record_failure(ledger, run.shard, str(run.failure), **self._about)
+            self._on_end(run)
+        except BaseException as error:
+            self._halt.set(None if isinstance(error, Stopped) else error)
+            with contextlib.suppress(Error):
+                files.abort_uploads()
+        finally:
+            self._writers.give()
+
+    def _write(self, run: ShardRun, files: ShardFiles, events: Iterator[Encoded | StartOver | End]) -> None:
+        sink, ledger, shard = self._prepared.job.sink, self._prepared.ledger, run.shard
+        began = time.time()
+        files.start(sink.names_of(shard), self._prepared.receipts.of(shard), self._about["rank"])
+        writer = sink.open(shard, files, self._column_types)
+        for event in events:
+            if isinstance(event, End) and event.failure:
+                raise event.failure
+            if isinstance(event, StartOver):
+                files.discard()
+                writer = sink.open(shard, files, self._column_types)
+                self._progress.advance(run, -run.written, 0)
+                run.written = 0
+                run.field_bytes.clear()
+                run.tokens.clear()
+            elif isinstance(event, Encoded):
+                run.seconds["encode"] += event.wait()
+                with run.timing("write"):
+                    self._write_batch(run, writer, event)
+                self._progress.advance(run, len(event.keys), event.position)
+        if run.read != run.written + len(run.skipped):
+            raise Error(f"shard {shard.name}: {run.read} samples were read, and not all were written or skipped.")
+        with run.timing("write"):
+            writer.close()
+        with run.timing("commit"):
+            stored = files.commit()
+        run.stored_bytes = sum(file["size"] for file in stored)
+        if not ledger:
+            return
+        receipt = {"read": run.read, "written": run.written, "skipped": run.skipped, "notes": run.notes}
+        receipt |= {"files": stored, "fields": run.forms, "field_bytes": run.field_bytes, "started": began}
+        receipt |= {"seconds": {stage: round(seconds, 4) for stage, seconds in dict(run.seconds).items()}}
+        write_receipt(
+            ledger, shard, receipt | self._about | {"manifest": self._prepared.manifest["created"], **_versions()}
+        )
+        if shard.number in self._failed_before:
+            with contextlib.suppress(ShardFailed):  # The receipt outranks it.
+                ledger.delete(failure_path(shard.number))
+
+    def _write_batch(self, run: ShardRun, writer: Any, batch: Encoded) -> None:
+        fields = self._prepared.job.fields
+        for key, row in self._rows(batch):
+            if not run.written:
+                run.forms = {field.name: form_of(row[field.name]) for field in fields}
+                for field in fields:
+                    if field.value in self._rows.lengths:
+                        run.forms[field.name]["shape"][0] = -1
+            writer.write(key, row)
+            run.written += 1
+            for name, value in row.items():
+                run.field_bytes[name] += weigh(value)
+        for name in self._prepared.job.encoders:
+            if f"{name}.states" in batch.outputs and f"{name}.length" in batch.outputs:
+                run.tokens[name] += int(batch.outputs[f"{name}.length"].numpy().sum())
+
+    @cached_property
+    def _column_types(self) -> dict[str, Any]:
+        """From the first readable shard of the plan, so that all ranks agree."""
+        for shard in [shard for shard in self._prepared.plan if not shard.absent][:8]:
+            with contextlib.suppress(ShardFailed):
+                return self._prepared.job.source.column_types(shard)
+        return {}
+
+
+def _until_end(queue: Queue[Encoded | StartOver | End]) -> Iterator[Encoded | StartOver | End]:
+    while not isinstance(event := queue.get(), End):
+        yield event
+    yield event
+
+
+def _join(threads: list[threading.Thread]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+@cache
+def _versions() -> dict[str, dict[str, str]]:
+    packages = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "pillow", "numpy")}
+    return {"versions": {"shardencode": shardencode.__version__, **packages}}

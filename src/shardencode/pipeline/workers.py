@@ -1,0 +1,140 @@
+"""Worker processes that run one function. Arrays cross in shared memory, so the rank only copies them once.
+
+Workers are forked, as a DataLoader's are: they start at once, and have the encoders without pickling them.
+"""
+
+import contextlib
+import mmap
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from shardencode.errors import Error
+from shardencode.pipeline.queues import POLL_SECONDS, Budget, Halt
+
+SLOTS_A_WORKER = 3
+_SLOT_BYTES = 32 << 20
+_ALIGNMENT = 64
+
+Ticket = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class Workers:
+    """Tickets must be redeemed in the order of submission. With no workers, `submit` does the work itself."""
+
+    def __init__(self, function: Callable[[Any], Any], count: int, halt: Halt) -> None:
+        self._function, self._halt = function, halt
+        self._room = Budget(halt, count * SLOTS_A_WORKER)
+        self._submitted = 0
+        self._workers = [_Worker(function) for _ in range(count)]
+
+    def submit(self, argument: Any, about: str) -> Ticket:
+        if not self._workers:
+            result = self._function(argument)
+            return lambda: contextlib.nullcontext(result)
+        self._room.take()
+        turn, index = divmod(self._submitted, len(self._workers))
+        worker, slot = self._workers[index], turn % SLOTS_A_WORKER
+        self._submitted += 1
+        with contextlib.suppress(OSError):  # A dead worker is reported in order, when its result is due.
+            worker.send(slot, argument)
+
+        @contextlib.contextmanager
+        def redeem() -> Iterator[Any]:
+            """Arrays in the result are views of the slot, and are overwritten after this block."""
+            result = worker.receive(self._halt, about)
+            if isinstance(result, BaseException):
+                raise result
+            yield result
+            self._room.give()
+
+        return redeem
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.process.kill()
+        for worker in self._workers:
+            worker.process.join()
+
+
+class _Worker:
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        # Anonymous mappings take memory only where touched, and do not count against a container's small /dev/shm.
+        self._slots = [memoryview(mmap.mmap(-1, _SLOT_BYTES)) for _ in range(SLOTS_A_WORKER)]
+        context = multiprocessing.get_context("fork")
+        self._connection, theirs = context.Pipe()
+        self.process = context.Process(target=self._serve, args=(function, theirs, os.getpid()), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def send(self, slot: int, value: Any) -> None:
+        _send(self._connection, self._slots, slot, value)
+
+    def receive(self, halt: Halt, about: str) -> Any:
+        try:
+            while not self._connection.poll(POLL_SECONDS):
+                halt.check()
+            return _receive(self._connection, self._slots, copy=False)[1]
+        except (EOFError, OSError):
+            self.process.join(1)
+            code = self.process.exitcode or 0
+            how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
+            raise Error(
+                f"a worker process ended with {how} while it prepared {about}.\n"
+                "SIGKILL usually means too little memory: lower run.workers or run.max_pixels, and run again."
+            ) from None
+
+    def _serve(self, function: Callable[[Any], Any], connection: Connection, parent: int) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, signal.SIG_IGN)
+        threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+        torch.set_num_threads(1)
+        while True:
+            # Copied out, because the result may refer to the argument, and is written over it.
+            slot, argument = _receive(connection, self._slots, copy=True)
+            try:
+                _send(connection, self._slots, slot, function(argument))
+            except Error as error:
+                _send(connection, self._slots, slot, error)
+            except Exception as error:
+                cause = f"what prepare returned cannot be sent to the rank: {error}. Return arrays and plain values."
+                _send(connection, self._slots, slot, Error(cause))
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _send(connection: Connection, slots: list[memoryview], slot: int, value: Any) -> None:
+    """Through the slot as far as it has room, and the rest through the pipe."""
+    spans: list[tuple[int, int]] = []
+    used = 0
+
+    def place(data: memoryview) -> bool:
+        nonlocal used
+        if used + len(data) > _SLOT_BYTES:
+            return False
+        slots[slot][used : used + len(data)] = data
+        spans.append((used, used + len(data)))
+        used += len(data) + -len(data) % _ALIGNMENT
+        return True
+
+    body = pickle.dumps(value, 5, buffer_callback=lambda buffer: not place(buffer.raw()))
+    connection.send((slot, spans, None if place(memoryview(body)) else body))
+
+
+def _receive(connection: Connection, slots: list[memoryview], *, copy: bool) -> tuple[int, Any]:
+    slot, spans, body = connection.recv()
+    views: list[Any] = [slots[slot][start:end] for start, end in spans]
+    body = body or views.pop()
+    return slot, pickle.loads(body, buffers=map(bytearray, views) if copy else views)

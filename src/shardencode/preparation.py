@@ -1,0 +1,162 @@
+"""Everything that is checked and settled before a model is loaded. Nothing here imports torch."""
+
+import logging
+import uuid
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from shardencode.encoders.models import Model, fetch
+from shardencode.errors import UsageError
+from shardencode.job import Job
+from shardencode.ledger.commit import not_ours, release
+from shardencode.ledger.heartbeats import read_heartbeats
+from shardencode.ledger.manifest import check_recipe, describe, updated
+from shardencode.ledger.plan import Range, number_ranges, read_plan, refreshed, select, write_plan
+from shardencode.ledger.state import Ledger, Receipts, State
+from shardencode.shard import Shard
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A job whose encoders are configured. Without a ledger it is a dry run."""
+
+    job: Job
+    ledger: Ledger | None
+    manifest: State
+    plan: list[Shard]
+    selected: list[Shard]
+    receipts: Receipts
+
+    @property
+    def pending(self) -> list[Shard]:
+        return [shard for shard in self.selected if not self.receipts.current(shard)]
+
+
+def prepare(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = True) -> Prepared:
+    """Cheap checks come first, and nothing is written to the output until all have passed."""
+    ledger = Ledger(job.sink.store)
+    stored, planned, receipts = ledger.read("manifest"), read_plan(ledger), ledger.receipts()
+    if stored is None and receipts.by_number:
+        raise UsageError(
+            f"{ledger.url('manifest')} is gone, and with it the recipe. Restore it, or use another --output."
+        )
+    starts_over = stored is not None and may_grow and _nothing_came_of_it(ledger, receipts)
+    if starts_over and stored and stored["input"]["type"] != job.type_of("input"):
+        planned = []
+    elif stored and not starts_over:
+        check_recipe(stored, job, None)
+
+    plan = refreshed(planned, job.source)
+    if not may_grow and (stored is None or len(plan) > len(planned)):
+        raise UsageError(
+            f"{ledger.store.root} has no plan for all of the input, and ranks that each made one could leave gaps.\n"
+            "Run `shardencode prepare` with the same job first."
+        )
+    selected = select(plan, asked, job.source, receipts)
+    pending = [shard for shard in selected if not receipts.current(shard)]
+    _check_names(job, plan)
+    if pending and not adopting:
+        _refuse_foreign_files(job, ledger, [shard for shard in pending if not receipts.of(shard)], is_new=not stored)
+    if pending:
+        probe = f"probes/{uuid.uuid4().hex}"
+        ledger.write(probe, {})
+        ledger.delete(probe)
+
+    models, facts = _configure(job, stored)
+    ours = describe(job, models, facts)
+    if starts_over and stored and ours["recipe"] != stored["recipe"]:
+        log.info("no sample was written with the earlier settings, so these replace them")
+        for shard in read_plan(ledger):
+            if receipts.of(shard):
+                release(ledger, shard, receipts.by_number.pop(shard.number))
+        ledger.write("manifest", stored := ours)
+    if stored is None:
+        ledger.write("manifest", ours, only_if_new=True)
+        stored = ledger.read("manifest") or ours
+    check_recipe(stored, job, models)
+    if plan != planned:
+        write_plan(ledger, plan)
+    if (manifest := updated(stored, ours)) != stored:
+        ledger.write("manifest", manifest)
+    for name, text in job.sink.extra_files(plan).items():
+        before = ledger.store.read(name)
+        if before is None or (before != text.encode() and before == job.sink.extra_files(planned)[name].encode()):
+            ledger.store.write(name, text.encode())
+    if stale := [shard.number for shard in pending if receipts.of(shard)]:
+        log.warning("these shards are stale, because their input has changed: %s", number_ranges(stale))
+    return Prepared(job, ledger, manifest, plan, selected, receipts)
+
+
+def join(job: Job, numbers: list[int]) -> Prepared:
+    """For a rank that was given its shards by the one that prepared."""
+    ledger = Ledger(job.sink.store)
+    manifest = ledger.read("manifest")
+    if manifest is None:
+        raise UsageError(f"{ledger.url('manifest')} is gone. The output must be on storage that all nodes share.")
+    check_recipe(manifest, job, _configure(job, manifest)[0])
+    plan = read_plan(ledger)
+    by_number = {shard.number: shard for shard in plan}
+    if unknown := set(numbers) - by_number.keys():
+        raise UsageError(f"{ledger.url('plan')} has lost the shards {number_ranges(unknown)}. Start the job again.")
+    return Prepared(job, ledger, manifest, plan, [by_number[number] for number in numbers], ledger.receipts())
+
+
+def prepare_dry_run(job: Job, asked: Range) -> Prepared:
+    plan = refreshed([], job.source)
+    present = [shard for shard in plan if not shard.absent]
+    if len(present) < len(plan):
+        log.warning("the input lacks the shards %s", number_ranges(shard.number for shard in plan if shard.absent))
+    selected = present[:1] if asked == Range() else select(plan, asked, job.source, Receipts())
+    return Prepared(job, None, describe(job, *_configure(job, None)), present, selected, Receipts())
+
+
+def _configure(job: Job, stored: State | None) -> tuple[dict[str, Model], dict[str, Any]]:
+    pins = stored["models"] if stored else {}
+    fetched: dict[Any, Model] = {}
+    models, facts = {}, {}
+    for name, encoder in job.encoders.items():
+        own = {}
+        for role, request in encoder._model_requests().items():
+            key = f"encoders.{name}.{role}"
+            if request not in fetched:
+                fetched[request] = fetch(request, key, pins.get(key))
+            models[key] = own[role] = fetched[request]
+        facts[name] = encoder._configure(own, job.wanted(name))
+    return models, facts
+
+
+def _nothing_came_of_it(ledger: Ledger, receipts: Receipts) -> bool:
+    """Whether runs have ended without one sample. A wrong setting in a first try must not spoil the output."""
+    if any(receipt.written for names in receipts.by_number.values() for receipt in names):
+        return False
+    states = {beat["state"] for beat in read_heartbeats(ledger)}
+    return "failed" in states and "running" not in states
+
+
+def _check_names(job: Job, plan: list[Shard]) -> None:
+    names = Counter(name for shard in plan for name in job.sink.names_of(shard))
+    for name, count in names.most_common(1):
+        if count > 1:
+            raise UsageError(f"{count} shards would write {name}. Put {{shard}} into output.names.")
+    if job.sink.store.root == job.source.store.root and job.source.would_read(names):
+        raise UsageError(
+            f"the output would be written among the input's files in {job.source.store.root}. Use another --output."
+        )
+
+
+def _refuse_foreign_files(job: Job, ledger: Ledger, shards: list[Shard], *, is_new: bool) -> None:
+    store = ledger.store
+    marked = ledger.numbers("started")
+    names = [name for shard in shards if shard.number not in marked for name in job.sink.names_of(shard)]
+    if len(names) > 16:
+        existing = {entry.name for entry in store.list(recursive=any("/" in name for name in names))}
+        foreign = [name for name in names if name in existing]
+    else:
+        foreign = [name for name in names if store.stat(name)]
+    if is_new:
+        foreign += [entry.name for folder in job.sink.folders() for entry in store.list(folder)]
+    if foreign:
+        raise not_ours(list(map(store.url, foreign)))

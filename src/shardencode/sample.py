@@ -1,0 +1,184 @@
+"""A sample as a source reads it, and as an encoder sees it."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from PIL import Image
+
+from shardencode import images
+from shardencode.errors import BadSample, some
+from shardencode.pixels import Pixels
+from shardencode.run_options import RunOptions
+from shardencode.text import decode, parse_json
+
+IMAGE_NAMES = ("image", "img", *images.EXTENSIONS)
+TEXT_NAMES = ("text", "txt", "caption", "captions", "prompt")
+META_NAMES = ("json", "meta")
+ABSENT: Any = object()
+
+
+@dataclass(slots=True)
+class Record:
+    """One sample's fields, not yet decoded."""
+
+    key: str
+    fields: dict[str, Any]
+    position: float = 0.0  # How much of the shard has been read with it, from 0 to 1.
+    problem: str | None = None  # Why the source knows it to be bad.
+    place: str | None = None  # Where to look in the input, if the key does not say.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(weigh(value) for value in self.fields.values())
+
+
+def weigh(value: Any) -> int:
+    if isinstance(value, bytes | str):
+        return len(value)
+    if isinstance(value, dict | list):
+        return sum(map(weigh, value.values() if isinstance(value, dict) else value))
+    return getattr(value, "nbytes", 8)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How a job reads the three usual fields."""
+
+    image: str | None
+    text: str | None
+    meta: str | None
+    encoding: str | None
+    missing_text_is_empty: bool
+    orient: bool
+    on_white: bool
+    draft: int | None
+    run: RunOptions
+
+
+class Sample:
+    """What `Encoder.prepare` is given. `key`, `fields`, `image`, `text` and `meta` are public."""
+
+    def __init__(self, record: Record, decoding: Decoding) -> None:
+        self.key = record.key
+        self.fields = record.fields
+        self.notes: Counter[str] = Counter()
+        self.resized: dict[Pixels, Any] = {}
+        self._decoding = decoding
+
+    @property
+    def image(self) -> Image.Image:
+        """Upright 8-bit RGB, decoded once for all encoders: copy it before changing it in place."""
+        return self.decoded.image
+
+    @cached_property
+    def text(self) -> str:
+        value = self._find(self._decoding.text, TEXT_NAMES)
+        if isinstance(value, list):
+            value = value[0] if value else None
+        if value is ABSENT or value is None or value != value:  # pandas writes a missing value as NaN.
+            if not self._decoding.missing_text_is_empty:
+                raise self.lacks("missing caption", "input.text", ', or input.missing_text = "empty"')
+            self.notes["missing caption taken as empty"] += 1
+            return ""
+        if isinstance(value, dict | list):
+            raise BadSample("caption is not text: set input.text to the part that is, as in json.caption")
+        text = self._string(value, "undecodable caption").rstrip("\r\n") if isinstance(value, bytes) else str(value)
+        if len(text) > self._decoding.run.max_caption_chars:
+            raise BadSample(f"caption too long: its {len(text):,} characters are over run.max_caption_chars")
+        # Half an emoji, cut by a scraper, is legal in JSON and fatal to a tokenizer.
+        return text.replace("\r\n", "\n").encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+    @cached_property
+    def meta(self) -> dict[str, Any]:
+        value = self._find(self._decoding.meta, META_NAMES)
+        if value is ABSENT and self._decoding.meta:
+            raise self.lacks("missing metadata", "input.meta")
+        value = self._parsed(value)
+        if value is ABSENT or value is None:
+            return {}
+        if not isinstance(value, dict):
+            raise BadSample(f"invalid JSON: it holds a {type(value).__name__}, not an object")
+        return value
+
+    @cached_property
+    def image_bytes(self) -> bytes:
+        value = self._find(self._decoding.image, IMAGE_NAMES)
+        if isinstance(value, dict):
+            value = value.get("bytes")
+        if not isinstance(value, bytes):
+            raise self.lacks("missing image", "input.image")
+        return value
+
+    @property
+    def image_sha256(self) -> str:
+        return hashlib.sha256(self.image.tobytes()).hexdigest()
+
+    @cached_property
+    def decoded(self) -> images.Decoded:
+        how = self._decoding
+        return images.decode_image(
+            self.image_bytes, orient=how.orient, on_white=how.on_white, max_pixels=how.run.max_pixels, draft=how.draft
+        )
+
+    def pixels(self, pixels: Pixels) -> Any:
+        if pixels not in self.resized:
+            deferred = self._decoding.run.resize_on_device and pixels.is_float
+            self.resized[pixels] = pixels.defer(self.decoded) if deferred else pixels.apply(self.decoded)
+        return self.resized[pixels]
+
+    def field(self, name: str) -> Any:
+        """A field by name, a value inside one as in `json.caption`, or ABSENT."""
+        if name in self.fields:
+            return self.fields[name]
+        for field, value in self.fields.items():
+            if field.lower() == name.lower():
+                return value
+        outer, _, inner = name.rpartition(".")
+        holder = self._parsed(self.field(outer)) if outer else None
+        if isinstance(holder, list) and inner.isdigit() and int(inner) < len(holder):
+            return holder[int(inner)]
+        return holder.get(inner, ABSENT) if isinstance(holder, dict) else ABSENT
+
+    def lacks(self, reason: str, setting: str, other_way: str = "") -> BadSample:
+        return BadSample(f"{reason}: the sample has the fields {some(self.fields, 20)}; set {setting}{other_way}")
+
+    def _find(self, chosen: str | None, usual: Iterable[str]) -> Any:
+        if chosen:
+            return self.field(chosen)
+        by_name = {name.lower(): value for name, value in self.fields.items()}
+        for name in usual:
+            if name in by_name:
+                return by_name[name]
+        # A lone `photo.jpg` or `en.txt` is still the image or the caption.
+        found = [value for name, value in by_name.items() if name.rpartition(".")[2] in usual]
+        return found[0] if len(found) == 1 else ABSENT
+
+    def _parsed(self, value: Any) -> Any:
+        if not isinstance(value, bytes | str):
+            return value
+        run = self._decoding.run
+        if len(value) > run.max_json_mb << 20:
+            raise BadSample(f"JSON too large: its {len(value):,} bytes are over run.max_json_mb")
+        try:
+            text = self._string(value, "invalid JSON") if isinstance(value, bytes) else value
+            return parse_json(text, run.max_json_depth)
+        except (ValueError, RecursionError) as error:
+            raise BadSample(f"invalid JSON: {error}") from None
+
+    def _string(self, data: bytes, reason: str) -> str:
+        try:
+            text, fell_back = decode(data, self._decoding.encoding)
+        except ValueError as error:
+            raise BadSample(f"{reason}: {error}") from None
+        if fell_back:
+            self.notes["text read in a fallback encoding"] = 1
+        return text
+
+
+def reasons(skipped: Iterable[Sequence[str]]) -> Counter[str]:
+    """Skipped samples, each a key and a reason, counted by the part of the reason before its colon."""
+    return Counter(reason.partition(":")[0] for _, reason in skipped)

@@ -1,0 +1,91 @@
+"""What a sink provides."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from shardencode.errors import ShardFailed
+from shardencode.fields import Field
+from shardencode.options import option
+from shardencode.shard import Shard
+from shardencode.storage import Entry, Location, PendingFile
+
+Row = dict[str, Any]
+Forms = dict[str, dict[str, Any]]  # By field, as `form_of` gives them.
+
+
+class Files(Protocol):
+    """One shard's files. They are committed for the sink, after its writer has closed."""
+
+    def create(self, name: str, head: int = 0) -> PendingFile: ...
+
+    def put(self, name: str, content: Callable[[], bytes]) -> None:
+        """A small file, made and written on the pool."""
+
+
+class Writer(Protocol):
+    def write(self, key: str, row: Row) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Schema:
+    fields: list[Field]
+    unique_keys: bool  # No key is in two shards.
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A finished shard, as its receipt describes it."""
+
+    shard: Shard
+    sizes: dict[str, int]
+    forms: Forms
+    count: int
+
+
+class Sink(Location):
+    part_mb: int = option(default=8, recipe=False, minimum=5)
+
+    takes_trimmed: ClassVar[bool] = True
+
+    def bind(self, schema: Schema) -> None:
+        self.schema = schema
+
+    def names_of(self, shard: Shard) -> list[str]:
+        """The shard's files, as far as they are known before it is read."""
+        raise NotImplementedError
+
+    def folders(self) -> list[str]:
+        """Where the files go whose names are not known before."""
+        return []
+
+    def extra_files(self, shards: list[Shard]) -> dict[str, str]:
+        """Text files that describe the whole output to other tools."""
+        return {}
+
+    def key_problem(self, key: str) -> str | None:
+        return None
+
+    def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> Writer:
+        raise NotImplementedError
+
+    def read(self, stored: Stored) -> Iterator[tuple[str, Row]]:
+        raise NotImplementedError
+
+    def entry(self, name: str, sizes: dict[str, int]) -> Entry:
+        """A file to read, if it still has the size that its receipt gives."""
+        entry = self.store.stat(name)
+        if entry is None or entry.size != sizes[name]:
+            state = f"has {entry.size:,} bytes in place of {sizes[name]:,}" if entry else "is missing"
+            raise ShardFailed(f"{self.store.url(name)} {state}. Run `shardencode verify --repair`, then the job.")
+        return entry
+
+
+def form_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, np.ndarray):
+        return {"kind": "array", "dtype": value.dtype.name, "shape": list(value.shape)}
+    return {"kind": "bytes" if isinstance(value, bytes) else "text" if isinstance(value, str) else "json"}

@@ -1,0 +1,128 @@
+"""One value as the bytes of one file, in the format that the file's extension names."""
+
+import functools
+import io
+import json
+import re
+import struct
+import zipfile
+import zlib
+from typing import Any
+
+import numpy as np
+
+from shardencode.fields import Field
+from shardencode.text import decode
+
+_ARRAY_FORMATS = ("pth", "pt", "npy", "npz", "json", "txt", "cls")
+_ESCAPED = re.compile(r"%(2E|25|2F|[01][0-9A-F])")
+_CONTROL = re.compile(r"[\x00-\x1f]")
+
+
+def file_name(field: Field) -> str:
+    """The field's name, with `.npy` if it is an array and names no format."""
+    name = field.name.replace("/", ".")
+    return f"{name}.npy" if field.is_array and format_of(name) not in _ARRAY_FORMATS else name
+
+
+def format_of(name: str) -> str:
+    return name.rpartition(".")[2].lower()
+
+
+def escape(key: str, *, dots: bool) -> str:
+    """A key as a relative path that stays in its folder. `dots`: and with no dot in its last part."""
+    parts = _CONTROL.sub(lambda found: f"%{ord(found[0]):02X}", _ESCAPED.sub(r"%25\1", key)).split("/")
+    parts = ["%2F".join(parts)] if "" in parts else parts
+    parts = [part.replace(".", "%2E") if part in (".", "..") else part for part in parts]
+    return "/".join([*parts[:-1], parts[-1].replace(".", "%2E") if dots else parts[-1]])
+
+
+def unescape(name: str) -> str:
+    return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), name)
+
+
+def json_text(value: Any) -> str:
+    def plain(item: Any) -> Any:
+        if isinstance(item, bytes):
+            return {"$bytes": item.hex()}
+        return item.tolist() if isinstance(item, np.ndarray | np.generic) else str(item)
+
+    return json.dumps(value, default=plain)
+
+
+def json_value(text: str | bytes) -> Any:
+    return json.loads(text, object_hook=lambda t: bytes.fromhex(t["$bytes"]) if t.keys() == {"$bytes"} else t)
+
+
+def serialise(value: Any, form: str, array_name: str = "feat") -> bytes:
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, str) and form != "json":
+        return value.encode("utf-8", "replace")
+    if not isinstance(value, np.ndarray) or form in ("json", "txt", "cls"):
+        return json_text(value).encode()
+    data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+    if form in ("pth", "pt") and value.size:
+        before, between, middle, after = _pth_template(value.dtype.name, value.shape)
+        checksum = struct.pack("<I", zlib.crc32(data))
+        return b"".join((before, data, between, checksum, middle, checksum, after))
+    if form in ("pth", "pt"):
+        return _torch_save(value)
+    npy = b"".join((npy_header(value.dtype.str, value.shape), data))
+    if form == "npy":
+        return npy
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:  # Not np.savez_compressed, which stamps the time.
+        archive.writestr(zipfile.ZipInfo(f"{array_name}.npy"), npy, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def deserialise(data: bytes, form: str, stored_as: dict[str, Any]) -> Any:
+    kind = stored_as["kind"]
+    if kind == "array" and form in ("pth", "pt"):
+        import torch
+
+        return torch.load(io.BytesIO(data), weights_only=True).numpy()
+    if kind == "array" and form in ("npy", "npz"):
+        loaded = np.load(io.BytesIO(data), allow_pickle=False)
+        return loaded if form == "npy" else loaded[loaded.files[0]]
+    if kind == "array":
+        return np.array(json.loads(data), stored_as["dtype"])
+    if kind == "bytes":
+        return data
+    text = decode(data, "latin-1")[0] if kind == "json" else data.decode()
+    try:
+        return json_value(text) if kind == "json" or form == "json" else text
+    except ValueError:  # A passed-through field that is a number in one sample and text in the next.
+        return text
+
+
+@functools.lru_cache(maxsize=1024)
+def npy_header(dtype: str, shape: tuple[int, ...], size: int | None = None) -> bytes:
+    """With `size`, exactly that long, so that it can be written again with another row count."""
+    text = f"{{'descr': '{dtype}', 'fortran_order': False, 'shape': {shape!r}, }}"
+    size = size or (len(text) + 11 + 63) // 64 * 64
+    return b"\x93NUMPY\1\0" + struct.pack("<H", size - 10) + text.ljust(size - 11).encode() + b"\n"
+
+
+@functools.lru_cache(maxsize=1024)
+def _pth_template(dtype: str, shape: tuple[int, ...]) -> tuple[bytes, bytes, bytes, bytes]:
+    """What torch.save writes for such a tensor, less its data and the two copies of the data's checksum.
+
+    Filling that in takes no pickling and hardly holds the GIL.
+    """
+    saved = _torch_save(np.zeros(shape, dtype))
+    member = next(info for info in zipfile.ZipFile(io.BytesIO(saved)).infolist() if "/data/" in info.filename)
+    start = member.header_offset + 30 + sum(struct.unpack_from("<HH", saved, member.header_offset + 26))
+    end = start + member.file_size
+    first = saved.index(b"PK\7\x08", end) + 4
+    second = saved.rindex(member.filename.encode()) - 46 + 16
+    return saved[:start], saved[end:first], saved[first + 4 : second], saved[second + 4 :]
+
+
+def _torch_save(array: np.ndarray) -> bytes:
+    import torch
+
+    buffer = io.BytesIO()
+    torch.save(torch.from_numpy(array), buffer)
+    return buffer.getvalue()

@@ -1,0 +1,181 @@
+"""Parquet, with one schema for the whole job. A field named `folder/column` goes into that folder's files."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shardencode.errors import ShardFailed, UsageError, need_extra
+from shardencode.fields import Field
+from shardencode.images import EXTENSIONS
+from shardencode.options import option
+from shardencode.sample import weigh
+from shardencode.shard import Shard
+from shardencode.sinks.base import Files, Row, Schema, Sink, Stored
+from shardencode.sinks.members import json_text, json_value
+from shardencode.text import decode
+
+_ROW_GROUP_BYTES = 16 << 20
+_BINARY = {*EXTENSIONS, "image", "npy", "npz", "pth", "pt", "bin"}
+
+
+class ParquetSink(Sink):
+    key_column: str = "key"
+    short_names: dict[str, str] | None = option(default=None, recipe=False)
+
+    def bind(self, schema: Schema) -> None:
+        super().bind(schema)
+        need_extra("pyarrow", "parquet", 'output.type = "parquet"')
+        if any(self.key_column in columns for columns in self.groups.values()):
+            raise UsageError(f"{self.key_column} is both a field and the column of keys. Change output.key_column.")
+
+    @cached_property
+    def groups(self) -> dict[str, dict[str, Field]]:
+        """By folder, the fields by column name."""
+        groups: dict[str, dict[str, Field]] = defaultdict(dict)
+        for field in self.schema.fields:
+            folder, _, column = field.name.rpartition("/")
+            groups[folder][column] = field
+        return groups
+
+    def name(self, folder: str, shard: Shard) -> str:
+        return f"{folder}/{shard.name}.parquet".lstrip("/")
+
+    def names_of(self, shard: Shard) -> list[str]:
+        return [self.name(folder, shard) for folder in self.groups]
+
+    def extra_files(self, shards: list[Shard]) -> dict[str, str]:
+        """A dataset card, without which `datasets.load_dataset` takes the receipts for data."""
+        configs: list[dict[str, Any]] = []
+        for folder in self.groups:
+            splits: dict[str, list[str]] = defaultdict(list)
+            for shard in shards:
+                splits[shard.split].append(self.name(folder, shard))
+            # A glob, because a shard without samples has no file.
+            globs = {split: sorted({_glob(name, len(splits) > 1) for name in names}) for split, names in splits.items()}
+            files = [{"split": split, "path": paths} for split, paths in globs.items()]
+            configs.append({"config_name": folder or "default", "default": not configs, "data_files": files})
+        return {"README.md": f"---\nconfigs: {json.dumps(configs)}\n---\nEncoded by shardencode.\n"}
+
+    def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
+        return _Writer(self, shard, files, column_types)
+
+    def read(self, stored: Stored) -> Iterator[tuple[str, Row]]:
+        if not stored.count:
+            return
+        for index, parts in enumerate(zip(*(self._rows(folder, stored) for folder in self.groups), strict=True)):
+            row = {name: value for part in parts for name, value in part.items()}
+            yield row.pop("") if self.key_column else f"{stored.shard.name}-{index:06d}", row
+
+    def _rows(self, folder: str, stored: Stored) -> Iterator[Row]:
+        import pyarrow.parquet as pq
+
+        file = self.store.seekable(self.entry(self.name(folder, stored.shard), stored.sizes))
+        for batch in pq.ParquetFile(file).iter_batches(64, use_threads=False):
+            columns = {"": batch[self.key_column].to_pylist()} if self.key_column else {}
+            for column, field in self.groups[folder].items():
+                if field.is_array:
+                    columns[field.name] = _from_arrow(batch[column], len(stored.forms[field.name]["shape"]))
+                else:
+                    values = batch[column].to_pylist()
+                    columns[field.name] = list(map(json_value, values)) if field.value == "input.meta" else values
+            yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+
+
+class _Writer:
+    """A shard without samples gets no file, since nothing says what types its columns would have."""
+
+    def __init__(self, sink: ParquetSink, shard: Shard, files: Files, column_types: dict[str, Any]) -> None:
+        self._sink, self._shard, self._files, self._types = sink, shard, files, column_types
+        self._writers: dict[str, Any] = {}
+        self._keys: list[str] = []
+        self._rows: list[Row] = []
+        self._bytes = 0
+
+    def write(self, key: str, row: Row) -> None:
+        self._keys.append(key)
+        self._rows.append(row)
+        self._bytes += weigh(row)
+        if self._bytes >= _ROW_GROUP_BYTES:
+            self._flush()
+
+    def close(self) -> None:
+        if self._rows:
+            self._flush()
+        for writer in self._writers.values():
+            writer.close()
+
+    def _flush(self) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        for folder, fields in self._sink.groups.items():
+            columns = {self._sink.key_column: pa.array(self._keys, pa.string())} if self._sink.key_column else {}
+            columns |= {column: self._column(field) for column, field in fields.items()}
+            table = pa.table(columns)
+            if folder not in self._writers:
+                file = self._files.create(self._sink.name(folder, self._shard))
+                texts = [column.name for column in table.schema if column.type == pa.string()]
+                self._writers[folder] = pq.ParquetWriter(file, table.schema, use_dictionary=texts)
+            self._writers[folder].write_table(table)
+        self._keys, self._rows, self._bytes = [], [], 0
+
+    def _column(self, field: Field) -> Any:
+        """The type follows from the job and never from the values, which may all be null in one shard."""
+        import pyarrow as pa
+
+        values = [row[field.name] for row in self._rows]
+        name = field.value.removeprefix("input.")
+        try:
+            if field.is_array:
+                return _to_arrow(values)
+            if field.value == "job.created":
+                return pa.array([datetime.fromisoformat(v).replace(tzinfo=None) for v in values], pa.timestamp("ns"))
+            if name in self._types and name not in ("key", "text", "meta", "image"):
+                return pa.array(values, self._types[name])
+            if name.rpartition(".")[2] in _BINARY:
+                return pa.array(values, pa.binary())
+            return pa.array(list(map(_as_text, values)), pa.string())
+        except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+            raise ShardFailed(
+                f"{field.value} in shard {self._shard.name} does not fit the column {field.name}: {error}\n"
+                "Give the field a dtype, or use another output.type."
+            ) from None
+
+
+def _as_text(value: Any) -> str | None:
+    if isinstance(value, bytes):
+        return decode(value)[0]
+    return value if value is None or isinstance(value, str) else json_text(value)
+
+
+def _to_arrow(rows: list[np.ndarray]) -> Any:
+    """Nested lists. Rows may differ in their first dimension."""
+    import pyarrow as pa
+
+    values = pa.array(np.concatenate([row.reshape(-1) for row in rows]))
+    for size in reversed(rows[0].shape[1:]):
+        values = pa.ListArray.from_arrays(np.arange(0, len(values) + 1, size, dtype=np.int32), values)
+    if rows[0].ndim:
+        values = pa.ListArray.from_arrays(np.cumsum([0, *map(len, rows)], dtype=np.int32), values)
+    return values
+
+
+def _from_arrow(column: Any, dimensions: int) -> list[np.ndarray]:
+    if not dimensions:
+        return list(map(np.array, column.to_numpy()))
+    lengths, values, inner = column.value_lengths().to_numpy(), column.flatten(), []
+    for _ in range(dimensions - 1):
+        inner.append(len(values[0]) if len(values) else 1)
+        values = values.flatten()
+    return np.split(values.to_numpy().reshape(-1, *inner).copy(), np.cumsum(lengths)[:-1])
+
+
+def _glob(name: str, keep_words: bool) -> str:
+    folder, slash, base = name.rpartition("/")
+    return folder + slash + (re.sub(r"\d{3,}", "*", base) if keep_words else "*.parquet")

@@ -1,0 +1,89 @@
+"""What a source provides."""
+
+import codecs
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from shardencode.errors import UsageError
+from shardencode.options import option
+from shardencode.run_options import RunOptions
+from shardencode.sample import Decoding, Record
+from shardencode.shard import Shard
+from shardencode.storage import Location
+
+
+class Restart:
+    """Yielded by `Source.read` to take back the shard's records so far."""
+
+
+@dataclass
+class Listing:
+    shards: list[Shard]
+    missing: list[Shard] = field(default_factory=list)  # Asked for by name, and not there.
+
+
+class Source(Location):
+    image: str | None = None
+    text: str | None = None
+    meta: str | None = None
+    encoding: str | None = None
+    missing_text: Literal["skip", "empty"] = "skip"
+    apply_exif: bool = True
+    alpha_on_white: bool = True
+    fast_decode: bool = False
+    allow_missing: bool = option(default=False, recipe=False)
+
+    unique_keys: ClassVar[bool] = True  # No key is in two shards.
+    location_keys: ClassVar[tuple[str, ...]] = ("path",)
+
+    def plan(self, planned: list[Shard]) -> Listing:
+        """The shards of the input as it is now. One that was `planned` before keeps its name and its samples."""
+        raise NotImplementedError
+
+    def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record | Restart]:
+        """Every sample of the shard, bad ones included, or ShardFailed. `notes` go into the receipt."""
+        raise NotImplementedError
+
+    def url(self, shard: Shard) -> str:
+        """Where a user finds the shard's input."""
+        return self.path
+
+    def covers(self, shard: Shard) -> bool:
+        """Whether this input should hold a shard that was planned before."""
+        return True
+
+    def would_read(self, names: Iterable[str]) -> bool:
+        """Whether files of these names in the input's folder would be taken for input."""
+        return False
+
+    def column_types(self, shard: Shard) -> dict[str, Any]:
+        """The Arrow types of the fields, if the input states them."""
+        return {}
+
+    def index_prefix(self) -> str:
+        """What an exported index puts before each key."""
+        return ""
+
+    def check(self, where: str) -> None:
+        super().check(where)
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(
+                f'{where}.encoding = "{self.encoding}" is unknown. Try cp1251, shift_jis or gbk.'
+            ) from None
+
+    def decoding(self, run: RunOptions, draft: int | None = None) -> Decoding:
+        return Decoding(
+            image=self.image,
+            text=self.text,
+            meta=self.meta,
+            encoding=self.encoding,
+            missing_text_is_empty=self.missing_text == "empty",
+            orient=self.apply_exif,
+            on_white=self.alpha_on_white,
+            draft=draft if self.fast_decode else None,
+            run=run,
+        )

@@ -1,0 +1,92 @@
+"""A manifest as a CSV or TSV table."""
+
+import csv
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from shardencode.errors import UsageError
+from shardencode.sample import TEXT_NAMES
+from shardencode.sources.manifest import PATH_NAMES, ManifestSource
+
+log = logging.getLogger(__name__)
+
+SEPARATORS = (",", "\t", ";", "|")
+_LINES_TO_SNIFF = 50
+
+
+class CsvSource(ManifestSource):
+    columns: list[str] | None = None
+    separator: str | None = None
+    quotes: bool = True
+
+    def check(self, where: str) -> None:
+        super().check(where)
+        if self.separator is not None and len(self.separator) != 1:
+            raise UsageError(f'{where}.separator must be one character, such as ";" or "\\t".')
+
+    def entries(self) -> Iterator[tuple[dict[str, Any], str | None]]:
+        lines = self.lines()
+        start = list(itertools.islice(lines, _LINES_TO_SNIFF))
+        separator, skipped, header = self._dialect(start)
+        names = self.columns or header
+        twice = [name for name, count in Counter(name.lower() for name in names if name).items() if count > 1]
+        if twice:
+            raise UsageError(f"{self.path} has two columns named {twice[0]}. Rename one.")
+        reader = self._reader(itertools.chain(start[skipped:], lines), separator, strict=True)
+        line = skipped + 1
+        try:
+            for cells in reader:
+                trimmed = [cell.strip() for cell in cells]
+                if any(trimmed) and trimmed != header:
+                    yield self._entry(names, trimmed, separator, line)
+                line = skipped + reader.line_num + 1
+        except csv.Error as error:
+            raise UsageError(
+                f"{self.path}, line {line}, cannot be read: {error}.\n"
+                "Correct its quotes, or set input.quotes = false if they are part of the text."
+            ) from None
+
+    def _entry(
+        self, names: list[str], cells: list[str], separator: str, line: int
+    ) -> tuple[dict[str, Any], str | None]:
+        fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        named = max(at for at, name in enumerate(names, 1) if name)
+        if any(cells[named:]):
+            return fields, f"too many cells: line {line} has more than {named}; put text with {separator!r} in quotes"
+        return fields, None
+
+    def _dialect(self, start: list[str]) -> tuple[str, int, list[str]]:
+        """The separator, how many lines stand before the data, and the header's cells."""
+        separators = (self.separator,) if self.separator else SEPARATORS
+        known = {
+            name.lower() for name in (*PATH_NAMES, *TEXT_NAMES, *(self.columns or ()), self.image, self.text) if name
+        }
+        candidates = []
+        for number, line in enumerate(start):
+            for separator in separators:
+                cells = [cell.strip() for cell in next(self._reader([line], separator), [])]
+                if score := len(known & {cell.lower() for cell in cells}):
+                    candidates.append((-score, number, -len(cells), separator, cells))
+        if candidates:
+            _, number, _, separator, cells = min(candidates)
+            # Without a header, a caption that happens to read "image" must not be taken for one.
+            if not self.columns or {cell.lower() for cell in cells if cell} <= known:
+                if any(line.strip() for line in start[:number]):
+                    log.info("%s: the header is on line %d, and the lines above it are left out", self.path, number + 1)
+                return separator, number + 1, cells
+        if not self.columns:
+            first = next((line.strip() for line in start if line.strip()), "")
+            raise UsageError(
+                f"{self.path} has no header that names an image or a caption; it starts with {first[:80]!r}.\n"
+                'Set input.image and input.text to its columns, or input.columns = ["image", "caption"] if it has none.'
+            )
+        width = len(self.columns)
+        return max(separators, key=lambda s: sum(len(cells) == width for cells in self._reader(start, s))), 0, []
+
+    def _reader(self, lines: Iterable[str], separator: str, strict: bool = False) -> Any:
+        csv.field_size_limit(1 << 24)
+        quoting: Any = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=separator != " ", strict=strict)

@@ -1,0 +1,60 @@
+"""The text files that describe an input, read as people save them."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from shardencode import text
+from shardencode.errors import UsageError
+from shardencode.storage import Entry, Store
+
+log = logging.getLogger(__name__)
+
+_MAX_DEPTH = 100
+_NOT_TEXT = {b"PK\3\4": "a workbook or zip file", b"\xd0\xcf\x11\xe0": "an Excel workbook", b"\x1f\x8b": "gzipped"}
+
+
+def find(store: Store, name: str, key: str) -> Entry:
+    entry = store.stat(name)
+    if entry is None:
+        raise UsageError(f"there is no file {store.url(name)}. Correct {key}.")
+    start = b"".join(store.blocks(entry, 0, min(entry.size, 4)))
+    for magic, what in _NOT_TEXT.items():
+        if start.startswith(magic):
+            raise UsageError(f"{store.url(name)} is {what}, not text. Unpack it, or save it as UTF-8 text.")
+    return entry
+
+
+def read_lines(store: Store, name: str, encoding: str | None, key: str) -> Iterator[str]:
+    number, warned = 0, bool(encoding)
+    try:
+        for number, (line, fell_back) in enumerate(text.lines(store.stream(find(store, name, key)), encoding), 1):
+            if fell_back and not warned:
+                log.warning("%s is not UTF-8 at line %d, and is read as Windows-1252", store.url(name), number)
+                warned = True
+            yield line
+    except ValueError as error:
+        raise UsageError(f"{store.url(name)}, line {number + 1}, is not readable text: {error}.") from None
+
+
+def read_json(store: Store, name: str, encoding: str | None, key: str) -> Any:
+    return parse_json("".join(read_lines(store, name, encoding, key)), store.url(name))
+
+
+def parse_json(document: str, url: str, first_line: int = 1) -> Any:
+    try:
+        return text.parse_json(document, _MAX_DEPTH, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise UsageError(f"{url}, {place}, is not valid JSON: {error.msg}. Correct the file.") from None
+    except ValueError as error:
+        raise UsageError(f"{url} cannot be read: {error}. Correct the file.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = dict(pairs)
+    if len(table) < len(pairs) and any(table[key] != value for key, value in pairs):
+        raise ValueError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]!r} has two values in one object")
+    return table

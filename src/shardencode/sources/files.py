@@ -1,0 +1,168 @@
+"""Finding input files: a folder, one file, a glob or a brace range."""
+
+import fnmatch
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import ClassVar
+
+from braceexpand import braceexpand
+
+from shardencode.errors import UsageError, some
+from shardencode.shard import Shard, fingerprint
+from shardencode.sources.base import Listing, Source
+from shardencode.storage import AccessDenied, Entry, Store, absolute, in_parallel, split
+from shardencode.storage.base import STATE_FOLDER
+
+_MAX_NAMES = 2_000_000
+_NUMBER = re.compile(r"(\d{1,15})(?:-of-\d+[^/]*|[^\d/]*)$")
+_SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
+_SPLIT_WORDS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+
+
+def visible(entries: Iterable[Entry]) -> list[Entry]:
+    """In path order, less hidden files and any output that lies inside the input."""
+    listed = list(entries)
+    marker = f"/{STATE_FOLDER}/"
+    outputs = tuple({entry.name.partition(marker)[0] + "/" for entry in listed if marker in entry.name})
+    hidden = re.compile(rf"(?:^|/)(?:\._|(?:\.[^/]*|__MACOSX|@eaDir|{STATE_FOLDER})/)")
+    kept = [entry for entry in listed if not hidden.search(entry.name) and not entry.name.startswith(outputs)]
+    return sorted(kept, key=lambda entry: entry.name.split("/"))
+
+
+def extension(name: str) -> str:
+    base = name.rpartition("/")[2]
+    return base.rpartition(".")[2].lower() if "." in base else ""
+
+
+def contents_text(entries: Iterable[Entry]) -> str:
+    kinds = Counter(extension(entry.name) or "(no extension)" for entry in entries)
+    if not kinds:
+        return "It is empty or does not exist."
+    return f"It holds {some((f'{count:,} .{kind}' for kind, count in kinds.most_common()), 6)}."
+
+
+class FileSource(Source):
+    """An input in which each file is a shard."""
+
+    suffixes: ClassVar[tuple[str, ...]]
+
+    def plan(self, planned: list[Shard]) -> Listing:
+        entries, missing = self._find()
+        shards = [self._shard(entry) for entry in (*entries, *(Entry(name, 0, "") for name in missing))]
+        if len({shard.name for shard in shards}) < len(shards):
+            name = Counter(shard.name for shard in shards).most_common(1)[0][0]
+            twins = some(shard.part[0] for shard in shards if shard.name == name)
+            raise UsageError(f"{twins} in {self.store.root} would share one output. Rename one, or narrow --input.")
+        numbers = {shard.number for shard in shards}
+        if len(numbers) < len(shards) or -1 in numbers:
+            for shard in shards:
+                shard.number = -1
+        return Listing(shards[: len(entries)], shards[len(entries) :])
+
+    def covers(self, shard: Shard) -> bool:
+        return self._wanted(shard.part[0])
+
+    def would_read(self, names: Iterable[str]) -> bool:
+        return any(map(self._wanted, names))
+
+    def entry(self, shard: Shard) -> Entry:
+        return Entry(shard.part[0], shard.size, shard.part[1])
+
+    def url(self, shard: Shard) -> str:
+        return self.store.url(shard.part[0])
+
+    @cached_property
+    def store(self) -> Store:
+        return self.open_store(self._pattern[0])
+
+    @cached_property
+    def _pattern(self) -> tuple[str, list[str], bool]:
+        """The root, the names or globs below it (none for a whole folder), and whether they are globs."""
+        path = absolute(self.path)
+        special = None if os.path.exists(path) else re.search(r"[*?\[{]", path)
+        if not special:
+            is_file = path.lower().endswith(self.suffixes) and not os.path.isdir(path)
+            root, name = split(path)
+            return (root, [name], False) if name and (is_file or os.path.isfile(path)) else (path, [], True)
+        root, _, _ = path[: special.start()].rpartition("/")
+        rest = path[len(root) + 1 :]
+        try:
+            names = list(itertools.islice(braceexpand(rest), _MAX_NAMES + 1))
+        except ValueError:
+            raise UsageError(f"{self.path} has an unmatched brace. A range looks like {{00000..00099}}.") from None
+        if len(names) > _MAX_NAMES or root.endswith(":/"):
+            raise UsageError(f"{self.path} spans buckets or over {_MAX_NAMES:,} names. Give a folder or a prefix.")
+        return root or "/", list(dict.fromkeys(names)), bool(re.search(r"[*?\[]", rest))
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(self._pattern[1])
+
+    def _wanted(self, name: str) -> bool:
+        _, patterns, are_globs = self._pattern
+        if not are_globs:
+            return name in self._names
+        has_suffix = name.lower().endswith(self.suffixes)
+        if not patterns:
+            return has_suffix
+        parts = name.split("/")
+        return any((has_suffix or not glob.endswith("*")) and _matches(parts, glob.split("/")) for glob in patterns)
+
+    def _find(self) -> tuple[list[Entry], list[str]]:
+        _, patterns, are_globs = self._pattern
+        if are_globs:
+            listed = visible(self.store.list(recursive=not patterns or any("/" in p or "**" in p for p in patterns)))
+            found = [entry for entry in listed if self._wanted(entry.name)]
+            if not found:
+                raise UsageError(
+                    f"no {self.suffixes[0]} file at {self.path}. {contents_text(listed)}\n"
+                    "Correct --input, or --set input.type= one of webdataset, parquet, folder, manifest, csv."
+                )
+            return found, []
+        named = {entry.name: entry for entry in self._named(patterns) if entry.name in self._names}
+        if not named:
+            raise UsageError(f"nothing is at {self.path}. Correct --input.")
+        return [named[name] for name in patterns if name in named], [name for name in patterns if name not in named]
+
+    def _named(self, names: list[str]) -> Iterator[Entry]:
+        if len(names) > 1 and self.store.can_list:
+            try:
+                return iter(list(self.store.list(recursive=any("/" in name for name in names))))
+            except AccessDenied:  # Public buckets often allow reading and not listing.
+                pass
+        return filter(None, in_parallel(self.store.stat, names))
+
+    def _shard(self, entry: Entry) -> Shard:
+        suffix = next((suffix for suffix in self.suffixes if entry.name.lower().endswith(suffix)), "")
+        name = entry.name[: len(entry.name) - len(suffix)]
+        number = _NUMBER.search(name)
+        return Shard(
+            name=name,
+            number=int(number[1]) if number else -1,
+            size=entry.size,
+            fingerprint=fingerprint(self.store.root, [name, entry.size], entry.version),
+            part=[entry.name, entry.version],
+            split=_split(name),
+        )
+
+
+def _matches(parts: list[str], globs: list[str]) -> bool:
+    if not parts or not globs:
+        return not parts and not globs
+    if globs[0] == "**":
+        return len(globs) == 1 or any(_matches(parts[at:], globs[1:]) for at in range(len(parts)))
+    return fnmatch.fnmatchcase(parts[0], globs[0]) and _matches(parts[1:], globs[1:])
+
+
+def _split(name: str) -> str:
+    """The split that `datasets` would see in this file name."""
+    if name.isdigit():
+        return "train"
+    if sharded := re.search(r"(?:^|/)(?!data-)([A-Za-z]\w*)-\d{5}-of-\d{5}", name):
+        return sharded[1]
+    words = re.findall(r"[a-z]+", name.lower())
+    return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), "train")

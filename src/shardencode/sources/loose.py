@@ -1,0 +1,90 @@
+"""Inputs whose samples are separate files. The plan fixes which of them make a shard."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardencode.errors import UsageError
+from shardencode.options import option
+from shardencode.run_options import RunOptions
+from shardencode.sample import META_NAMES, Record
+from shardencode.shard import Shard, digest, fingerprint
+from shardencode.sources.base import Listing, Source
+from shardencode.storage import Entry, Store, in_parallel
+
+
+@dataclass
+class Row:
+    key: str
+    fields: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, Entry] = field(default_factory=dict)  # Fields that are read from files.
+    problem: str | None = None
+
+    def packed(self) -> str:
+        files = {name: entry[:3] for name, entry in self.files.items()}
+        return json.dumps([self.key, self.fields, files, self.problem], separators=(",", ":"))
+
+
+def _unpack(part: str) -> Iterator[Row]:
+    for line in part.splitlines():
+        key, fields, files, problem = json.loads(line)
+        yield Row(key, fields, {name: Entry(*entry) for name, entry in files.items()}, problem)
+
+
+class LooseSource(Source):
+    shard_size: int = option(default=1000, recipe=False, minimum=1)
+
+    def rows(self) -> Iterator[Row]:
+        raise NotImplementedError
+
+    @property
+    def files(self) -> Store:
+        """Where the rows' files are."""
+        return self.store
+
+    def plan(self, planned: list[Shard]) -> Listing:
+        homes = {row.key: shard.name for shard in planned for row in _unpack(shard.part)}
+        members: dict[str, list[str]] = defaultdict(list, {shard.name: [] for shard in planned})
+        added, kept = 0, 0
+        for row in self.rows():
+            if row.key in homes:
+                kept += 1
+            else:
+                homes[row.key] = f"{len(planned) + added // self.shard_size:05d}"
+                added += 1
+            members[homes[row.key]].append(row.packed())
+        if added and not kept and any(shard.part for shard in planned):
+            raise UsageError(
+                f"{self.path} holds none of the samples that this output was made from, so a run would erase them.\n"
+                "Correct --input, or use another --output."
+            )
+        return Listing([self._shard(name, "\n".join(members.pop(name))) for name in list(members)])
+
+    def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record]:
+        rows = list(_unpack(shard.part))
+        records = in_parallel(lambda row: self._record(row, run), rows, 16 if self.files.remote else 1)
+        for done, record in enumerate(records, 1):
+            record.position = done / len(rows)
+            yield record
+
+    def _record(self, row: Row, run: RunOptions) -> Record:
+        size = sum(entry.size for entry in row.files.values())
+        if size > run.max_sample_mb << 20:
+            return Record(row.key, {}, problem=f"sample too large: its {size:,} bytes are over run.max_sample_mb")
+        fields = row.fields | {name: b"".join(self.files.blocks(entry)) for name, entry in row.files.items()}
+        if not fields.keys() & set(META_NAMES):
+            fields["meta"] = row.fields
+        return Record(row.key, fields, problem=row.problem)
+
+    def _shard(self, name: str, part: str) -> Shard:
+        content, versions, size = [], [], 0
+        for row in _unpack(part):
+            sizes = [[role, entry.size] for role, entry in row.files.items()]
+            content.append(digest([row.key, json.dumps(row.fields, sort_keys=True), sizes, bool(row.problem)]))
+            versions += [entry.version for entry in row.files.values()]
+            size += sum(entry.size for entry in row.files.values())
+        return Shard(
+            name=name, size=size, fingerprint=fingerprint(self.files.root, [name, *content], versions), part=part
+        )

@@ -1,0 +1,191 @@
+"""CSV files of numbers: on each row a label, then values. A shard is a run of rows, found by byte offset."""
+
+import io
+import itertools
+import logging
+import os
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shardencode.errors import UsageError
+from shardencode.options import option
+from shardencode.run_options import RunOptions
+from shardencode.sample import Record
+from shardencode.shard import Shard, fingerprint
+from shardencode.sources.base import Listing, Source
+from shardencode.sources.csv import SEPARATORS
+from shardencode.sources.documents import find
+from shardencode.sources.files import contents_text, extension, visible
+from shardencode.storage import Entry, Store, split
+from shardencode.text import sniff
+
+log = logging.getLogger(__name__)
+
+_FILLED = re.compile(r"[^\s,;|\"\x1a]")
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
+_LINES_TO_SNIFF = 20
+
+
+class NumericCsvSource(Source):
+    files: dict[str, str] | None = option(default=None, recipe=False)
+    shard_size: int = option(default=10_000, minimum=1)
+    header: bool | None = None
+
+    @cached_property
+    def store(self) -> Store:
+        return self.open_store(split(self.path)[0] if self._is_one_file else self.path)
+
+    def plan(self, planned: list[Shard]) -> Listing:
+        shards = []
+        for name, entry in self._entries().items():
+            before = [shard for shard in planned if shard.split == name]
+            state = [self.store.root, entry.name, entry.size, entry.version]
+            if before and all(shard.part["file"] == state for shard in before):
+                shards += before
+                continue
+            parts = list(self._scan(entry))
+            # A file that has shrunk leaves its last shards empty, so that their old output goes.
+            parts += [parts[-1] | {"start": 0, "end": 0, "crc": 0} for _ in before[len(parts) :]]
+            for ordinal, part in enumerate(parts, 1):
+                shard_name, size = f"{name}_{ordinal:03d}", part["end"] - part["start"]
+                content = fingerprint("", [shard_name, part["crc"]])
+                part["file"] = state
+                shards.append(
+                    Shard(name=shard_name, size=size, fingerprint=content, part=part, split=name, ordinal=ordinal)
+                )
+        return Listing(shards)
+
+    def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record]:
+        part = shard.part
+        file = self.store.stream(Entry(*part["file"][1:]), part["start"], part["end"])
+        rows = (
+            (n, line) for n, line in enumerate(_lines(file, part["encoding"]), part["line"]) if _FILLED.search(line)
+        )
+        for row, (number, line) in enumerate(rows, (shard.ordinal - 1) * self.shard_size):
+            place = f"line {number} of {part['file'][1]}"
+            record = Record(f"{shard.split}-{row}", {}, file.tell() / shard.size, place=place)
+            try:
+                values = _parse(line, part["separator"])
+            except ValueError as error:
+                record.problem = f"not a row of numbers: {str(error)[:100].replace(' at row 0,', ' at')}"
+            else:
+                if len(values) != part["width"]:
+                    record.problem = f"wrong width: it has {len(values):,} cells, and most rows have {part['width']:,}"
+                record.fields = {"label": float(values[0]), "values": values[1:]}
+            yield record
+
+    @property
+    def _is_one_file(self) -> bool:
+        return extension(self.path) in ("csv", "tsv", "txt") and not os.path.isdir(self.path)
+
+    def _entries(self) -> dict[str, Entry]:
+        if self._is_one_file:
+            name = split(self.path)[1]
+            known = {file.lower(): key for key, file in (self.files or {}).items()}
+            return {known.get(name.lower(), name.rpartition(".")[0]): find(self.store, name, "--input")}
+        if not self.files:
+            raise UsageError(f'{self.path} is a folder. Give one file, or input.files = {{train = "train.csv"}}.')
+        listed = visible(self.store.list(recursive=False))
+        spelled = {entry.name.lower(): entry.name for entry in listed}
+        for name in self.files.values():
+            if name.lower() not in spelled and not self.store.stat(name):
+                raise UsageError(
+                    f"{name} is not in {self.store.root}. {contents_text(listed)}\nCorrect --input or input.files."
+                )
+        names = {key: name if self.store.stat(name) else spelled[name.lower()] for key, name in self.files.items()}
+        return {key: find(self.store, name, "input.files") for key, name in names.items()}
+
+    def _scan(self, entry: Entry) -> Iterator[dict[str, Any]]:
+        file = self.store.stream(entry)
+        encoding, offset = sniff(file.peek(64))
+        encoding = "latin-1" if encoding == "utf-8" else encoding
+        file.read(offset)
+        lines = _lines(file, encoding)
+        start = list(itertools.islice(lines, _LINES_TO_SNIFF))
+        separator, skipped, width = self._dialect(start, self.store.url(entry.name))
+        part: dict[str, Any] = {}
+        rows = 0
+        for number, line in enumerate(itertools.chain(start, lines), 1):
+            data = line.encode(encoding)
+            if number > skipped and _FILLED.search(line):
+                if rows % self.shard_size == 0:
+                    if part:
+                        yield part
+                    part = {"start": offset, "line": number, "crc": 0}
+                    part |= {"encoding": encoding, "separator": separator, "width": width}
+                part["crc"], part["end"] = zlib.crc32(data.rstrip(b"\r\n"), part["crc"]), offset + len(data)
+                rows += 1
+            offset += len(data)
+        yield part
+
+    def _dialect(self, start: list[str], url: str) -> tuple[str, int, int]:
+        """The separator, how many lines stand before the data, and the cells a row."""
+        filled = [(number, line) for number, line in enumerate(start) if _FILLED.search(line)]
+        last = filled[-1][1] if filled else ""
+        # With decimal commas a row has as many commas as separators, so a comma comes last.
+        separator = next((mark for mark in (*SEPARATORS[1:], ",") if mark in last), " ")
+        rows = [(number, _cells(line, separator)) for number, line in filled]
+        numeric = [(number, cells) for number, cells in rows if _mostly_numbers(cells)]
+        if numeric and numeric[0][1][0] == "" and self.header is None:
+            raise _first_column_error(url, "")
+        if numeric and (self.header or _counts_up(numeric[0][1])) and self.header is not False:
+            if self.header is None and _NUMBER.fullmatch(numeric[0][1][0]):
+                raise UsageError(
+                    f"line {numeric[0][0] + 1} of {url} counts 0, 1, 2, ..., which may be a header or data.\n"
+                    "Set input.header = true or false."
+                )
+            if rows[0] == numeric[0] or _counts_up(numeric[0][1]):
+                numeric.pop(0)
+        if not numeric:
+            raise UsageError(f"{url} has no row of numbers in its first lines. Each row is a label, then the values.")
+        width = Counter(len(cells) for _, cells in numeric).most_common(1)[0][0]
+        skipped = numeric[0][0]
+        for number, cells in rows:
+            if number < skipped and len(cells) == width:
+                names = [cell.lower() for cell in cells]
+                if names[0] in ("", "id", "index", "unnamed: 0") or {"label", "class", "target"} & set(names[1:]):
+                    raise _first_column_error(url, cells[0])
+        if skipped > rows[0][0]:
+            log.info("%s: the numbers start on line %d, and the lines above it are left out", url, skipped + 1)
+        return separator, skipped, width
+
+
+def _first_column_error(url: str, name: str) -> UsageError:
+    return UsageError(f"the first column of {url} is {name or 'unnamed'}, and must be the label. Move or remove it.")
+
+
+def _lines(file: io.BufferedReader, encoding: str) -> Iterator[str]:
+    return iter(io.TextIOWrapper(file, encoding, errors="replace", newline=""))
+
+
+def _trimmed(line: str, separator: str) -> str:
+    return line.rstrip(f" \r\n\x1a{separator}").replace('"', "")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in _trimmed(line, separator).split(separator.strip(" ") or None)]
+
+
+def _mostly_numbers(cells: list[str]) -> bool:
+    first = cells[:64]
+    return len(cells) > 1 and 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in first) >= len(first)
+
+
+def _counts_up(cells: list[str]) -> bool:
+    """As the header that pandas gives to columns without names."""
+    rest = cells[1:]
+    starts = (1,) if cells[0] == "0" else () if _NUMBER.fullmatch(cells[0]) else (0, 1)
+    return len(rest) > 2 and any(rest == [str(n) for n in range(at, at + len(rest))] for at in starts)
+
+
+def _parse(line: str, separator: str) -> np.ndarray:
+    values = np.loadtxt([_trimmed(line, separator)], delimiter=separator.strip(" ") or None, comments=None, ndmin=1)
+    if not np.isfinite(values).all():
+        raise ValueError("it holds NaN or infinity")
+    return values

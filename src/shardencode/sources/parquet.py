@@ -1,0 +1,93 @@
+"""Parquet files and Hugging Face datasets. Each file is a shard."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from shardencode.errors import ShardFailed, UsageError, need_extra, some, suggest
+from shardencode.options import option
+from shardencode.run_options import RunOptions
+from shardencode.sample import IMAGE_NAMES, META_NAMES, Record
+from shardencode.shard import Shard
+from shardencode.sources.base import Listing
+from shardencode.sources.files import FileSource
+
+_ROWS_AT_ONCE = 32
+
+
+class ParquetSource(FileSource):
+    key: str | None = None
+    splits: list[str] | None = option(default=None, recipe=False)
+
+    suffixes: ClassVar = (".parquet", ".pq", ".arrow")
+    unique_keys: ClassVar = False
+
+    def plan(self, planned: list[Shard]) -> Listing:
+        need_extra("pyarrow", "parquet", 'input.type = "parquet"')
+        listing = super().plan(planned)
+        found = {shard.split for shard in listing.shards}
+        for name in set(self.splits or ()) - found:
+            raise UsageError(f"{self.path} has no split {name}, which input.splits names. {suggest(name, found)}")
+        # `datasets` leaves the results of map() beside a saved dataset.
+        shards = [shard for shard in listing.shards if not shard.name.rpartition("/")[2].startswith("cache-")]
+        return Listing([shard for shard in shards if self.covers(shard)], listing.missing)
+
+    def covers(self, shard: Shard) -> bool:
+        return super().covers(shard) and (not self.splits or shard.split in self.splits)
+
+    def column_types(self, shard: Shard) -> dict[str, Any]:
+        with self._opened(shard) as (schema, _, _):
+            return {column.name: column.type for column in schema}
+
+    def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record]:
+        with self._opened(shard) as (schema, total, batches):
+            if self.key and self.key not in schema.names:
+                raise UsageError(f"{self.url(shard)} has no column {self.key}. Set input.key to {some(schema.names)}.")
+            key = self.key or next((name for name in ("key", "__key__") if name in schema.names), None)
+            image = self.image or next((name for name in schema.names if name.lower() in IMAGE_NAMES), "")
+            plain = [column.name for column in schema if "binary" not in str(column.type)]
+            has_meta = any(name.lower() in META_NAMES for name in schema.names)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for index, row in enumerate(rows):
+                name = f"{shard.name.rpartition('/')[2]}-{index:06d}" if not key or row[key] is None else str(row[key])
+                if not has_meta:
+                    row["meta"] = json.dumps({column: row[column] for column in plain}, default=str)
+                record = Record(name, row, (index + 1) / total if total else 0, place=f"row {index}")
+                self._fetch_image(record, image, run)
+                yield record
+
+    def _fetch_image(self, record: Record, column: str, run: RunOptions) -> None:
+        """A dataset may hold the path of an image in place of its bytes."""
+        value = record.fields.get(column)
+        path = value.get("path") if isinstance(value, dict) and not value.get("bytes") else value
+        if not isinstance(path, str):
+            return
+        entry = None if "://" in path or "\0" in path else self.store.stat(path)
+        if entry is None or entry.size > run.max_sample_mb << 20:
+            record.problem = f"missing image: {path} is not in {self.store.root}, or is over run.max_sample_mb"
+        else:
+            data = b"".join(self.store.blocks(entry))
+            record.fields[column] = {"bytes": data, "path": path} if isinstance(value, dict) else data
+
+    @contextlib.contextmanager
+    def _opened(self, shard: Shard) -> Iterator[tuple[Any, int | None, Iterator[Any]]]:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        file = self.store.seekable(self.entry(shard))
+        try:
+            if file.peek(4).startswith(b"\xff\xff\xff\xff"):
+                # An Arrow stream that is cut between two batches reads as a shorter healthy one.
+                file.seek(-min(8, shard.size), 2)
+                if file.read() != b"\xff\xff\xff\xff\0\0\0\0":
+                    raise pa.ArrowInvalid("it is truncated, with no end marker")
+                file.seek(0)
+                stream = pa.ipc.open_stream(file)
+                yield stream.schema, None, stream
+            else:
+                table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+                yield table.schema_arrow, table.metadata.num_rows, table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise ShardFailed(f"{self.url(shard)} is damaged or not Parquet: {error}\nReplace the file.") from None

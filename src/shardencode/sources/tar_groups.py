@@ -1,0 +1,147 @@
+"""Which members of a tar make one sample."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import IO
+
+from shardencode.images import EXTENSIONS
+from shardencode.sample import IMAGE_NAMES, META_NAMES, TEXT_NAMES, Record
+from shardencode.tarstream import Member
+
+_IMAGE_RANK = {name: rank for rank, name in enumerate(IMAGE_NAMES)}
+_SAMPLE_NAMES = {*IMAGE_NAMES, *TEXT_NAMES, *META_NAMES, "cls"}
+_LITTER = re.compile(r"(?:^|/)(?:\._[^/]*$|__MACOSX/|Thumbs\.db$|desktop\.ini$)|^__[^/]*__(?:/|$)")
+_MAX_LINK_HOPS = 16
+
+
+class Scattered(Exception):
+    """A sample's members are not side by side, so one pass cannot read the tar."""
+
+
+def adjacent_groups(members: Iterable[Member], max_bytes: int) -> Iterator[tuple[str, dict[str, Member]]]:
+    seen: dict[str, str] = {}
+    current, size = "", 0
+    group: dict[str, Member] = {}
+    for member in members:
+        key, field = _key_and_field(member.name)
+        if not field:
+            yield key, {}
+            continue
+        if member.link is not None:
+            raise Scattered
+        if key != current or field in group:
+            if group:
+                seen[current] = "/".join(("", *group, ""))
+                yield current, group
+            if key in seen and f"/{field}/" not in seen[key]:
+                raise Scattered
+            current, group, size = key, {}, 0
+        size += member.size
+        group[field] = _within(member, size, max_bytes)
+    if group:
+        yield current, group
+
+
+def gathered_groups(
+    members: Iterable[Member], spool: IO[bytes], max_bytes: int
+) -> Iterator[tuple[str, dict[str, Member], float]]:
+    """Groups in the order of their first members, and how far each is through. The data waits in `spool`."""
+    by_name: dict[str, tuple[Member, int]] = {}
+    groups: list[tuple[str, dict[str, tuple[Member, int]]]] = []
+    latest: dict[str, dict[str, tuple[Member, int]]] = {}
+    for member in members:
+        located = by_name[_normal(member.name)] = (replace(member, data=None), spool.tell())
+        spool.write(member.data or b"")
+        key, field = _key_and_field(member.name)
+        if not field:
+            groups.append((key, {}))
+            continue
+        if key not in latest or field in latest[key]:
+            latest[key] = {}
+            groups.append((key, latest[key]))
+        latest[key][field] = located
+
+    for done, (key, group) in enumerate(groups, 1):
+        loaded, size = {}, 0
+        for field, (member, offset) in group.items():
+            member, offset = _follow(member, offset, by_name)
+            size += member.size
+            loaded[field] = member = _within(member, size, max_bytes)
+            if not member.problem:
+                spool.seek(offset)
+                loaded[field] = replace(member, data=spool.read(member.size))
+        yield key, loaded, done / len(groups)
+
+
+def records_of(
+    key: str, members: dict[str, Member], image: str | None, text: str | None, notes: Counter[str]
+) -> Iterator[Record]:
+    """Usually one record. `image` and `text` are the fields that the job names, if it does."""
+    named = {name.lower().partition(".")[0] for name in (image, text) if name}
+    if not any(field.rpartition(".")[2] in _SAMPLE_NAMES or field.partition(".")[0] in named for field in members):
+        notes["stray file"] += len(members) or 1
+        return
+    pictures = [] if image else [field for field in members if field.rpartition(".")[2] in EXTENSIONS]
+    if len(pictures) > 1 or (pictures and "." in pictures[0] and not (text and text.lower() in members)):
+        yield from _separated(key, members, pictures)
+    else:
+        yield _record(key, members)
+
+
+def _separated(key: str, members: dict[str, Member], pictures: list[str]) -> Iterator[Record]:
+    """`photo.v2.jpg` is a picture of its own, but `0001.mask.png` beside `0001.jpg` and `0001.txt` belongs to it."""
+    rest = dict(members)
+    shared = any("." not in field and field not in pictures for field in members)
+    for infix in dict.fromkeys(field.rpartition(".")[0] for field in pictures if "." in field):
+        own = [field for field in rest if field.rpartition(".")[0] == infix]
+        if len(own) > 1 or not shared:
+            # The infix as it was written: field names are in lower case.
+            spelled = members[own[0]].name.rpartition(".")[0][-len(infix) :]
+            name = f"{key}.{spelled if spelled.lower() == infix else infix}"
+            yield _record(name, {field.rpartition(".")[2]: rest.pop(field) for field in own})
+    left = sorted((field for field in pictures if field in rest), key=lambda field: _IMAGE_RANK.get(field, 99))
+    if rest:
+        yield _record(key, rest)
+    for field in left[1:] if left and "." not in left[0] else ():
+        problem = f"second image: {key}.{left[0]} has the same key; set input.image to choose one for all samples"
+        yield Record(f"{key}.{field}", {}, problem=problem)
+
+
+def _record(key: str, members: dict[str, Member]) -> Record:
+    problem = next((member.problem for member in members.values() if member.problem), None)
+    return Record(key, {} if problem else {field: member.data for field, member in members.items()}, problem=problem)
+
+
+def _follow(member: Member, offset: int, by_name: dict[str, tuple[Member, int]]) -> tuple[Member, int]:
+    link = member
+    for _ in range(_MAX_LINK_HOPS):
+        if member.link is None:
+            return member, offset
+        target = _normal(posixpath.join(posixpath.dirname(member.name) if member.symbolic else "", member.link))
+        if target not in by_name:
+            break
+        member, offset = by_name[target]
+    return replace(link, problem=f"broken link: {link.name} points to {link.link}, which is not in the tar"), 0
+
+
+def _within(member: Member, total: int, max_bytes: int) -> Member:
+    if total <= max_bytes or member.problem:
+        return member
+    return replace(member, data=None, problem="sample too large: its members together are over run.max_sample_mb")
+
+
+def _normal(name: str) -> str:
+    return posixpath.normpath(name).lstrip("/")
+
+
+def _key_and_field(name: str) -> tuple[str, str]:
+    """The field is empty for a file that can be no part of a sample."""
+    if "/" in name:
+        name = _normal(name)
+    dot = name.find(".", name.rfind("/") + 2)
+    if dot < 0 or _LITTER.search(name):
+        return name, ""
+    return name[:dot], name[dot + 1 :].lower()

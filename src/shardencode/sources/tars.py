@@ -1,0 +1,82 @@
+"""WebDataset tar shards."""
+
+import contextlib
+import io
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import ClassVar
+
+from shardencode.errors import ShardFailed
+from shardencode.options import option
+from shardencode.run_options import RunOptions
+from shardencode.sample import Record
+from shardencode.shard import Shard
+from shardencode.sources.base import Restart
+from shardencode.sources.files import FileSource
+from shardencode.sources.tar_groups import Scattered, adjacent_groups, gathered_groups, records_of
+from shardencode.storage import AccessDenied
+from shardencode.storage.local import explained
+from shardencode.tarstream import DamagedTar, Member, TarStream, TarTooLarge
+
+
+class TarSource(FileSource):
+    salvage: bool = option(default=False, recipe=False)
+
+    suffixes: ClassVar = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.zstd")
+    unique_keys: ClassVar = False
+
+    def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record | Restart]:
+        try:
+            file = self.store.stream(self.entry(shard))
+            groups = adjacent_groups(self._members(file, shard, run, notes), run.max_sample_mb << 20)
+            yield from self._records(shard, ((*group, file.tell() / shard.size) for group in groups), notes)
+        except Scattered:
+            yield Restart()
+            notes.clear()
+            members = self._members(self.store.stream(self.entry(shard)), shard, run, notes)
+            with explained("sort a tar in", tempfile.gettempdir()), tempfile.TemporaryFile() as spool:
+                yield from self._records(shard, gathered_groups(members, spool, run.max_sample_mb << 20), notes)
+
+    def _records(
+        self, shard: Shard, groups: Iterable[tuple[str, dict[str, Member], float]], notes: Counter[str]
+    ) -> Iterator[Record]:
+        count = 0
+        for key, members, position in groups:
+            for record in records_of(key, members, self.image, self.text, notes):
+                record.position = position
+                count += 1
+                yield record
+        if not count and notes["stray file"]:
+            raise ShardFailed(
+                f"{self.url(shard)} holds files, but no image or caption by a usual name.\n"
+                "Set input.image and input.text to the members' extensions."
+            )
+        promised = self._promised(shard)
+        if count < promised:
+            cause = f"it holds {count:,} samples, and the _stats.json beside it says {promised:,}"
+            self._damaged(shard, cause, notes)
+
+    def _members(self, file: io.BufferedReader, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Member]:
+        tar = TarStream(file, shard.size, max_member=run.max_sample_mb << 20, max_expansion=run.max_expansion)
+        try:
+            yield from tar.members((lambda cause: self._damaged(shard, cause, notes)) if self.salvage else None)
+        except DamagedTar as error:
+            self._damaged(shard, str(error), notes)
+        except TarTooLarge as error:
+            raise ShardFailed(f"{self.url(shard)} is refused: {error}. If so it is, raise run.max_expansion.") from None
+
+    def _damaged(self, shard: Shard, cause: str, notes: Counter[str]) -> None:
+        if not self.salvage:
+            raise ShardFailed(
+                f"{self.url(shard)} is damaged: {cause}.\n"
+                "Replace the file, or keep what can be read of it with --set input.salvage=true."
+            )
+        notes["damage passed over by input.salvage"] += 1
+
+    def _promised(self, shard: Shard) -> int:
+        """The count that img2dataset wrote beside the tar, or 0."""
+        with contextlib.suppress(AccessDenied, ValueError, TypeError, KeyError):
+            return int(json.loads(self.store.read(f"{shard.name}_stats.json") or b"")["successes"])
+        return 0

@@ -1,0 +1,168 @@
+"""What every kind of storage offers, and reading in terms of that."""
+
+import io
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import IO, Any, NamedTuple, TypeVar
+
+from shardencode.errors import Error, ShardFailed
+from shardencode.storage.pending import Parts, PendingFile, WritingPool
+
+STATE_FOLDER = "_shardencode"
+_BLOCK = 4 << 20
+_BLOCKS_AHEAD = 4
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class AccessDenied(Error):
+    pass
+
+
+class InputChanged(ShardFailed):
+    def __init__(self, url: str) -> None:
+        super().__init__(f"{url} was replaced or deleted after it was listed. Run again to read what is there now.")
+
+
+class Entry(NamedTuple):
+    name: str
+    size: int
+    version: str  # ETag or mtime
+    modified: float = 0.0
+
+
+class Store(ABC):
+    """The files below one root. Names are relative to it, with slashes."""
+
+    remote = True
+    can_list = True
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    @abstractmethod
+    def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[Entry]:
+        """Nothing, for a folder that does not exist."""
+
+    @abstractmethod
+    def stat(self, name: str) -> Entry | None: ...
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """A small file, or None if there is none."""
+
+    @abstractmethod
+    def read_range(self, entry: Entry, start: int, end: int) -> bytes:
+        """Exactly these bytes of exactly this version, or InputChanged."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None: ...
+
+    @abstractmethod
+    def _parts(self, name: str) -> Parts: ...
+
+    def abort_abandoned(self, names: Collection[str], *, idle: bool = False) -> int:
+        """Remove what killed writers of these files left behind, and count it. `idle`: nobody is writing here."""
+        return 0
+
+    def url(self, name: str) -> str:
+        return name if name.startswith("/") else f"{self.root.rstrip('/')}/{name}" if name else self.root
+
+    def create(self, name: str, pool: WritingPool | None = None, head: int = 0) -> PendingFile:
+        return PendingFile(name, self._parts(self.inside(name)), pool, head)
+
+    def write(self, name: str, data: bytes) -> None:
+        file = self.create(name)
+        try:
+            file.write(data)
+            file.commit()
+        except BaseException:
+            file.abort()
+            raise
+
+    def write_new(self, name: str, data: bytes) -> None:
+        """Write unless the file exists. Where the storage can, the first of several writers wins."""
+        if self.stat(name) is None:
+            self.write(name, data)
+
+    def inside(self, name: str) -> str:
+        if "\0" in name or {"", ".", ".."} & set(name.split("/")):
+            raise ShardFailed(f"{name!r} is no file name inside {self.root}. Rename it in the input.")
+        return name
+
+    def blocks(self, entry: Entry, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        stop = entry.size if end is None else end
+        starts = range(start, stop, _BLOCK)
+        threads = _BLOCKS_AHEAD if self.remote and len(starts) > 1 else 1
+        return in_parallel(lambda at: self.read_range(entry, at, min(at + _BLOCK, stop)), starts, threads)
+
+    def copy_to(self, file: IO[bytes], entry: Entry, start: int) -> None:
+        for block in self.blocks(entry, start):
+            file.write(block)
+
+    def stream(self, entry: Entry, start: int = 0, end: int | None = None) -> io.BufferedReader:
+        return io.BufferedReader(_Stream(self.blocks(entry, start, end)), 1 << 18)
+
+    def seekable(self, entry: Entry) -> io.BufferedReader:
+        return io.BufferedReader(_Seekable(self, entry), 1 << 20)
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = 16) -> Iterator[R]:
+    """`map`, in order, with at most `threads` results in memory."""
+    if threads == 1:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(threads)
+    running: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) == threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._rest, self._offset = blocks, memoryview(b""), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._blocks, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        self._offset += count
+        return count
+
+
+class _Seekable(io.RawIOBase):
+    def __init__(self, store: Store, entry: Entry) -> None:
+        self._store, self._entry, self._offset = store, entry, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._offset = offset + (0, self._offset, self._entry.size)[whence]
+        return self._offset
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(min(len(buffer), self._entry.size - self._offset), 0)
+        if count:
+            buffer[:count] = self._store.read_range(self._entry, self._offset, self._offset + count)
+        self._offset += count
+        return count

@@ -1,0 +1,129 @@
+"""Any other URL that fsspec knows. Writes go through a local temporary file, because fsspec commits partial ones."""
+
+import contextlib
+import posixpath
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from typing import Any, TypeVar
+
+import fsspec
+
+from shardencode.errors import Error, UsageError
+from shardencode.storage.base import STATE_FOLDER, AccessDenied, Entry, InputChanged, Store
+from shardencode.storage.local import explained
+from shardencode.storage.retry import Backoff
+
+T = TypeVar("T")
+
+_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", "last_modified", "created")
+
+
+class FsspecStore(Store):
+    def __init__(self, root: str, retries: int) -> None:
+        super().__init__(root)
+        self._retries = retries
+        self.can_list = not root.startswith(("http://", "https://"))
+        try:
+            self._files, path = fsspec.core.url_to_fs(root, use_listings_cache=False)
+        except (ImportError, ValueError, OSError) as error:
+            raise UsageError(f"cannot open {root}: {error}. Check the URL, and install its fsspec driver.") from None
+        self._base = f"{path.rstrip('/')}/" if path else ""
+
+    def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[Entry]:
+        path = (self._base + folder).rstrip("/")
+        depth = None if recursive else 1
+        found = self._try("list", folder, lambda: self._files.find(path, maxdepth=depth, detail=True))
+        for name, info in (found or {}).items():
+            if name != path:
+                yield _entry(name.lstrip("/")[len(self._base.lstrip("/")) :], info)
+
+    def stat(self, name: str) -> Entry | None:
+        info = self._try("read", name, lambda: self._files.info(self._base + name))
+        if not info or info["type"] == "directory" or (info["size"] is None and "html" in info.get("mimetype", "")):
+            return None
+        if info["size"] is None:
+            raise Error(f"cannot read {self.url(name)}: the server does not give its size. Download it first.")
+        return _entry(name, info)
+
+    def read(self, name: str) -> bytes | None:
+        return self._try("read", name, lambda: self._files.cat_file(self._base + name))
+
+    def read_range(self, entry: Entry, start: int, end: int) -> bytes:
+        data = self._try(
+            "read", entry.name, lambda: self._files.cat_file(self._base + entry.name, start=start, end=end)
+        )
+        if data is not None and len(data) == entry.size:  # A plain web server ignores the range.
+            data = data[start:end]
+        if data is None or len(data) != end - start:
+            raise InputChanged(self.url(entry.name))
+        if end == entry.size and (self.stat(entry.name) or ())[1:3] != entry[1:3]:
+            raise InputChanged(self.url(entry.name))
+        return data
+
+    def delete(self, name: str) -> None:
+        path = self._base + self.inside(name)
+        self._try("delete", name, lambda: self._files.exists(path) and self._files.rm_file(path))
+
+    def _parts(self, name: str) -> "_Spooled":
+        def upload(local: str) -> bool:
+            temporary, final = f"{self._base}{STATE_FOLDER}/partial/{uuid.uuid4().hex}", self._base + name
+            for path in (temporary, final):
+                self._files.makedirs(posixpath.dirname(path), exist_ok=True)
+            self._files.put_file(local, temporary)
+            self._files.mv(temporary, final)
+            return True
+
+        def publish(local: str) -> None:
+            if not self._try("write", name, lambda: upload(local)):
+                raise Error(f"cannot write {self.url(name)}: its bucket or folder does not exist. Create it.")
+
+        return _Spooled(publish)
+
+    def _try(self, action: str, name: str, attempt: Callable[[], T]) -> T | None:
+        what = f"{action} {self.url(name)}"
+        backoff = Backoff(what, self._retries)
+        while True:
+            try:
+                return attempt()
+            except FileNotFoundError:
+                return None
+            except NotImplementedError:
+                raise Error(f"cannot {what}: this kind of URL does not support that. Use another place.") from None
+            except Exception as error:  # Each driver has its own classes.
+                status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", 0)
+                if isinstance(error, PermissionError) or status in (401, 403):
+                    raise AccessDenied(f"cannot {what}: access is denied. Check the credentials.") from None
+                backoff.wait(type(error).__name__)
+
+
+class _Spooled:
+    def __init__(self, publish: Callable[[str], None]) -> None:
+        self._publish = publish
+        self._file = tempfile.NamedTemporaryFile(prefix="shardencode-")  # noqa: SIM115
+        self._lock = threading.Lock()
+
+    def put(self, index: int, offset: int, data: bytes | bytearray) -> None:
+        with self._lock, explained("write", self._file.name):
+            self._file.seek(offset)
+            self._file.write(data)
+            self._file.flush()
+
+    def commit(self, index: int, offset: int, data: bytes | bytearray) -> None:
+        self.put(index, offset, data)
+        self._publish(self._file.name)
+        self._file.close()
+
+    def abort(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+
+def _entry(name: str, info: dict[str, Any]) -> Entry:
+    version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
+    times = [info.get(key) for key in ("mtime", "LastModified", "last_modified", "created")]
+    modified = next((time for time in times if isinstance(time, float | int | datetime)), 0.0)
+    seconds = modified.timestamp() if isinstance(modified, datetime) else modified
+    return Entry(name, info["size"], str(version.timestamp() if isinstance(version, datetime) else version), seconds)

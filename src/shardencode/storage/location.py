@@ -1,0 +1,70 @@
+"""Paths and URLs, and the keys that say how to reach them."""
+
+import functools
+import os
+import re
+
+from shardencode.errors import UsageError
+from shardencode.options import Options, option
+from shardencode.storage.base import Store
+
+_CREDENTIALS = re.compile(r"://[^/]*:[^/]*@|https?://[^/]*@|https?://.*\?.*=")
+
+
+class Location(Options):
+    """The keys that [input] and [output] share."""
+
+    path: str = option(recipe=False)
+    endpoint_url: str | None = option(default=None, recipe=False)
+    profile: str | None = option(default=None, recipe=False)
+    region: str | None = option(default=None, recipe=False)
+    anonymous: bool = option(default=False, recipe=False)
+    requester_pays: bool = option(default=False, recipe=False)
+    retries: int = option(default=10, recipe=False, minimum=0)
+    timeout_seconds: float = option(default=60.0, recipe=False, minimum=0.1)
+
+    def check(self, where: str) -> None:
+        self.where = where
+        for key, value in vars(self).items():
+            if isinstance(value, str) and _CREDENTIALS.search(value):
+                raise UsageError(
+                    f"{where}.{key} holds a password, token or signature, which would be stored with the output.\n"
+                    "Give credentials through the environment or a profile."
+                )
+        if not self.path or re.search(r"[\x00-\x1f]", self.path) or self.path.startswith("pipe:"):
+            raise UsageError(f"{where}.path must be a path or a URL, such as s3://bucket/prefix, not {self.path!r}.")
+
+    def open_store(self, root: str | None = None) -> Store:
+        root = absolute(self.path if root is None else root)
+        if root.startswith("s3://"):
+            from shardencode.storage.s3 import S3Store
+            from shardencode.storage.s3_client import connect
+
+            keys = (self.endpoint_url, self.profile, self.region, self.anonymous, self.requester_pays)
+            return S3Store(root, connect(self.where, *keys, self.retries, self.timeout_seconds))
+        if "://" in root:
+            from shardencode.storage.fsspec import FsspecStore
+
+            return FsspecStore(root, self.retries)
+        from shardencode.storage.local import LocalStore
+
+        return LocalStore(root)
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return self.open_store()
+
+
+def absolute(location: str) -> str:
+    location = location.removeprefix("file://")
+    return location.rstrip("/") if "://" in location else os.path.abspath(os.path.expanduser(location))
+
+
+def join(location: str, name: str) -> str:
+    return f"{location.rstrip('/')}/{name}" if name else location
+
+
+def split(location: str) -> tuple[str, str]:
+    """A file's folder and its name there."""
+    folder, _, name = absolute(location).rpartition("/")
+    return (absolute(location), "") if folder.endswith(":/") else (folder or "/", name)

@@ -1,0 +1,157 @@
+"""A file that is being written, and has no name until it is committed."""
+
+import hashlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NotRequired, Protocol, TypedDict, TypeVar
+
+from shardencode.errors import ShardFailed
+
+T = TypeVar("T")
+
+
+class StoredFile(TypedDict):
+    name: str
+    size: int
+    sha256: str
+    head: NotRequired[int]  # This many first bytes were written last, and are hashed last.
+
+
+class Parts(Protocol):
+    """One kind of storage's way to assemble a file from equal parts, which come in any order and from any thread."""
+
+    def put(self, index: int, offset: int, data: bytes | bytearray) -> None: ...
+
+    def commit(self, index: int, offset: int, data: bytes | bytearray) -> None:
+        """Put this part, after all others, and give the file its name."""
+
+    def abort(self) -> None: ...
+
+
+class WritingPool:
+    """Threads that send parts. `submit` blocks while all are busy, which bounds the bytes in flight."""
+
+    def __init__(self, threads: int, part_size: int, on_progress: Callable[[], None] = lambda: None) -> None:
+        self.part_size = part_size
+        self._on_progress = on_progress
+        self._free = threading.Semaphore(threads)
+        self._executor = ThreadPoolExecutor(threads, "send")
+
+    def submit(self, task: Callable[[], T]) -> Future[T]:
+        self._free.acquire()
+        future = self._executor.submit(task)
+        future.add_done_callback(self._finished)
+        return future
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False, cancel_futures=True)
+
+    def _finished(self, _: Future[Any]) -> None:
+        self._free.release()
+        self._on_progress()
+
+
+class PendingFile:
+    """Write-only. With `head`, that many first bytes can be replaced until the commit, for a header with a count."""
+
+    closed = False
+
+    def __init__(self, name: str, parts: Parts, pool: WritingPool | None, head: int) -> None:
+        self.name = name
+        self._parts, self._pool, self._head = parts, pool, head
+        self._part_size = pool.part_size if pool else 8 << 20
+        self._buffer, self._first = bytearray(), bytearray()
+        self._index = self._size = 0
+        self._hash = hashlib.sha256()
+        self._hashed = threading.Event()
+        self._hashed.set()
+        self._sending: deque[Future[None]] = deque()
+        self._aborted = False
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        size = len(rest)
+        while len(self._buffer) + len(rest) > self._part_size:
+            room = self._part_size - len(self._buffer)
+            self._buffer += rest[:room]
+            rest = rest[room:]
+            self._send()
+        self._buffer += rest
+        self._size += size
+        return size
+
+    def tell(self) -> int:
+        return self._size
+
+    def flush(self) -> None:
+        pass
+
+    def replace_head(self, data: bytes) -> None:
+        if len(data) != self._head:
+            raise ValueError(f"the head of {self.name} has {self._head} bytes, not {len(data)}")
+        (self._first if self._index else self._buffer)[: self._head] = data
+
+    def commit(self) -> StoredFile:
+        if self._head and self._index:
+            self._send()
+            index, last = 0, self._first
+        else:
+            index, last = self._index, self._buffer
+        self._wait(everything=True)
+        if last is self._buffer:
+            self._hash.update(memoryview(last)[self._head :])
+        self._hash.update(last[: self._head])
+        self._parts.commit(index, index * self._part_size, last)
+        self._buffer = self._first = bytearray()
+        stored = StoredFile(name=self.name, size=self._size, sha256=self._hash.hexdigest())
+        if self._head:
+            stored["head"] = self._head
+        return stored
+
+    def abort(self) -> None:
+        """Safe from any thread, and after a commit."""
+        self._aborted = True
+        self._parts.abort()
+
+    def _send(self) -> None:
+        index, data, self._buffer = self._index, self._buffer, bytearray()
+        self._index += 1
+        held_back = index == 0 and self._head > 0
+        if held_back:
+            self._first = data
+        before, hashed = self._hashed, threading.Event()
+        self._hashed = hashed
+
+        def send() -> None:
+            # Hashing here keeps it off the one thread that serialises the shard.
+            before.wait()
+            self._hash.update(memoryview(data)[self._head if held_back else 0 :])
+            hashed.set()
+            if not held_back and not self._aborted:
+                self._parts.put(index, index * self._part_size, data)
+
+        if self._pool:
+            self._sending.append(self._pool.submit(send))
+        else:
+            send()
+        self._wait(everything=False)
+
+    def _wait(self, *, everything: bool) -> None:
+        while self._sending and (everything or self._sending[0].done()):
+            self._sending.popleft().result()
+        if self._aborted:
+            raise ShardFailed(f"the upload of {self.name} was aborted. Run again to finish it.")
+
+
+class Discarded:
+    """The parts of a dry run."""
+
+    def put(self, index: int, offset: int, data: bytes | bytearray) -> None:
+        pass
+
+    commit = put
+
+    def abort(self) -> None:
+        pass

@@ -1,0 +1,143 @@
+"""One boto3 client a process, with one retry policy and a message for each way S3 says no."""
+
+import functools
+import os
+from collections.abc import Callable
+from http.client import HTTPException
+from typing import Any, TypeVar
+
+import boto3
+import urllib3
+from botocore import UNSIGNED, exceptions
+from botocore.config import Config
+
+from shardencode.errors import Error, ShardFailed, UsageError
+from shardencode.storage.base import AccessDenied
+from shardencode.storage.retry import Backoff
+
+T = TypeVar("T")
+
+_BROKEN_CONNECTION = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    exceptions.CredentialRetrievalError,
+    urllib3.exceptions.HTTPError,
+    HTTPException,
+    OSError,
+)
+_PASSING = {"SlowDown", "RequestTimeout", "InternalError", "IncompleteBody", "BadDigest", "ConditionalRequestConflict"}
+_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
+_WRONG_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "RequestTimeTooSkewed"}
+_FULL = {"XMinioStorageFull", "QuotaExceeded", "InsufficientStorage", "507"}
+
+
+class Refused(ShardFailed):
+    """An answer that some callers expect, such as a missing key."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Client:
+    def __init__(self, boto: Any, where: str, requester_pays: bool, retries: int) -> None:
+        self._boto, self._where, self._retries = boto, where, retries
+        self._extra = {"RequestPayer": "requester"} if requester_pays else {}
+        self._has_answered = False
+
+    def request(self, operation: str, **arguments: Any) -> Any:
+        """One try, for use inside `retrying`."""
+        return getattr(self._boto, operation)(**arguments, **self._extra)
+
+    def call(self, what: str, operation: str, **arguments: Any) -> Any:
+        return self.retrying(what, lambda: self.request(operation, **arguments))
+
+    def retrying(self, what: str, attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
+        """Try until it works. A try that moves `progress` on is free."""
+        backoff = Backoff(what, self._retries)
+        while True:
+            before = progress()
+            try:
+                result = attempt()
+                self._has_answered = True
+                return result
+            except exceptions.ClientError as error:
+                self._has_answered = True
+                cause = self._passing_cause(what, error)
+            except _BROKEN_CONNECTION as error:
+                cause = f"the connection to {self._boto.meta.endpoint_url} failed ({type(error).__name__})"
+                is_unreachable = isinstance(error, exceptions.EndpointConnectionError) and not self._has_answered
+                if is_unreachable and backoff.failures == 3:  # More likely a wrong address than a fault that passes.
+                    hint = f"Check the network and {self._where}.endpoint_url."
+                    raise Error(f"cannot {what}: {cause}.\n{hint}") from None
+            except exceptions.ParamValidationError:
+                raise UsageError(f"cannot {what}: that is no valid bucket name. Check {self._where}.path.") from None
+            except exceptions.BotoCoreError as error:
+                raise Error(
+                    f"cannot {what}: {error}.\nSet AWS credentials in the environment, name a profile in "
+                    f"{self._where}.profile, or set {self._where}.anonymous = true for a public bucket."
+                ) from None
+            if progress() > before:
+                backoff.failures = 0
+            else:
+                backoff.wait(cause)
+
+    def _passing_cause(self, what: str, error: exceptions.ClientError) -> str:
+        """Raise unless another try may help. S3's own message is left out, because it can quote the keys."""
+        code = str(error.response.get("Error", {}).get("Code", ""))
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        start, where = f"cannot {what}", self._where
+        if code in _FULL or status == 507:
+            raise Error(f"{start}: the storage is full ({code}). Free some space and run again.") from None
+        if code in _PASSING or status in (408, 429) or (status >= 500 and status != 501):
+            return f"the server answered {status} {code}"
+        if code == "NoSuchBucket":
+            raise Error(f"{start}: the bucket does not exist. Create it, or correct {where}.path.") from None
+        if code in _EXPIRED:
+            raise Error(f"{start}: the session token has expired. Renew the credentials and run again.") from None
+        if code in _WRONG_KEYS:
+            raise Error(f"{start}: the credentials were rejected ({code}). Check the keys and the clock.") from None
+        if code == "InvalidObjectState":
+            raise ShardFailed(f"{start}: it is archived (Glacier). Restore it and run again.") from None
+        if status in (401, 403):
+            raise AccessDenied(
+                f"{start}: access is denied. Check the bucket's policy and {where}.profile; some buckets need "
+                f"{where}.anonymous = true or {where}.requester_pays = true."
+            ) from None
+        raise Refused(f"{start}: the server answered {status} {code}. Check the keys of [{where}].", status) from None
+
+
+def connect(*settings: Any) -> Client:
+    # A connection must not cross a fork, as into a DataLoader's worker.
+    return _connect(os.getpid(), os.environ.get("AWS_ENDPOINT_URL"), *settings)
+
+
+@functools.cache
+def _connect(
+    _process: int,
+    _default_endpoint: str | None,
+    where: str,
+    endpoint_url: str | None,
+    profile: str | None,
+    region: str | None,
+    anonymous: bool,
+    requester_pays: bool,
+    retries: int,
+    timeout: float,
+) -> Client:
+    config = Config(
+        retries={"mode": "standard", "total_max_attempts": 1},
+        max_pool_connections=128,
+        connect_timeout=min(timeout, 15),
+        read_timeout=timeout,
+        # Some compatible stores refuse boto3's default checksums.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        signature_version=UNSIGNED if anonymous else None,
+    )
+    try:
+        session = boto3.Session(profile_name=profile, region_name=region)
+        return Client(session.client("s3", endpoint_url=endpoint_url, config=config), where, requester_pays, retries)
+    except (exceptions.BotoCoreError, ValueError) as error:
+        raise UsageError(f"cannot set up S3 for [{where}]: {error}. Check its profile and endpoint_url.") from None
