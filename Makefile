@@ -9,7 +9,8 @@ demo: .venv/installed
 	$(BIN)/shardencode demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 2 -m 'not slurm'
+	tests/support/with-slurm $(BIN)/pytest -m slurm
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 """Resize and crop a decoded image to the square that a model takes."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -17,6 +17,11 @@ Resample = Literal[
     "float_bilinear", "aliased_bilinear", "bilinear", "bicubic", "pillow_bilinear", "pillow_bicubic", "pillow_lanczos"
 ]
 
+_FASTEST: dict[Resample, Resample] = {
+    "float_bilinear": "bilinear",
+    "pillow_bilinear": "bilinear",
+    "pillow_bicubic": "bicubic",
+}
 _BAND = 16
 _MAX_ASPECT = 8  # Past this, only the part that survives the crop is resized.
 _MAX_DEFERRED_PIXELS = 1_500_000
@@ -35,6 +40,10 @@ class Pixels:
     @property
     def is_float(self) -> bool:
         return self.resample in ("float_bilinear", "aliased_bilinear")
+
+    def in_8_bits(self) -> "Pixels":
+        """With the fastest resize of the same filter."""
+        return replace(self, resample=_FASTEST.get(self.resample, self.resample))
 
     def geometry(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
         """The resized width and height, and the crop's left and top."""

@@ -55,6 +55,7 @@ class Decoding:
     missing_text_is_empty: bool
     orient: bool
     on_white: bool
+    fast: bool
     draft: int | None
     run: RunOptions
 
@@ -126,8 +127,9 @@ class Sample:
 
     def pixels(self, pixels: Pixels) -> Any:
         if pixels not in self.resized:
-            deferred = self._decoding.run.resize_on_device and pixels.is_float
-            self.resized[pixels] = pixels.defer(self.decoded) if deferred else pixels.apply(self.decoded)
+            method = pixels.in_8_bits() if self._decoding.fast else pixels
+            deferred = self._decoding.run.resize_on_device and method.is_float
+            self.resized[pixels] = method.defer(self.decoded) if deferred else method.apply(self.decoded)
         return self.resized[pixels]
 
     def field(self, name: str) -> Any:

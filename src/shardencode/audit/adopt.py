@@ -118,7 +118,7 @@ def _checked_forms(prepared: Prepared, row: dict[str, object], entry: Entry) -> 
         if shape and forms[stored.name]["shape"] != shape:
             raise UsageError(
                 f"{prepared.job.sink.store.url(entry.name)} has {stored.name} as {forms[stored.name]['shape']}, and this "
-                f"job makes {shape}.\nDelete the output's _shardencode folder, and set the earlier resolution."
+                f"job makes {shape}.\nDelete the output's _shardencode folder, and set its resolution."
             )
     return forms
 

@@ -50,7 +50,7 @@ def export_hub(survey: Survey, destination: str) -> list[str]:
             log.info("uploaded %s", next(reversed(batch)))
         splits = {_split_of(path) for path in files} - {None}
         outdated = [path for path in there if path not in files and _split_of(path) in splits]
-        old_card = hub.hf_hub_download(repository, "README.md", repo_type="dataset") if "README.md" in there else None
+        old_card = api.hf_hub_download(repository, "README.md", repo_type="dataset") if "README.md" in there else None
         card = _card(survey.output, old_card, sorted(map(str, splits)), [*files, *(there.keys() - set(outdated))])
         operations = [hub.CommitOperationAdd("README.md", card.encode()), *map(hub.CommitOperationDelete, outdated)]
         _commit(api, repository, operations, "Describe the splits and the recipe")

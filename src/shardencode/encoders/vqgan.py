@@ -102,6 +102,10 @@ class _Norm(nn.GroupNorm):
     def __init__(self, width: int) -> None:
         super().__init__(32, width, eps=1e-6)
 
+    def forward(self, x: Tensor) -> Tensor:
+        # F.group_norm refuses a 1 x 1 map in a batch of one, and values must not depend on the batch.
+        return torch.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
 
 class _Conv3x3(nn.Conv2d):
     def __init__(self, width_in: int, width: int) -> None:

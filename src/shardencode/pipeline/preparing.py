@@ -81,7 +81,8 @@ class Preparer:
 
 def encoder_bug(who: str, doing: str, error: BaseException) -> Error:
     """The one message that has a traceback, because the reader has code to look at."""
-    frames = "".join(traceback.format_tb(error.__traceback__)[1:][-6:])
+    stack = traceback.extract_tb(error.__traceback__)[1:]
+    frames = "".join(traceback.format_list([frame for frame in stack if "/torch/" not in frame.filename][-6:]))
     return Error(
         f"{who} failed on {doing}: {type(error).__name__}: {error}\n{frames}"
         "To skip such a sample, raise shardencode.BadSample in prepare. Finished shards are kept."

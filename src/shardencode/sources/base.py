@@ -84,6 +84,7 @@ class Source(Location):
             missing_text_is_empty=self.missing_text == "empty",
             orient=self.apply_exif,
             on_white=self.alpha_on_white,
+            fast=self.fast_decode,
             draft=draft if self.fast_decode else None,
             run=run,
         )

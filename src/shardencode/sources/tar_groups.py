@@ -86,12 +86,12 @@ def records_of(
         return
     pictures = [] if image else [field for field in members if field.rpartition(".")[2] in EXTENSIONS]
     if len(pictures) > 1 or (pictures and "." in pictures[0] and not (text and text.lower() in members)):
-        yield from _separated(key, members, pictures)
+        yield from _separated(key, members, pictures, notes)
     else:
         yield _record(key, members)
 
 
-def _separated(key: str, members: dict[str, Member], pictures: list[str]) -> Iterator[Record]:
+def _separated(key: str, members: dict[str, Member], pictures: list[str], notes: Counter[str]) -> Iterator[Record]:
     """`photo.v2.jpg` is a picture of its own, but `0001.mask.png` beside `0001.jpg` and `0001.txt` belongs to it."""
     rest = dict(members)
     shared = any("." not in field and field not in pictures for field in members)
@@ -102,11 +102,13 @@ def _separated(key: str, members: dict[str, Member], pictures: list[str]) -> Ite
             spelled = members[own[0]].name.rpartition(".")[0][-len(infix) :]
             name = f"{key}.{spelled if spelled.lower() == infix else infix}"
             yield _record(name, {field.rpartition(".")[2]: rest.pop(field) for field in own})
-    left = sorted((field for field in pictures if field in rest), key=lambda field: _IMAGE_RANK.get(field, 99))
+    plain = sorted((field for field in pictures if "." not in field), key=_IMAGE_RANK.__getitem__)
+    if plain and any("." in field and field in rest for field in pictures):
+        notes["further image taken for a field of its sample"] += 1
     if rest:
         yield _record(key, rest)
-    for field in left[1:] if left and "." not in left[0] else ():
-        problem = f"second image: {key}.{left[0]} has the same key; set input.image to choose one for all samples"
+    for field in plain[1:]:
+        problem = f"second image: {key}.{plain[0]} has the same key; set input.image to choose one for all samples"
         yield Record(f"{key}.{field}", {}, problem=problem)
 
 

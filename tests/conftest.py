@@ -1,0 +1,104 @@
+import os
+import shutil
+import uuid
+
+import pytest
+from support import servers
+
+# The shipped jobs name real buckets. No test may reach them, or the metadata service, or a real cluster.
+for name in [name for name in os.environ if name.startswith(("AWS_", "SLURM_", "SBATCH_"))]:
+    if not (name == "SLURM_CONF" and "WITH_SLURM_DIR" in os.environ):
+        del os.environ[name]
+os.environ.update(
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_ACCESS_KEY_ID="dummy-access-key",
+    AWS_SECRET_ACCESS_KEY="dummy-secret-key",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    OMP_NUM_THREADS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+)
+os.environ.setdefault("SLURM_CONF", os.devnull)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"a skip is a failure in CI: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def moto_url():
+    with servers.moto() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def seaweed_url(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS (weed) is not installed")
+    with servers.seaweed(tmp_path_factory.mktemp("seaweed")) as url:
+        yield url
+
+
+class Bucket:
+    def __init__(self, endpoint):
+        self.endpoint, self.client, self.name = endpoint, servers.client(endpoint), f"test-{uuid.uuid4().hex[:8]}"
+        self.url = f"s3://{self.name}"
+        self.client.create_bucket(Bucket=self.name)
+
+    def upload(self, folder, prefix="in"):
+        for path in folder.rglob("*"):
+            if path.is_file():
+                key = f"{prefix}/{path.relative_to(folder)}"
+                self.client.put_object(Bucket=self.name, Key=key, Body=path.read_bytes())
+        return f"{self.url}/{prefix}"
+
+    def data_files(self, prefix="out"):
+        listed = self.client.list_objects_v2(Bucket=self.name, Prefix=f"{prefix}/").get("Contents", [])
+        keys = [item["Key"] for item in listed if "_shardencode" not in item["Key"]]
+        return {k[len(prefix) + 1 :]: self.client.get_object(Bucket=self.name, Key=k)["Body"].read() for k in keys}
+
+    def open_uploads(self):
+        return self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
+
+
+@pytest.fixture
+def bucket(moto_url, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto_url)
+    return Bucket(moto_url)
+
+
+@pytest.fixture
+def seaweed_bucket(seaweed_url, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", seaweed_url)
+    return Bucket(seaweed_url)
+
+
+@pytest.fixture
+def proxy(bucket, monkeypatch):
+    with servers.Proxy(bucket.endpoint) as running:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", running.url)
+        yield running
+
+
+@pytest.fixture
+def source(tmp_path):
+    from support.data import write_shards
+
+    return write_shards(tmp_path / "in")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

@@ -1,0 +1,83 @@
+"""Running the command line: in this process, or in one of its own that a test may signal."""
+
+import contextlib
+import io
+import json
+import multiprocessing
+import os
+import time
+from dataclasses import dataclass
+
+from shardencode.cli import console, main
+
+# Forked from a server that has imported the heavy libraries, a process starts in a tenth of a second.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["torch", "webdataset", "boto3", "pyarrow.parquet", "shardencode.cli.inspecting", "pytest"]
+)
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+
+def cli(*arguments, code=0):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            ended = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            ended = exit.code
+    assert code is None or ended == code, f"exit code {ended}\n{out.getvalue()}{err.getvalue()}"
+    return Result(ended, out.getvalue(), err.getvalue())
+
+
+def status(output, *more):
+    return json.loads(cli("status", output, "--json", *more).out)
+
+
+def sets(**settings):
+    """--set flags, with `__` for the dots."""
+    texts = {
+        key: value if isinstance(value, str | os.PathLike) else json.dumps(value) for key, value in settings.items()
+    }
+    return [word for key, text in texts.items() for word in ("--set", f"{key.replace('__', '.')}={text}")]
+
+
+def start(*arguments, log=os.devnull, before=None, env=()):
+    """`before` is called in the new process."""
+    settings = ([str(word) for word in arguments], str(log), before, {**os.environ, **dict(env)}, os.getcwd())
+    process = _context.Process(target=_run, args=settings)
+    process.start()
+    return process
+
+
+def finish(process, seconds=90):
+    process.join(seconds)
+    if process.is_alive():
+        process.kill()
+        raise AssertionError(f"still running after {seconds} s")
+    return process.exitcode
+
+
+def until(condition, seconds=60, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(pause)
+    return result
+
+
+def _run(arguments, log, before, env, folder):
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(folder)
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    if before:
+        before()
+    console(arguments)

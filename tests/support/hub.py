@@ -1,0 +1,67 @@
+"""A stand-in for the part of the Hugging Face Hub that uploads use."""
+
+import base64
+import hashlib
+import json
+
+from support.servers import Handler
+
+
+class Hub:
+    def __init__(self):
+        self.files, self.blobs, self.uploads = {}, {}, 0
+        self.refuses_upload = lambda number: False
+        hub = self
+
+        class Serve(Handler):
+            def serve(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                status, answer = hub.answer(self.path.partition("?")[0], body, f"http://{self.headers['Host']}")
+                data = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+                self.answer(status, data, {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": "0" * 40})
+
+        self.handler = Serve
+
+    def answer(self, path, body, url):
+        if path.endswith("/repos/create"):
+            return 200, {"url": f"{url}/datasets/me/set"}
+        if "/tree/" in path:
+            return 200, [self._about(name, data) for name, data in self.files.items()]
+        if "/resolve/" in path:
+            return 200, self.files["README.md"]
+        if "/preupload/" in path:
+            names = [file["path"] for file in json.loads(body)["files"]]
+            modes = ["regular" if name.endswith(".md") else "lfs" for name in names]
+            return 200, {
+                "files": [
+                    {"path": n, "uploadMode": m, "shouldIgnore": False} for n, m in zip(names, modes, strict=True)
+                ]
+            }
+        if path.endswith("/objects/batch"):
+            objects = json.loads(body)["objects"]
+            for item in objects:
+                if item["oid"] not in self.blobs:
+                    item["actions"] = {"upload": {"href": f"{url}/blob/{item['oid']}"}}
+            return 200, {"transfer": "basic", "objects": objects}
+        if path.startswith("/blob/"):
+            self.uploads += 1
+            if self.refuses_upload(self.uploads):
+                return 400, {"error": "refused"}
+            self.blobs[hashlib.sha256(body).hexdigest()] = body
+            return 200, {}
+        if "/commit/" in path:
+            for line in map(json.loads, body.splitlines()):
+                kind, value = line["key"], line["value"]
+                if kind == "deletedFile":
+                    del self.files[value["path"]]
+                elif kind != "header":
+                    is_large = kind == "lfsFile"
+                    self.files[value["path"]] = (
+                        self.blobs[value["oid"]] if is_large else base64.b64decode(value["content"])
+                    )
+            return 200, {"commitUrl": f"{url}/datasets/me/set/commit/{'0' * 40}", "commitOid": "0" * 40}
+        return (200, {}) if path.endswith("/validate-yaml") else (404, {"error": path})
+
+    def _about(self, name, data):
+        large = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+        return {"type": "file", "path": name, "size": len(data), "oid": "0" * 40, "lfs": large}

@@ -1,0 +1,108 @@
+"""Small models of the real classes, saved as they are published."""
+
+import json
+
+import torch
+import transformers
+
+from shardencode.demo.untrained import write_clip_tokenizer
+
+TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 3}
+TEXT = TOWER | {"vocab_size": 514, "bos_token_id": 512, "eos_token_id": 513, "pad_token_id": 513}
+
+
+def save(model, folder, *others):
+    for part in (model.eval(), *others):
+        part.save_pretrained(folder)
+    return folder
+
+
+def clip(folder, size=64, patch=16, seed=0):
+    torch.manual_seed(seed)
+    vision = TOWER | {"image_size": size, "patch_size": patch}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=TEXT, vision_config=vision, projection_dim=24))
+    write_clip_tokenizer(folder)
+    return save(model, folder, transformers.CLIPImageProcessor(size={"shortest_edge": size}, crop_size=size))
+
+
+def siglip(folder):
+    torch.manual_seed(0)
+    vision = TOWER | {"image_size": 108, "patch_size": 4}
+    model = transformers.SiglipModel(transformers.SiglipConfig(text_config=TEXT, vision_config=vision))
+    write_clip_tokenizer(folder)
+    return save(model, folder, transformers.SiglipImageProcessor(size={"height": 108, "width": 108}))
+
+
+def dinov2(folder):
+    torch.manual_seed(0)
+    model = transformers.Dinov2Model(transformers.Dinov2Config(**TOWER, image_size=98, patch_size=14))
+    statistics = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+    return save(model, folder, transformers.BitImageProcessor(size={"shortest_edge": 64}, crop_size=56, **statistics))
+
+
+def vit(folder):
+    torch.manual_seed(0)
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(**TOWER, image_size=64, patch_size=16))
+    return save(model, folder, transformers.ViTImageProcessor(size={"height": 64, "width": 64}))
+
+
+def text_model(folder, model):
+    write_clip_tokenizer(folder)
+    return save(model, folder)
+
+
+def gemma(folder):
+    torch.manual_seed(0)
+    settings = {"num_key_value_heads": 2, "head_dim": 8, "attn_logit_softcapping": 0.05, "initializer_range": 0.3}
+    return text_model(folder, transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**TEXT, **settings)))
+
+
+def t5(folder):
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=514, d_model=32, d_kv=8, d_ff=64, num_layers=3, num_heads=4)
+    return text_model(folder, transformers.T5ForConditionalGeneration(config))
+
+
+def sdxl(folder):
+    import diffusers
+
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    vae = diffusers.AutoencoderKL(**blocks, block_out_channels=[32, 32], scaling_factor=0.13025, shift_factor=0.1)
+    config = transformers.CLIPTextConfig(**TEXT, projection_dim=24)
+    first, second = transformers.CLIPTextModel(config), transformers.CLIPTextModelWithProjection(config)
+    tokenizers = [write_clip_tokenizer(folder / name) for name in ("tokenizer", "tokenizer_2")]
+    tokenizers[1].pad_token = "!"  # As in the published pipeline.
+    tokenizers[1].save_pretrained(folder / "tokenizer_2")
+    for name, model in (("vae", vae), ("text_encoder", first), ("text_encoder_2", second)):
+        save(model, folder / name)
+    return diffusers.StableDiffusionXLPipeline(
+        vae, first, second, *tokenizers, None, diffusers.EulerDiscreteScheduler()
+    )
+
+
+def open_clip_model(folder, vision):
+    import open_clip
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    config = {"embed_dim": 16, "quick_gelu": True, "vision_cfg": vision | {"image_size": 224}}
+    config["text_cfg"] = {"width": 16, "heads": 2, "layers": 1, "vocab_size": 64, "context_length": 8}
+    model = open_clip.CLIP(**config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bn3.weight"):  # They start at zero, which would hide the residual branches.
+            torch.nn.init.ones_(parameter)
+    folder.mkdir()
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    save_file(model.state_dict(), folder / "open_clip_model.safetensors")
+    return model
+
+
+def timm_model(folder, name, **arguments):
+    import timm
+
+    torch.manual_seed(0)
+    model = timm.create_model(name, **arguments).eval()
+    folder.mkdir()
+    timm.models._hub.save_for_hf(model, folder, model_args=arguments, safe_serialization=True)
+    return model

@@ -1,0 +1,89 @@
+import json
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+from support import models
+from support.commands import cli, finish, sets, start
+from support.data import colour, members, probe, write_imagenet, write_tar
+from support.hub import Hub
+from support.servers import http_server
+
+from shardencode.audit import export_hub, export_npy
+
+
+def die_in_the_third_shard():
+    append = export_npy._Export._append
+
+    def dying(self, shard, receipt, files):
+        for count, key in enumerate(append(self, shard, receipt, files)):
+            if (shard.number, count) == (2, 3):
+                while not json.loads((self._folder / ".shardencode-export.json").read_text())["shards"]:
+                    pass
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield key
+
+    export_npy._Export._append, export_npy._CHECKPOINT_BYTES = dying, 0
+
+
+@pytest.mark.parametrize("sink", ["npy", "webdataset"])
+def test_an_export_resumes_after_a_kill(tmp_path, source, out, sink):
+    cli("run", *probe(source, out, output__type=sink, encoders__probe__filler=10_000))
+    assert finish(start("export", out, "arrays", before=die_in_the_third_shard)) == -signal.SIGKILL
+    assert all(name.startswith(".") for name in os.listdir("arrays"))
+    for path in out.glob("00000.*"):  # What was exported before the kill is not read again.
+        path.unlink()
+    cli("export", out, "arrays")
+    assert np.load("arrays/probe.colour.npy", mmap_mode="r").tolist() == [colour(n) for n in range(15)]
+    assert np.load("arrays/probe.filler.npy", mmap_mode="r")[:, -1].tolist() == [10_000 + n for n in range(15)]
+    assert json.loads((tmp_path / "arrays/index.json").read_text()) == {f"{n:06d}": n for n in range(15)}
+
+
+def test_an_export_follows_its_output_and_overwrites_nothing_else(tmp_path, source, out, monkeypatch):
+    cli("run", *probe(source, out, "--start-shard", 0))
+    assert "is unfinished" in cli("export", out, "arrays", code=1).err
+    cli("run", *probe(source, out))
+    (tmp_path / "index.json").write_text("mine")
+    assert "index.json exists" in cli("export", out, ".", code=2).err
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 100}))
+        assert "100 B free" in cli("export", out, "arrays", code=1).err
+    cli("export", out, "arrays")
+    write_tar(source / "00003.tar", members("000000", 77))
+    cli("run", *probe(source, out))
+    cli("export", out, "arrays")
+    index = json.loads((tmp_path / "arrays/index.json").read_text())
+    assert len(index) == 16 and np.load("arrays/probe.colour.npy")[index["00003/000000"]].tolist() == colour(77)
+
+
+def test_a_hub_export_resumes_and_loads_as_splits(tmp_path, out, monkeypatch):
+    import datasets
+
+    write_imagenet(tmp_path / "in")
+    model = models.clip(tmp_path / "model")
+    more = sets(encoders__clip__model=model, encoders__big__type="image", encoders__big__model="model")
+    cli("run", "imagenet_clip", "--input", "in", "--output", out, *more, "--set", f'output.short_names."{model}"=b32')
+    hub = Hub()
+    hub.files["README.md"] = b"---\nlicense: mit\n---\nMy own words.\n"
+    hub.refuses_upload = lambda number: number == 5
+    with http_server(hub.handler) as url, monkeypatch.context() as patch:
+        settings = {"ENDPOINT": url, "HF_HUB_DISABLE_XET": True, "HF_HUB_CACHE": str(tmp_path / "hub-cache")}
+        for name, value in settings.items():
+            patch.setattr(f"huggingface_hub.constants.{name}", value)
+        patch.setenv("HF_TOKEN", "hf_dummy")
+        patch.setattr(export_hub, "_FILES_A_COMMIT", 2)
+        assert "Export again to resume" in cli("export", out, "hf://datasets/me/set", code=1).err
+        assert len(hub.files) == 5
+        cli("export", out, "hf://datasets/me/set")
+    assert hub.uploads == 9
+    for name, data in hub.files.items():
+        (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "clone" / name).write_bytes(data)
+    loaded = datasets.load_dataset(str(tmp_path / "clone"), cache_dir=str(tmp_path / "cache"))
+    sizes = {"train": 3, "validation": 2, "test": 1}
+    assert loaded.num_rows == {f"{short}_{split}": size for short in ("b32", "big") for split, size in sizes.items()}
+    card = hub.files["README.md"].decode()
+    assert all(words in card for words in ("My own words.", "license: mit", '"encoders.clip.normalize": true'))
+    assert str(tmp_path) not in card

@@ -1,0 +1,187 @@
+import json
+import os
+import shutil
+
+import pytest
+from support.commands import cli, sets, status
+from support.data import PROBE, data_files, members, probe, read_tar, receipts, write_shards, write_tar
+
+
+def written(out):
+    return sorted(data_files(out))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("", ["00000", "00001", "00002", "deep/00000"]),
+        ("/00001.tar", ["00001"]),
+        ("/*[02].tar", ["00000", "00002"]),
+        ("/**/00000.tar", ["00000", "deep/00000"]),
+        ("/{00001..00002}.tar", ["00001", "00002"]),
+    ],
+)
+@pytest.mark.parametrize("on_s3", [False, True])
+def test_the_forms_of_an_input(request, source, out, pattern, expected, on_s3):
+    write_tar(source / "deep/00000.tar", members("deep", 99))
+    (source / "00000.parquet").write_bytes(b"beside")
+    (source / "._00000.tar").write_bytes(b"litter")
+    root = request.getfixturevalue("bucket").upload(source) if on_s3 else source
+    cli("run", *probe(f"{root}{pattern}", out))
+    assert written(out) == [f"{name}.tar" for name in expected]
+    assert "deep/00000" not in expected or list(read_tar(out / "deep/00000.tar")) == ["deep"]
+
+
+def test_a_range_is_inclusive_and_counts_by_name_or_else_by_position(tmp_path):
+    for name in ("part-10", "part-11", "part-12", "part-13"):
+        write_tar(tmp_path / f"numbered/{name}.tar", members("a", 1))
+    cli("run", *probe("numbered", "a", "--start-shard", 11, "--end-shard", 12))
+    assert written(tmp_path / "a") == ["part-11.tar", "part-12.tar"]
+    assert "its numbers are 10-13" in cli("run", *probe("numbered", "a", "--start-shard", 0), code=2).err
+    for name in ("cats", "dogs", "eels"):
+        write_tar(tmp_path / f"named/{name}.tar", members("a", 1))
+    cli("run", *probe("named", "b", "--start-shard", 1))
+    write_tar(tmp_path / "named/ants.tar", members("a", 1))
+    cli("run", *probe("named", "b", "--start-shard", 3))
+    assert [(r["number"], r["shard"]) for r in receipts(tmp_path / "b")] == [(1, "dogs"), (3, "ants")]
+
+
+def test_missing_shards_are_listed_and_need_a_setting(source, out):
+    pattern = f"{source}/{{00000..00005}}.tar"
+    (source / "00001.tar").unlink()
+    assert "lacks 4 of the shards asked for: 1, 3-5" in cli("prepare", *probe(pattern, out), code=2).err
+    assert "1" in cli("run", *probe(source, out, "--start-shard", 0, "--end-shard", 2), code=2).err
+    assert not out.exists()
+    cli("run", *probe(pattern, out, input__allow_missing=True))
+    assert status(out)["shards"] == {"total": 2, "done": 2, "failed": 0, "stale": 0, "pending": 0, "missing": 4}
+    assert "4 shards missing: 1, 3-5" in cli("verify", out).out
+
+
+def test_a_changed_input_is_stale_and_a_moved_one_is_not(tmp_path, source, out):
+    cli("run", *probe(source, out))
+    size = (source / "00001.tar").stat().st_size
+    write_tar(source / "00001.tar", [m for number in range(5) for m in members(f"new{number}", number)])
+    assert (source / "00001.tar").stat().st_size == size and status(out)["shards"]["stale"] == 1
+    assert "1 shard stale: 1" in cli("verify", out, code=1).out
+    assert "Encoded 1 shard" in cli("run", *probe(source, out)).out and "new0" in read_tar(out / "00001.tar")
+
+    moved, moved_out = tmp_path / "moved", tmp_path / "moved-out"
+    shutil.copytree(source, moved, copy_function=shutil.copy)
+    shutil.move(out, moved_out)
+    assert "Nothing to encode" in cli("run", *probe(moved, moved_out)).out
+    write_tar(moved / "00002.tar", members("smaller", 1))
+    assert status(moved_out)["shards"]["stale"] == 1
+
+
+def test_a_file_that_is_not_ours_is_never_overwritten(source, out):
+    write_tar(out / "00001.tar", members("theirs", 1))
+    log = cli("run", *probe(source, out), code=2).err
+    assert str(out / "00001.tar") in log and "--adopt" in log and os.listdir(out) == ["00001.tar"]
+    before = data_files(source)
+    for command in (["run"], ["verify", "--adopt", "--repair"]):
+        assert "among the input's files" in cli(*command, *probe(source, source), code=2).err
+    assert data_files(source) == before
+
+
+def test_an_output_inside_the_input_is_not_read_as_input(source):
+    for _ in range(2):
+        cli("run", *probe(source, source / "encoded"))
+    assert status(source / "encoded")["shards"]["total"] == 3
+
+
+def test_ranks_for_other_schedulers_need_a_plan(source, out):
+    assert "shardencode prepare" in cli("run", *probe(source, out, "--rank", "0/2"), code=2).err
+    cli("prepare", *probe(source, out))
+    cli("run", *probe(source, out, "--rank", "1/2"))
+    assert written(out) == ["00002.tar"]
+    write_shards(source, shards=4)
+    assert "shardencode prepare" in cli("run", *probe(source, out, "--rank", "0/2"), code=2).err
+
+
+def test_an_older_recipe_takes_defaults_and_a_newer_format_is_refused(source, out):
+    cli("run", *probe(source, out, "--start-shard", 0))
+    path = out / "_shardencode/manifest.json"
+    manifest = json.loads(path.read_text())
+    del manifest["recipe"]["input.apply_exif"]
+    path.write_text(json.dumps(manifest))
+    assert "input.apply_exif = true" in cli("run", *probe(source, out, input__apply_exif=False), code=2).err
+    cli("run", *probe(source, out))
+    path.write_text(json.dumps(manifest | {"format": 2}))
+    for command in (["run", *probe(source, out)], ["status", out]):
+        assert "has format 2" in cli(*command, code=2).err
+
+
+def test_an_edited_encoder_is_another_recipe_unless_vouched_for(tmp_path, source, out):
+    for name in ("probe.toml", "probe.py"):
+        shutil.copy(PROBE.with_name(name), tmp_path)
+    cli("run", *probe(source, out, "--start-shard", 0))
+    own, code = ["probe.toml", "--input", source, "--output", out], (tmp_path / "probe.py").read_text()
+    (tmp_path / "probe.py").write_text(f"{code}\n# A comment changes nothing.\n")
+    cli("run", *own, "--start-shard", 1)
+    (tmp_path / "probe.py").write_text(code.replace("* 20", "* 21"))
+    log = cli("run", *own, code=2).err
+    cli("run", *own, *log.split()[-2:])
+    assert "encoders.probe.code_hash" in log and len(written(out)) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["rum"], "Did you mean run?"),
+        (["run"], "give one job"),
+        (["run", "coyoo"], "Did you mean coyo?"),
+        (["run", "coyo", "--batch", "3"], "--batch is not understood"),
+        (["run", "coyo", "--input", "mine"], "needs --output too"),
+        (["run", "coyo", "--set", "input.path=mine"], "needs --output too"),
+        (["run", "sdxl"], "input.path is not set. Give --input"),
+        (["run", "coyo", "--set", "run.batchsize=3"], "Did you mean batch_size?"),
+        (["run", "coyo", "--set", "runs.batch_size=3"], "Did you mean run?"),
+        (["run", "coyo", "--set", "encoders.f61.model=x"], "Did you mean f16?"),
+        (["run", "coyo", "--set", "encoders.f16.precision=half"], 'one of "auto"'),
+        (["run", "coyo", "--set", "output.fields.x=clip.state"], "Did you mean clip.states?"),
+        (["run", "coyo", "--set", 'output.fields."../x"=clip.states'], "cannot be part of a file name"),
+        (["run", "coyo", "--set", "input.secret_key=abc"], "credentials do not belong"),
+        (["run", "coyo", "--output", "s3://key:hunter2@bucket/x"], "holds a password"),
+        (["run", "coyo", "--input", "pipe:cat x.tar", "--output", "o"], "must be a path or a URL"),
+        (["run", "coyo", "--batch_size", "0"], "at least 1"),
+        (["run", "coyo", "--start-shard", "5", "--end-shard", "2"], "no range"),
+        (["run", "coyo", "--start-shard", "5", "--rank", "0/2"], "Give --end-shard too"),
+        (["run", "coyo", "--rank", "2/2"], "is not I/N"),
+        (["run", "coyo", "--slurm"], "outside a Slurm job"),
+        (["run", "coyo", "--input", "nowhere", "--output", "o"], "empty or does not exist"),
+        (["run", "csv_chunks"], "imagenet_train.csv is not in"),
+        (["status", "nowhere"], "is not an output"),
+        (["export", "nowhere"], "needs a destination"),
+    ],
+)
+def test_wrong_usage_is_named(arguments, message):
+    result = cli(*arguments, code=2)
+    assert message in result.err and "Traceback" not in result.err and "hunter2" not in result.err
+    assert not result.out and not os.listdir()
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: f"# café\n{text}".encode("cp1252"),
+    ],
+)
+def test_job_files_as_editors_save_them(tmp_path, source, save):
+    (tmp_path / "JOB.TOML").write_bytes(save(PROBE.read_text().replace("probe.py", str(PROBE.with_suffix(".py")))))
+    cli("run", "JOB.TOML", "--input", source, "--output", "odd")
+    cli("run", *probe(source, "clean"))
+    assert data_files(tmp_path / "odd") == data_files(tmp_path / "clean")
+
+
+def test_a_broken_job_file_is_named_with_its_line(tmp_path):
+    (tmp_path / "job.toml").write_text("[input]\npath = “data”\n")
+    assert "line 2" in cli("run", "job.toml", code=2).err
+
+
+def test_a_model_that_is_not_there_is_never_replaced(source, out, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    absent = sets(encoders__f16__model="nobody/no-such-model")
+    log = cli("run", "coyo", "--input", source, "--output", out, *absent, code=1).err
+    assert "nobody/no-such-model" in log and "shardencode prepare" in log and not data_files(out)

@@ -1,0 +1,126 @@
+import os
+import pty
+import signal
+import subprocess
+import sys
+import termios
+
+import psutil
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.commands import cli, finish, start, status, until
+from support.data import MODELS, data_files, probe, receipts, write_shards
+
+from shardencode.cluster.ranks import even_part
+from shardencode.ledger.plan import Range
+from shardencode.pipeline import device
+from shardencode.run_options import RunOptions
+
+
+@settings(derandomize=True, database=None, max_examples=300)
+@given(st.sets(st.integers(0, 300)), st.integers(0, 300), st.integers(0, 300), st.integers(1, 100))
+def test_the_split_is_whole_contiguous_and_even(pending, start, length, ranks):
+    chosen = [number for number in sorted(pending) if number in Range(start, start + length)]
+    parts = [even_part(chosen, rank, ranks) for rank in range(ranks)]
+    assert [number for part in parts for number in part] == sorted(pending & set(range(start, start + length + 1)))
+    assert max(map(len, parts)) - min(map(len, parts)) <= 1
+
+
+def as_task(monkeypatch, rank, ranks, job=1, **more):
+    names = {"JOB_ID": job, "STEP_ID": 0, "PROCID": rank, "NTASKS": ranks, "STEP_NUM_TASKS": ranks, **more}
+    for name, value in names.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+
+
+def test_late_ranks_split_the_list_that_rank_0_published(tmp_path, out, monkeypatch):
+    source = write_shards(tmp_path / "in", shards=7, each=1)
+    cli("run", *probe(source, out, "--start-shard", 1, "--end-shard", 2))
+    for rank in (0, 2, 1):
+        as_task(monkeypatch, rank, 3)
+        cli("run", *probe(source, out, "--slurm"))
+    ranks = {r["number"]: r["rank"][-1] for r in receipts(out) if r["rank"].startswith("job1")}
+    assert ranks == {0: "0", 3: "0", 4: "1", 5: "1", 6: "2"}
+
+
+def test_other_ranks_hear_why_rank_0_did_not_start(source, out, monkeypatch):
+    as_task(monkeypatch, 1, 2)
+    assert "rank 0 did not publish" in cli("run", *probe(source, out, run__start_seconds=1), code=1).err
+    for rank in (0, 1):
+        as_task(monkeypatch, rank, 2)
+        assert "no .tar file" in cli("run", *probe("nowhere", out), code=2).err
+
+
+def test_requeues_without_progress_end(source, out, monkeypatch):
+    (source / "00000.tar").write_bytes(b"junk")
+    logs = []
+    for restart in range(5):
+        as_task(monkeypatch, 0, 1, RESTART_COUNT=restart)
+        logs.append(cli("run", *probe(source, out), code=1).err)
+    assert ["requeued 3 times" in log for log in logs] == [False, False, False, False, True]
+
+
+def test_a_shell_on_one_task_of_many_does_all_the_work(source, out, monkeypatch):
+    as_task(monkeypatch, 0, 8, PTY_PORT=1)
+    cli("run", *probe(source, out))
+    assert len(data_files(out)) == 3
+
+
+@pytest.mark.parametrize(("visible", "local_rank", "expected"), [(1, 5, "cuda:0"), (8, 5, "cuda:5")])
+def test_a_rank_takes_its_own_gpu(monkeypatch, visible, local_rank, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    monkeypatch.setattr(device, "_Cuda", lambda chosen, _: str(chosen))
+    assert device.open_device(RunOptions(), local_rank) == expected
+
+
+def test_a_dry_launch_prints_the_script_and_the_split_and_starts_nothing(source, out):
+    options = ["--nodes", "2", "--gpus-per-node", "1", "--partition", "gpu", "--account", "lab", "--time", "12:00:00", "--dry-run"]
+    text = cli("launch", *probe(source, out, *options, slurm__qos="high", slurm__exclusive=False)).out
+    for option in ["nodes=2", "ntasks-per-node=1", "gpus-per-task=1", "partition=gpu", "account=lab", "time=12:00:00", "qos=high"]:
+        assert f"#SBATCH --{option}\n" in text
+    assert "exclusive" not in text and "rank 0: 2 shards: 0-1" in text and os.listdir() == ["in"]
+
+
+@pytest.mark.parametrize(
+    "setting", ['slurm.comment="a\\nrm -rf x"', 'slurm."a\\nb"=1', "slurm.wrap=id", "slurm.ntasks=x"]
+)
+def test_no_value_adds_a_line_to_the_script(source, out, setting):
+    result = cli("launch", *probe(source, out, "--nodes", 1, "--dry-run", "--set", setting), code=2)
+    assert "slurm." in result.err and not result.out
+
+
+def test_a_local_launch_has_a_rank_for_each_device_and_one_display(tmp_path, source, out):
+    cli("run", *probe(source, tmp_path / "clean"))
+    arguments = probe(source, out, "--device", "cpu,cpu", run__log_seconds=0.2)
+    gate = {"PROBE_HOLD_AT": "000006 000012", "PROBE_GATE": str(tmp_path / "gate")}
+    process = start("launch", *arguments, log=tmp_path / "log", env=gate)
+    until(lambda: (tmp_path / "log").exists() and "1/3 shards" in (tmp_path / "log").read_text())
+    family = psutil.Process(process.pid).children(recursive=True)
+    os.kill(process.pid, signal.SIGTERM)
+    assert finish(process, 15) == 1 and status(out)["shards"]["done"] == 1
+    until(lambda: not any(child.is_running() and child.status() != "zombie" for child in family), 10)
+    assert "All 3 shards done" in cli("launch", *arguments).out
+    assert data_files(out) == data_files(tmp_path / "clean") and {r["rank"][-1] for r in receipts(out)} == {"0", "1"}
+
+
+def test_a_terminal_gets_a_bar(source, out):
+    main, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    assert finish(start("run", *probe(source, out), log=os.ttyname(terminal), env={"PROBE_SECONDS": "0.2"})) == 0
+    shown = os.read(main, 1 << 16).decode(errors="replace")
+    assert "%|" in shown and "samples/s" in shown and "left" in shown
+
+
+def test_these_commands_never_import_torch(source, out, monkeypatch):
+    job = ["coyo", "--input", source, "--output", out, *MODELS]
+    commands = [["--help"], ["prepare", *job], ["status", out], ["launch", *job, "--nodes", 1, "--dry-run"]]
+    as_task(monkeypatch, 0, 9)
+    cli("run", *job, "--resolution", 256, "--start-shard", 0, "--end-shard", 0, "--device", "cpu")
+    as_task(monkeypatch, 8, 9)
+    for command in [*commands, ["run", *job, "--start-shard", 0, "--end-shard", 0]]:
+        line = [sys.executable, "-X", "importtime", "-m", "shardencode", *map(str, command)]
+        result = subprocess.run(line, capture_output=True, text=True, check=True)
+        imported = {entry.rpartition("|")[2].strip() for entry in result.stderr.splitlines()}
+        assert "shardencode.cli" in imported and "torch" not in imported
