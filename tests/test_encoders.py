@@ -100,7 +100,7 @@ def test_text_states_are_the_librarys_whatever_the_batch(tmp_path, family):
         "t5": (states * mask[..., None]).sum(1) / mask.sum(1)[:, None],
         "gemma": states[range(6), mask.sum(1) - 1],
     }
-    close(ours["pooled"], pooled[family] if family in pooled else theirs.pooler_output)
+    close(ours["pooled"], pooled.get(family, theirs.get("pooler_output")))
 
     trimmed = encoded(tmp_path, ["states"], trim=True, **common)
     assert trimmed["states.mask"].equal(mask.bool())

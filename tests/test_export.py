@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -58,7 +59,14 @@ def test_an_export_follows_its_output_and_overwrites_nothing_else(tmp_path, sour
     assert len(index) == 16 and np.load("arrays/probe.colour.npy")[index["00003/000000"]].tolist() == colour(77)
 
 
-def test_a_hub_export_resumes_and_loads_as_splits(tmp_path, out, monkeypatch):
+def commit_in_pairs():
+    from huggingface_hub import constants
+
+    assert constants.ENDPOINT.startswith("http://127.0.0.1:")
+    export_hub._FILES_A_COMMIT = 2
+
+
+def test_a_hub_export_resumes_and_loads_as_splits(tmp_path, out):
     import datasets
 
     write_imagenet(tmp_path / "in")
@@ -68,15 +76,15 @@ def test_a_hub_export_resumes_and_loads_as_splits(tmp_path, out, monkeypatch):
     hub = Hub()
     hub.files["README.md"] = b"---\nlicense: mit\n---\nMy own words.\n"
     hub.refuses_upload = lambda number: number == 5
-    with http_server(hub.handler) as url, monkeypatch.context() as patch:
-        settings = {"ENDPOINT": url, "HF_HUB_DISABLE_XET": True, "HF_HUB_CACHE": str(tmp_path / "hub-cache")}
-        for name, value in settings.items():
-            patch.setattr(f"huggingface_hub.constants.{name}", value)
-        patch.setenv("HF_TOKEN", "hf_dummy")
-        patch.setattr(export_hub, "_FILES_A_COMMIT", 2)
-        assert "Export again to resume" in cli("export", out, "hf://datasets/me/set", code=1).err
+    with http_server(hub.handler) as url:
+        # The Hub's client reads these when it is imported, so it gets a process of its own.
+        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "hf_dummy", "HF_HUB_DISABLE_XET": "1"}
+        push = functools.partial(
+            start, "export", out, "hf://datasets/me/set", log="log", before=commit_in_pairs, env=env
+        )
+        assert finish(push()) == 1 and "Export again to resume" in (tmp_path / "log").read_text()
         assert len(hub.files) == 5
-        cli("export", out, "hf://datasets/me/set")
+        assert finish(push()) == 0
     assert hub.uploads == 9
     for name, data in hub.files.items():
         (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)

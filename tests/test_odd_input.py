@@ -250,7 +250,8 @@ def test_a_tar_cut_at_any_offset_gives_all_or_fails(form):
 @pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 def test_a_damaged_header_gives_all_or_fails(form):
     entries, data = small_tar(form)
-    listed = tarfile.open(fileobj=io.BytesIO(data)).getmembers()
+    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+        listed = archive.getmembers()
     chance = np.random.default_rng(0)
     for header in {offset for member in listed for offset in (member.offset, member.offset_data - 512)}:
         assert read_members(data[:header] + bytes(512) + data[header + 512 :]) is None

@@ -76,9 +76,9 @@ def test_a_rank_takes_its_own_gpu(monkeypatch, visible, local_rank, expected):
 
 
 def test_a_dry_launch_prints_the_script_and_the_split_and_starts_nothing(source, out):
-    options = ["--nodes", "2", "--gpus-per-node", "1", "--partition", "gpu", "--account", "lab", "--time", "12:00:00", "--dry-run"]
+    options = "--nodes 2 --gpus-per-node 1 --partition gpu --account lab --time 12:00:00 --dry-run".split()
     text = cli("launch", *probe(source, out, *options, slurm__qos="high", slurm__exclusive=False)).out
-    for option in ["nodes=2", "ntasks-per-node=1", "gpus-per-task=1", "partition=gpu", "account=lab", "time=12:00:00", "qos=high"]:
+    for option in "nodes=2 ntasks-per-node=1 gpus-per-task=1 partition=gpu account=lab time=12:00:00 qos=high".split():
         assert f"#SBATCH --{option}\n" in text
     assert "exclusive" not in text and "rank 0: 2 shards: 0-1" in text and os.listdir() == ["in"]
 

@@ -156,6 +156,5 @@ def test_a_script_without_srun_is_refused(source, out):
 @pytest.mark.parametrize("request_for_gpus", ["gpus-per-task=1", "gres=gpu:1"])
 def test_a_rank_that_cannot_use_its_gpu_fails(source, out, request_for_gpus):
     arguments = [*probe(source, out), "--nodes", 1, "--gpus-per-node", 1, "--set", f"slurm.{request_for_gpus}"]
-    broken = os.environ | {"CUDA_DEVICE_ORDER": "no such order"}  # So that this also holds where there is a GPU.
-    assert "only 0 of 3 shards" in call(*LAUNCH, *arguments, "--wait", code=1, env=broken)
+    assert "only 0 of 3 shards" in call(*LAUNCH, *arguments, "--wait", code=1)
     assert "was allocated a GPU" in cli("status", out).out

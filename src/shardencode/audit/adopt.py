@@ -117,8 +117,8 @@ def _checked_forms(prepared: Prepared, row: dict[str, object], entry: Entry) -> 
         shape = prepared.manifest["encoders"].get(name, {}).get("shapes", {}).get(out)
         if shape and forms[stored.name]["shape"] != shape:
             raise UsageError(
-                f"{prepared.job.sink.store.url(entry.name)} has {stored.name} as {forms[stored.name]['shape']}, and this "
-                f"job makes {shape}.\nDelete the output's _shardencode folder, and set its resolution."
+                f"{prepared.job.sink.store.url(entry.name)} has {stored.name} as {forms[stored.name]['shape']}, "
+                f"and this job makes {shape}.\nDelete the output's _shardencode folder, and set the earlier resolution."
             )
     return forms
 

@@ -1,5 +1,6 @@
 """Submitting a job to Slurm through submitit."""
 
+import os
 import re
 import shlex
 import shutil
@@ -67,8 +68,11 @@ def submit(options: dict[str, Any], task: Callable[..., None], *arguments: Any) 
     folder = Path(LOG_FOLDER).absolute()
     if not str(folder).isprintable():
         raise UsageError(f"{str(folder)!r} cannot stand in an sbatch script. Launch from another folder.")
+    # The variables of a surrounding job must go, but not those that say where the cluster is.
+    kept = {name: os.environ[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT") if name in os.environ}
     try:
         with submitit.helpers.clean_env():
+            os.environ.update(kept)
             return str(_executor(options, folder).submit(task, *arguments).job_id)
     except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError, OSError) as error:
         raise Error(f"Slurm did not take the job: {str(error).strip()}\nSee the submission with --dry-run.") from None

@@ -95,7 +95,7 @@ class _Runner:
 
     def _piece(self, inputs: dict[str | None, Any], count: int) -> dict[str, torch.Tensor]:
         rows = self._size if self._is_compiled else count
-        if rows > count:  # One shape, and so one compilation.
+        if self._is_compiled:  # Always a fresh tensor of one shape, and so one compilation.
             inputs = {part: _padded(value, rows - count) for part, value in inputs.items()}
         with self._device.computing(self._precision):
             result = self._encode(inputs.get(None, inputs))

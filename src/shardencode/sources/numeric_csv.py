@@ -145,7 +145,8 @@ class NumericCsvSource(Source):
         if not numeric:
             raise UsageError(f"{url} has no row of numbers in its first lines. Each row is a label, then the values.")
         width = Counter(len(cells) for _, cells in numeric).most_common(1)[0][0]
-        skipped = numeric[0][0]
+        # A title may hold a number too.
+        skipped = next(number for number, cells in numeric if len(cells) == width or _NUMBER.fullmatch(cells[0]))
         for number, cells in rows:
             if number < skipped and len(cells) == width:
                 names = [cell.lower() for cell in cells]

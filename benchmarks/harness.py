@@ -1,0 +1,119 @@
+"""Running each side in a process of its own, alternating them, and judging the ratio."""
+
+import multiprocessing
+import os
+import platform
+import re
+import shutil
+import statistics
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from shardencode.cli.arguments import job_of
+from shardencode.cli.parser import parse
+from shardencode.cli.running import alone
+from shardencode.ledger.plan import Range
+from shardencode.pipeline.rank import Outcome, run_rank
+from shardencode.preparation import prepare
+
+T = TypeVar("T")
+
+ROUNDS = int(os.environ.get("ROUNDS", 5))
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "webdataset", "benchmarks.harness", "transformers.models.clip.modeling_clip"])
+
+
+def hardware() -> str:
+    import torch
+
+    about = Path("/proc/cpuinfo").read_text() if os.path.exists("/proc/cpuinfo") else ""
+    cpu = found[1] if (found := re.search(r"model name\s*: (.*)", about)) else platform.processor()
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    return (
+        f"{os.cpu_count()} cores of {cpu} ({torch.backends.cpu.get_cpu_capability()}), {gpu}, torch {torch.__version__}"
+    )
+
+
+def in_child(function: Callable[..., T], *arguments: Any, seconds: float | None = None) -> T:
+    with ProcessPoolExecutor(1, _context) as pool:
+        try:
+            return pool.submit(function, *arguments).result(seconds)
+        except TimeoutError:
+            for process in pool._processes.values():
+                process.kill()
+            raise
+
+
+def run_job(arguments: Sequence[Any], before: Callable[[], None] | None = None) -> Outcome:
+    """`shardencode run` into an empty output. `Outcome.seconds` starts when the models are loaded."""
+    job = job_of(parse(["run", *map(str, arguments)]))
+    if "://" not in job.sink.path:
+        shutil.rmtree(job.sink.path, ignore_errors=True)
+    if before:
+        before()
+    prepared = prepare(job, Range())
+    outcome = run_rank(prepared, prepared.pending, alone(), lambda *_: None)
+    assert outcome.written and not outcome.failed and not outcome.skipped, outcome
+    return outcome
+
+
+def our_rate(arguments: Sequence[Any]) -> float:
+    outcome = in_child(run_job, arguments)
+    return outcome.written / outcome.seconds
+
+
+def alternate(*sides: Callable[[], float], rounds: int = ROUNDS) -> list[list[float]]:
+    """Each side's results. The order turns round each time, and no side inherits another's unwritten pages."""
+    results: list[list[float]] = [[] for _ in sides]
+    for turn in range(rounds):
+        for side, values in list(zip(sides, results, strict=True))[:: -1 if turn % 2 else 1]:
+            os.sync()
+            values.append(side())
+    return results
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
+
+
+def judge(label: str, values: Sequence[float], *, least: float = 0, most: float = float("inf")) -> bool:
+    holds = least <= statistics.median(values) <= most
+    target = f"at least {least:g}" if least else f"at most {most:g}" if most < float("inf") else ""
+    verdict = f"; must be {target}: {'ok' if holds else 'MISSED'}" if target else ""
+    print(f"  {label}: {spread(values) if len(values) > 1 else f'{values[0]:.4g}'}{verdict}", flush=True)
+    return holds
+
+
+def compare(label: str, ours: Sequence[float], theirs: Sequence[float], least: float, unit: str = "samples/s") -> bool:
+    print(f"  {label}: ours {spread(ours)}, theirs {spread(theirs)} {unit}")
+    return judge("  ratio", [a / b for a, b in zip(ours, theirs, strict=True)], least=least)
+
+
+def timed(function: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def peak_memory(function: Callable[..., Any], *arguments: Any) -> float:
+    """In MB: the resident memory of the process that calls `function`, and what its workers hold for themselves."""
+    import psutil
+
+    peak, has_ended = 0, threading.Event()
+    with ProcessPoolExecutor(1, _context) as pool:
+        process = psutil.Process(pool.submit(os.getpid).result())
+        future = pool.submit(function, *arguments)
+        future.add_done_callback(lambda _: has_ended.set())
+        while not has_ended.wait(0.05):
+            try:
+                workers = sum(child.memory_full_info().uss for child in process.children())
+                peak = max(peak, process.memory_info().rss + workers)
+            except psutil.NoSuchProcess:
+                continue
+        future.result()
+    return peak / 1e6

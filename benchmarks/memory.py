@@ -1,0 +1,43 @@
+"""peak memory of the main job's pipeline without models, at batch 160, with a simulated accelerator"""
+
+import shutil
+import threading
+import time
+from pathlib import Path
+
+from benchmarks import inputs
+from benchmarks.harness import judge, peak_memory, run_job
+from shardencode.storage import local
+
+RATE, SHARDS, EACH, SAMPLE_BYTES = 300, 3, 640, 255_000
+
+
+def slow_down_storage() -> None:
+    put, lock = local._LocalParts.put, threading.Lock()
+
+    def slowly(self, index, offset, data, sync=False):
+        with lock:
+            time.sleep(len(data) / SAMPLE_BYTES / (RATE / 10))
+        put(self, index, offset, data, sync)
+
+    local._LocalParts.put = slowly
+
+
+def run(folder: Path) -> bool:
+    def peak(shards: int, each: int, before=None) -> float:
+        shutil.rmtree(folder / "in", ignore_errors=True)
+        inputs.write_shards(folder / "in", shards, each)
+        job = inputs.job_without_models(folder / "in", folder / "out", f"encoders.clip.rate={RATE}", "run.device=cpu")
+        return peak_memory(run_job, job, before)
+
+    base = sorted(peak(SHARDS, EACH) for _ in range(3))
+    judge(f"MB with {SHARDS} shards of {EACH}", base)
+    cases = {
+        "shards ten times as large": (SHARDS, 10 * EACH),
+        "ten times as many shards": (10 * SHARDS, EACH),
+        "an uploader ten times slower than the encoder": (SHARDS, EACH, slow_down_storage),
+    }
+    holds = [
+        judge(f"% more with {label}", [100 * (peak(*case) / base[1] - 1)], most=10) for label, case in cases.items()
+    ]
+    return all(holds)

@@ -1,0 +1,36 @@
+"""Runs in the peer's venv: for each line of settings, `clip-retrieval inference`, and its rate by its own clock."""
+
+import json
+import os
+import shutil
+import sys
+import warnings
+from pathlib import Path
+
+if __name__ == "__main__":
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    warnings.simplefilter("ignore")
+
+    import open_clip
+    import torch
+    from clip_retrieval import clip_inference
+
+    for line in sys.stdin:
+        root, layers, workers, threads, batch = json.loads(line)
+        output = Path(root, "theirs")
+        shutil.rmtree(output, ignore_errors=True)
+        open_clip.add_model_config(f"{root}/model/layers-{layers}.json")
+        torch.set_num_threads(threads)
+        clip_inference(
+            f"{root}/in/{{00000..00001}}.tar",
+            str(output),
+            input_format="webdataset",
+            clip_model=f"open_clip:layers-{layers}/{root}/model/peer.pt",
+            batch_size=batch,
+            num_prepro_workers=workers,
+            enable_text=False,
+            output_partition_count=1,
+        )
+        stats = json.loads((output / "stats/0.json").read_text())
+        print(stats["sample_count"] / stats["total_duration"], file=answers, flush=True)

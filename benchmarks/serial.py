@@ -1,0 +1,57 @@
+"""the time a sample that holds the rank's GIL or runs on one of its threads, from S3 to S3, without models"""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+from benchmarks import inputs
+from benchmarks.harness import in_child, judge, run_job
+from benchmarks.s3 import bucket_with
+
+SHARDS, EACH, SPY_RATE = 3, 1600, 200
+
+
+def measure(arguments: list[str], record: Path) -> tuple[dict[str, float], float]:
+    """In milliseconds a sample: the CPU time of each stage's thread, and the time that any thread held the GIL."""
+    seconds: Counter[str] = Counter()
+    run_thread, spies, main_start = threading.Thread.run, [], []
+
+    def counted(thread: threading.Thread) -> None:
+        try:
+            run_thread(thread)
+        finally:
+            seconds[thread.name.split()[0]] += time.thread_time()
+
+    def start_measuring() -> None:
+        import boto3
+
+        boto3.client("s3")  # Its one-time set-up is no cost of a sample.
+        spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking", f"--rate={SPY_RATE}"]
+        spy += ["--format=raw", f"--output={record}", f"--pid={os.getpid()}"]
+        spies.append(subprocess.Popen(spy, stdout=subprocess.DEVNULL))
+        threading.Thread.run = counted
+        main_start.append(time.thread_time())
+
+    count = run_job(arguments, start_measuring).written
+    seconds["encode"] = time.thread_time() - main_start[0]
+    spies[0].send_signal(2)
+    spies[0].wait()
+    held = sum(int(line.rpartition(" ")[2]) for line in record.read_text().splitlines()) / SPY_RATE
+    stages = ("read", "submit", "batch", "encode", "write")
+    return {stage: 1000 * seconds[stage] / count for stage in stages}, 1000 * held / count
+
+
+def run(folder: Path) -> bool:
+    shards, rounds = inputs.write_shards(folder / "in", SHARDS, EACH), []
+    for _ in range(3):
+        with bucket_with(shards) as access:
+            # One worker, so that a thread with the GIL seldom waits for a core, as on a node with twelve.
+            more = [*access, "run.device=cpu", "run.workers=1", "run.threads=1"]
+            job = inputs.job_without_models("s3://ready/in", "s3://ready/out", *more)
+            rounds.append(in_child(measure, job, folder / "stacks"))
+    holds = [judge(f"ms on the {stage} thread", [r[0][stage] for r in rounds], most=0.5) for stage in rounds[0][0]]
+    return judge("ms with the GIL, all threads together", [r[1] for r in rounds], most=0.5) and all(holds)

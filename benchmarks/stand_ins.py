@@ -1,0 +1,52 @@
+"""The main job's encoders without their models: the same pixels go in, and tensors of the same size come out."""
+
+import time
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from shardencode import Encoder
+from shardencode.pixels import Pixels
+
+STATES = torch.randn(77, 768, generator=torch.Generator().manual_seed(0))
+
+
+def codes(images: torch.Tensor, step: int) -> torch.Tensor:
+    """Some of the green values of N x H x W x 3 images, in thousandths of a level, so that pixels can be compared."""
+    return (images[:, ::step, ::step, 1] * (255_000.0 if images.is_floating_point() else 1000.0)).flatten(1).long()
+
+
+class F16(Encoder):
+    outputs: ClassVar = ("codes",)
+    step: ClassVar = 16
+
+    def prepare(self, sample: Any) -> Any:
+        return sample.pixels(Pixels(256, 256, "crop", "float_bilinear"))
+
+    def encode(self, batch: torch.Tensor) -> torch.Tensor:
+        return codes(batch, self.step)
+
+    def _image_side(self) -> int:
+        return 256
+
+
+class F8(F16):
+    step: ClassVar = 8
+
+
+class States(Encoder):
+    rate: float | None = None  # Of a simulated accelerator, in samples a second.
+
+    outputs: ClassVar = ("states", "length")
+
+    def prepare(self, sample: Any) -> Any:
+        return np.array(len(sample.text))
+
+    def encode(self, batch: torch.Tensor) -> dict[str, torch.Tensor]:
+        if self.rate:
+            time.sleep(len(batch) / self.rate)
+        return {"states": STATES.expand(len(batch), -1, -1), "length": batch}
+
+    def _image_side(self) -> int:
+        return 0
