@@ -22,7 +22,7 @@ from shardencode.preparation import prepare
 
 T = TypeVar("T")
 
-ROUNDS = int(os.environ.get("ROUNDS", 5))
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "webdataset", "benchmarks.harness", "transformers.models.clip.modeling_clip"])

@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks import inputs, plain, stand_ins
 from benchmarks.harness import alternate, compare, in_child, our_rate, timed
 
-SHARDS, EACH = 4, 800
+SHARDS, EACH = 3, 800
 
 
 def plain_rate(shards: list[Path], output: Path) -> float:

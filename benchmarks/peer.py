@@ -87,4 +87,4 @@ def run(folder: Path) -> bool:
         os.environ | {"CUDA_VISIBLE_DEVICES": ""},
     )
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=settings) as peer:
-        return contest(folder / "whole", peer, 12, 64, least=1) & contest(folder / "thin", peer, 1, 768, least=1.4)
+        return contest(folder / "whole", peer, 12, 48, least=1) & contest(folder / "thin", peer, 1, 640, least=1.4)

@@ -7,6 +7,19 @@ import sys
 import warnings
 from pathlib import Path
 
+
+class Timings(list):
+    """In place of the peer's logger, whose own process would take a core for its imports during a short run."""
+
+    __call__ = list.append
+
+    def start(self) -> None:
+        self.clear()
+
+    def end(self) -> None:
+        pass
+
+
 if __name__ == "__main__":
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -16,6 +29,8 @@ if __name__ == "__main__":
     import torch
     from clip_retrieval import clip_inference
 
+    timings = Timings()
+    sys.modules["clip_retrieval.clip_inference.worker"].LoggerWriter = lambda **_: timings
     for line in sys.stdin:
         root, layers, workers, threads, batch = json.loads(line)
         output = Path(root, "theirs")
@@ -32,5 +47,5 @@ if __name__ == "__main__":
             enable_text=False,
             output_partition_count=1,
         )
-        stats = json.loads((output / "stats/0.json").read_text())
-        print(stats["sample_count"] / stats["total_duration"], file=answers, flush=True)
+        samples, seconds = (sum(batch[key] for batch in timings) for key in ("sample_count", "total_duration"))
+        print(samples / seconds, file=answers, flush=True)

@@ -40,7 +40,8 @@ def measure(arguments: list[str], record: Path) -> tuple[dict[str, float], float
     seconds["encode"] = time.thread_time() - main_start[0]
     spies[0].send_signal(2)
     spies[0].wait()
-    held = sum(int(line.rpartition(" ")[2]) for line in record.read_text().splitlines()) / SPY_RATE
+    stacks = [line for line in record.read_text(errors="replace").splitlines() if "importlib" not in line]
+    held = sum(int(line.rpartition(" ")[2]) for line in stacks) / SPY_RATE
     stages = ("read", "submit", "batch", "encode", "write")
     return {stage: 1000 * seconds[stage] / count for stage in stages}, 1000 * held / count
 

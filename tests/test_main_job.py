@@ -11,7 +11,7 @@ import torch
 import webdataset
 from PIL import Image
 from support.commands import cli, sets, status
-from support.data import GOLDEN, GOLDEN_MODELS, MODELS, PHOTOS, ROOT, data_files, read_tar, receipts, write_shards
+from support.data import GOLDEN, GOLDEN_MODELS, MODELS, PHOTOS, ROOT, data_files, members, probe, read_tar, receipts, write_shards, write_tar
 
 from benchmarks import plain
 from benchmarks.plain import CLIP, F8, F16
@@ -196,3 +196,13 @@ def test_a_pth_member_is_a_sound_torch_file(dtype, shape):
     data = serialise(array, "pth")
     assert zipfile.ZipFile(io.BytesIO(data)).testzip() is None
     np.testing.assert_array_equal(torch.load(io.BytesIO(data), weights_only=True).numpy(), array, strict=True)
+
+
+def test_a_tar_has_the_bytes_that_webdataset_would_write(tmp_path, out):
+    keys = ["a", "n" * 83, "n" * 84, "été", "dir/b"]
+    write_tar(tmp_path / "0.tar", [member for number, key in enumerate(keys) for member in members(key, number)])
+    cli("run", *probe(tmp_path / "0.tar", out))
+    with webdataset.TarWriter(theirs := io.BytesIO(), mtime=0, format="PAX_FORMAT") as writer:
+        for key, sample in read_tar(out / "0.tar").items():
+            writer.write({"__key__": key, **sample})
+    assert (out / "0.tar").read_bytes() == theirs.getvalue() and list(read_tar(out / "0.tar")) == keys

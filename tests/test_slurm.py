@@ -113,7 +113,7 @@ def test_a_job_comes_back_and_resumes_after_rank_0_has_finished(tmp_path, out, h
         until(lambda: about(job)["JobState"] == "PENDING", 60, 0.5)
         call("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     elif event == "node":
-        call("scontrol", "update", f"NodeName={node}", "State=RESUME")
+        subprocess.run(["scontrol", "update", f"NodeName={node}", "State=RESUME"])  # It may be back by itself.
     until(lambda: about(job)["JobState"] == "PENDING", 60, 0.5)
     Path("gate").touch()
     assert outcome(job) == "COMPLETED" and data_files(out) == data_files(tmp_path / "clean")

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -22,7 +22,7 @@ _FASTEST: dict[Resample, Resample] = {
     "pillow_bilinear": "bilinear",
     "pillow_bicubic": "bicubic",
 }
-_BAND = 16
+_BAND = 8
 _MAX_ASPECT = 8  # Past this, only the part that survives the crop is resized.
 _MAX_DEFERRED_PIXELS = 1_500_000
 
@@ -64,7 +64,7 @@ class Pixels:
         if self.is_float:
             antialias = self.resample == "float_bilinear"
             rows = _bands(image.height, height, top, side, antialias)
-            return _resize_float(image, rows, _bands(image.width, width, left, side, antialias))
+            return _resize_float(image, rows, _colour_bands(image.width, width, left, side, antialias), side)
         method = self.resample.removeprefix("pillow_")
         if max(width, height) > _MAX_ASPECT * self.short_side:
             x, y = image.width / width, image.height / height
@@ -104,47 +104,50 @@ def _interpolate(image: "Tensor", height: int, width: int, mode: str, antialias:
     return interpolate(batch, (height, width), mode=mode, antialias=antialias)[0].permute(1, 2, 0)
 
 
-Bands = list[tuple[int, np.ndarray]]
+class _Bands(NamedTuple):
+    """The non-zero part of a resize's weight matrix, for runs of _BAND output pixels."""
+
+    starts: list[int]  # The first input pixel that each run reads.
+    span: int
+    weights: np.ndarray
 
 
-def _resize_float(image: Image.Image, rows: Bands, columns: Bands) -> np.ndarray:
-    """torch's bilinear resize and a crop, as products with the non-zero bands of the two weight matrices.
+def _resize_float(image: Image.Image, rows: _Bands, columns: _Bands, side: int) -> np.ndarray:
+    """torch's bilinear resize and a crop, as small matrix products.
 
-    That is several times as fast, reads only what the crop keeps, and never holds the whole image as floats.
+    That is faster, reads only what the crop keeps, and never holds the whole image as floats.
     """
-    import torch
-
-    left, right = columns[0][0], columns[-1][0] + columns[-1][1].shape[1]
-    top, bottom = rows[0][0], rows[-1][0] + rows[-1][1].shape[1]
-    if (right - left, bottom - top) != image.size:
-        image = image.crop((left, top, right, bottom))
-    source = np.asarray(image).reshape(bottom - top, -1)
-    side = sum(len(weights) for _, weights in rows)
-    tall, out = torch.empty(side, source.shape[1]), torch.empty(side, side * 3)
-    for at, (start, weights) in zip(range(0, side, _BAND), rows, strict=True):
-        strip = source[start - top : start - top + weights.shape[1]].astype(np.float32)
-        torch.mm(torch.from_numpy(weights), torch.from_numpy(strip), out=tall[at : at + _BAND])
-    for at, (start, weights) in zip(range(0, side, _BAND), columns, strict=True):
-        count, span = weights.shape
-        spread = np.zeros((span, 3, count, 3), np.float32)
-        spread[:, 0, :, 0] = spread[:, 1, :, 1] = spread[:, 2, :, 2] = weights.T / 255
-        window = tall.narrow(1, (start - left) * 3, span * 3)
-        torch.mm(window, torch.from_numpy(spread.reshape(span * 3, -1)), out=out.narrow(1, at * 3, count * 3))
-    return out.numpy().reshape(side, side, 3)
+    left, top = columns.starts[0], rows.starts[0]
+    right, bottom = columns.starts[-1] + columns.span, rows.starts[-1] + rows.span
+    source = np.asarray(image)[top:bottom, left:right].reshape(bottom - top, -1)
+    tall = np.empty((len(rows.starts), _BAND, source.shape[1]), np.float32)
+    for start, weights, band in zip(rows.starts, rows.weights, tall, strict=True):
+        np.matmul(weights, source[start - top :][: rows.span].astype(np.float32), out=band)
+    tall, out = tall.reshape(-1, source.shape[1])[:side], np.empty((side, len(columns.starts), _BAND * 3), np.float32)
+    for at, (start, weights) in enumerate(zip(columns.starts, columns.weights, strict=True)):
+        np.matmul(tall[:, (start - left) * 3 : (start - left + columns.span) * 3], weights, out=out[:, at])
+    return np.ascontiguousarray(out.reshape(side, -1, 3)[:, :side])
 
 
-@functools.lru_cache(maxsize=128)
-def _bands(size: int, resized: int, first: int, count: int, antialias: bool) -> Bands:
-    """For each run of output pixels, the first input pixel that it reads and its triangle-filter weights."""
+@functools.lru_cache(maxsize=32)
+def _bands(size: int, resized: int, first: int, count: int, antialias: bool) -> _Bands:
+    # In float32, as torch computes them, so that the weights round the same way.
     scale = np.float32(size) / np.float32(resized)
     reach = max(float(scale), 1.0) if antialias else 1.0
-    # In float32, as torch computes them, so that the weights round the same way.
-    centres = (np.arange(first, first + count) + 0.5).astype(np.float32) * scale
-    starts = np.clip(np.floor(centres - reach + 0.5), 0, size - 1).astype(int)
-    ends = np.clip(np.ceil(centres + reach - 0.5), 1, size).astype(int)
-    bands = []
-    for at in range(0, count, _BAND):
-        start, end = starts[at], ends[min(at + _BAND, count) - 1]
-        weights = np.maximum(1 - abs(np.arange(start, end) + 0.5 - centres[at : at + _BAND, None]) / reach, 0)
-        bands.append((int(start), (weights / weights.sum(1, keepdims=True)).astype(np.float32)))
-    return bands
+    outputs = first + np.arange(count + -count % _BAND).clip(max=count - 1)
+    centres = ((outputs + 0.5).astype(np.float32) * scale).reshape(-1, _BAND)
+    starts = np.floor(centres[:, 0] - reach + 0.5).clip(0, size - 1).astype(int)
+    span = int((np.ceil(centres[:, -1] + reach - 0.5).clip(1, size) - starts).max())
+    starts = starts.clip(max=size - span)
+    inputs = (starts[:, None] + np.arange(span) + 0.5).astype(np.float32)
+    weights = np.maximum(1 - abs(inputs[:, None] - centres[..., None]) / reach, 0)
+    return _Bands(starts.tolist(), span, weights / weights.sum(2, keepdims=True))
+
+
+@functools.lru_cache(maxsize=32)
+def _colour_bands(size: int, resized: int, first: int, count: int, antialias: bool) -> _Bands:
+    """For a row of interleaved colours. They also scale to [0, 1]."""
+    starts, span, weights = _bands(size, resized, first, count, antialias)
+    spread = np.zeros((len(starts), span, 3, _BAND, 3), np.float32)
+    spread[:, :, 0, :, 0] = spread[:, :, 1, :, 1] = spread[:, :, 2, :, 2] = weights.transpose(0, 2, 1) / 255
+    return _Bands(starts, span, spread.reshape(len(starts), span * 3, -1))

@@ -37,9 +37,9 @@ class Record:
 
 
 def weigh(value: Any) -> int:
-    if isinstance(value, bytes | str):
+    if isinstance(value, (bytes, str)):
         return len(value)
-    if isinstance(value, dict | list):
+    if isinstance(value, (dict, list)):
         return sum(map(weigh, value.values() if isinstance(value, dict) else value))
     return getattr(value, "nbytes", 8)
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from shardencode.errors import Error, UsageError
+from shardencode.pipeline.memory import Recycler
 from shardencode.run_options import RunOptions
 
 _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -22,9 +23,10 @@ class Device:
     def __init__(self, device: torch.device) -> None:
         self.torch = device
         self.name = device.type
+        self._recycler = Recycler()
 
     def host_buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> torch.Tensor:
-        return torch.from_numpy(np.empty(shape, dtype))
+        return torch.from_numpy(self._recycler.empty(shape, dtype))
 
     def begin_batch(self) -> None:
         self._started = time.perf_counter()

@@ -12,6 +12,7 @@ from functools import partial
 from shardencode.errors import Error, Interrupted
 from shardencode.ledger.heartbeats import write_heartbeat
 from shardencode.pipeline.events import Batch, Begin, ShardRun
+from shardencode.pipeline.memory import keep_freed_memory
 from shardencode.pipeline.progress import Display, Progress, terminal_or_log
 from shardencode.pipeline.queues import Halt, Stopped, ahead
 from shardencode.pipeline.reading import read_shards
@@ -111,6 +112,7 @@ class _Rank:
 
         about = {"rank": f"{place.attempt}.{place.rank}", "device": device.name, "workers": outcome.workers}
         uploader = Uploader(self._prepared, halt, progress, about, self._on_end)
+        keep_freed_memory()
         workers = Workers(Preparer(job), outcome.workers, halt)
         progress.started = time.monotonic()
         try:

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from shardencode.errors import Error
 from shardencode.pipeline.queues import POLL_SECONDS, Budget, Halt
@@ -97,6 +98,7 @@ class _Worker:
             signal.signal(number, signal.SIG_IGN)
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
         torch.set_num_threads(1)
+        threadpool_limits(1, "blas")
         while True:
             # Copied out, because the result may refer to the argument, and is written over it.
             slot, argument = _receive(connection, self._slots, copy=True)

@@ -38,7 +38,7 @@ class _Array:
 
     def append(self, value: np.ndarray) -> None:
         self._dtype, self._shape = value.dtype.str, value.shape
-        self._file.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+        self._file.write(value.tobytes())
         self._rows += 1
 
     def close(self) -> None:

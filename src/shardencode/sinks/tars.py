@@ -1,5 +1,6 @@
 """WebDataset tar shards."""
 
+import io
 import tarfile
 from collections.abc import Iterator
 from typing import Any
@@ -50,19 +51,38 @@ class _Writer:
         from webdataset import TarWriter
 
         self._members = [(field, name, format_of(name)) for field, name in names.items()]
-        self._tar = TarWriter(_Discard(), encoder=False, mtime=0)
-        # TarWriter's own stream copies each member 16 kB at a time, and its USTAR headers cannot hold long names.
-        self._tar.tarstream = tarfile.TarFile(mode="w", fileobj=file, encoding="utf-8", copybufsize=1 << 30)  # type: ignore[arg-type]
+        self._tar = TarWriter(io.BytesIO(), encoder=False, mtime=0)
+        self._tar.tarstream = _Archive(file)
 
     def write(self, key: str, row: Row) -> None:
         sample = {name: serialise(row[field], form) for field, name, form in self._members}
         self._tar.write({"__key__": escape(key, dots=True), **sample})
-        self._tar.tarstream.members.clear()  # tarfile would keep every header.
 
     def close(self) -> None:
         self._tar.close()
 
 
-class _Discard:
-    def write(self, data: bytes) -> None:
-        pass
+class _Archive:
+    """The bytes that tarfile writes in PAX format, for members that differ only in name and size.
+
+    tarfile's stream copies each member 16 kB at a time, keeps every header, and holds the GIL for long to make one.
+    """
+
+    def __init__(self, file: PendingFile) -> None:
+        self._file = file
+        self._template = b""
+
+    def addfile(self, info: tarfile.TarInfo, data: io.BytesIO) -> None:
+        if self._template and len(info.name) <= 100 and info.name.isascii() and info.size < 8**11:
+            name, size, old = info.name.encode().ljust(100, b"\0"), b"%011o\0" % info.size, self._template
+            checksum = b"%06o\0 " % (self._template_sum + sum(name) + sum(size))
+            self._file.write(b"".join((name, old[100:124], size, old[136:148], checksum, old[156:])))
+        else:
+            self._file.write(info.tobuf(tarfile.PAX_FORMAT, "utf-8"))
+            self._template = old = info.tobuf(tarfile.PAX_FORMAT)[-512:]
+            self._template_sum = sum(old[100:124] + old[136:148] + b" " * 8 + old[156:])
+        self._file.write(data.getvalue())
+        self._file.write(bytes(-info.size % 512))
+
+    def close(self) -> None:
+        self._file.write(bytes(1024 + -(self._file.tell() + 1024) % tarfile.RECORDSIZE))

@@ -127,7 +127,7 @@ class _LocalParts:
         self._created = False
         self._lock = threading.Lock()
 
-    def put(self, index: int, offset: int, data: bytes | bytearray, sync: bool = False) -> None:
+    def put(self, index: int, offset: int, data: bytes, sync: bool = False) -> None:
         with explained("write", self._path):
             with self._lock:
                 if not self._created:
@@ -142,7 +142,7 @@ class _LocalParts:
                     file.flush()
                     os.fsync(file.fileno())
 
-    def commit(self, index: int, offset: int, data: bytes | bytearray, replace: bool = True) -> None:
+    def commit(self, index: int, offset: int, data: bytes, replace: bool = True) -> None:
         self.put(index, offset, data, sync=True)
         with explained("write", self._path):
             os.makedirs(os.path.dirname(self._path), exist_ok=True)

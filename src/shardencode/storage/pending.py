@@ -22,9 +22,9 @@ class StoredFile(TypedDict):
 class Parts(Protocol):
     """One kind of storage's way to assemble a file from equal parts, which come in any order and from any thread."""
 
-    def put(self, index: int, offset: int, data: bytes | bytearray) -> None: ...
+    def put(self, index: int, offset: int, data: bytes) -> None: ...
 
-    def commit(self, index: int, offset: int, data: bytes | bytearray) -> None:
+    def commit(self, index: int, offset: int, data: bytes) -> None:
         """Put this part, after all others, and give the file its name."""
 
     def abort(self) -> None: ...
@@ -62,7 +62,9 @@ class PendingFile:
         self.name = name
         self._parts, self._pool, self._head = parts, pool, head
         self._part_size = pool.part_size if pool else 8 << 20
-        self._buffer, self._first = bytearray(), bytearray()
+        self._pieces: list[bytes] = []  # Joined on the pool, where that does not hold the GIL.
+        self._first = b""
+        self._new_head: bytes | None = None
         self._index = self._size = 0
         self._hash = hashlib.sha256()
         self._hashed = threading.Event()
@@ -71,16 +73,14 @@ class PendingFile:
         self._aborted = False
 
     def write(self, data: Any) -> int:
-        rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
-        size = len(rest)
-        while len(self._buffer) + len(rest) > self._part_size:
-            room = self._part_size - len(self._buffer)
-            self._buffer += rest[:room]
-            rest = rest[room:]
+        rest, start = bytes(data), self._size
+        while len(rest) > (room := (self._index + 1) * self._part_size - self._size):
+            self._pieces.append(rest[:room])
+            self._size, rest = self._size + room, rest[room:]
             self._send()
-        self._buffer += rest
-        self._size += size
-        return size
+        self._pieces.append(rest)
+        self._size += len(rest)
+        return self._size - start
 
     def tell(self) -> int:
         return self._size
@@ -91,20 +91,21 @@ class PendingFile:
     def replace_head(self, data: bytes) -> None:
         if len(data) != self._head:
             raise ValueError(f"the head of {self.name} has {self._head} bytes, not {len(data)}")
-        (self._first if self._index else self._buffer)[: self._head] = data
+        self._new_head = data
 
     def commit(self) -> StoredFile:
-        if self._head and self._index:
+        if self._head:
             self._send()
-            index, last = 0, self._first
-        else:
-            index, last = self._index, self._buffer
         self._wait(everything=True)
-        if last is self._buffer:
-            self._hash.update(memoryview(last)[self._head :])
-        self._hash.update(last[: self._head])
+        if self._head:
+            head = self._new_head or self._first[: self._head]
+            index, last, unhashed = 0, head + self._first[self._head :], head
+        else:
+            index, last = self._index, b"".join(self._pieces)
+            unhashed = last
+        self._hash.update(unhashed)
+        self._pieces, self._first = [], b""
         self._parts.commit(index, index * self._part_size, last)
-        self._buffer = self._first = bytearray()
         stored = StoredFile(name=self.name, size=self._size, sha256=self._hash.hexdigest())
         if self._head:
             stored["head"] = self._head
@@ -116,20 +117,24 @@ class PendingFile:
         self._parts.abort()
 
     def _send(self) -> None:
-        index, data, self._buffer = self._index, self._buffer, bytearray()
+        index, pieces, self._pieces = self._index, self._pieces, []
         self._index += 1
-        held_back = index == 0 and self._head > 0
-        if held_back:
-            self._first = data
+        is_held_back = index == 0 and self._head > 0
         before, hashed = self._hashed, threading.Event()
         self._hashed = hashed
 
         def send() -> None:
-            # Hashing here keeps it off the one thread that serialises the shard.
-            before.wait()
-            self._hash.update(memoryview(data)[self._head if held_back else 0 :])
-            hashed.set()
-            if not held_back and not self._aborted:
+            try:
+                data = b"".join(pieces)
+                pieces.clear()
+                # Hashing here keeps it off the one thread that serialises the shard.
+                before.wait()
+                self._hash.update(memoryview(data)[self._head if is_held_back else 0 :])
+            finally:
+                hashed.set()
+            if is_held_back:
+                self._first = data
+            elif not self._aborted:
                 self._parts.put(index, index * self._part_size, data)
 
         if self._pool:
@@ -148,7 +153,7 @@ class PendingFile:
 class Discarded:
     """The parts of a dry run."""
 
-    def put(self, index: int, offset: int, data: bytes | bytearray) -> None:
+    def put(self, index: int, offset: int, data: bytes) -> None:
         pass
 
     commit = put

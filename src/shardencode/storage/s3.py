@@ -112,7 +112,7 @@ class _Upload:
         self._ended = False
         self._lock = threading.Lock()
 
-    def put(self, index: int, offset: int, data: bytes | bytearray) -> None:
+    def put(self, index: int, offset: int, data: bytes) -> None:
         if index >= _MAX_PARTS:
             raise ShardFailed(f"{self._url} needs more than S3's {_MAX_PARTS:,} parts. Raise output.part_mb.")
         with self._lock:
@@ -122,7 +122,7 @@ class _Upload:
                     self._abort()
         self._etags[index + 1] = self._call("upload_part", UploadId=self._id, PartNumber=index + 1, Body=data)["ETag"]
 
-    def commit(self, index: int, offset: int, data: bytes | bytearray) -> None:
+    def commit(self, index: int, offset: int, data: bytes) -> None:
         if self._id is None:
             self._call("put_object", Body=data)
         else:
