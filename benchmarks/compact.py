@@ -27,9 +27,7 @@ def run(folder: Path) -> bool:
     )
     with tarfile.open(folder / "compact/00000.tar") as tar:
         tokens = [json.load(tar.extractfile(m))["attention_mask_length"] for m in tar if m.name.endswith("json")]
-    print(
-        f"  {usual / 1000:.1f} kB and {compact / 1000:.1f} kB a sample of {sum(tokens) / len(tokens):g} tokens"
-    )
+    print(f"  {usual / 1000:.1f} kB and {compact / 1000:.1f} kB a sample of {sum(tokens) / len(tokens):g} tokens")
     holds = judge("times smaller", [usual / compact], least=7)
 
     def text_rate(*more: str) -> float:

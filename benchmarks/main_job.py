@@ -3,12 +3,14 @@
 from pathlib import Path
 
 import torch
+import transformers
 
 from benchmarks import inputs, plain
 from benchmarks.harness import alternate, compare, in_child, our_rate, timed
 
 
 def plain_rate(shards: list[Path], each: int, output: Path, models: dict[str, Path], batch: int, device: str) -> float:
+    transformers.logging.disable_progress_bar()
     encode = plain.real_models(models, device)
     with torch.no_grad():  # One-time costs are left out of its figure, and are in ours.
         encode(torch.rand(1 if device == "cpu" else batch, 3, 256, 256, device=device), ["warm up"])

@@ -7,12 +7,18 @@ from pathlib import Path
 
 from benchmarks import inputs
 from benchmarks.harness import judge, peak_memory, run_job
+from benchmarks.stand_ins import simulate_accelerator
 from shardencode.storage import local
 
-RATE, SHARDS, EACH, SAMPLE_BYTES = 300, 3, 640, 255_000
+RATE, SHARDS, EACH, SAMPLE_BYTES = 200, 2, 640, 255_000
+
+
+def with_accelerator() -> None:
+    simulate_accelerator(RATE)
 
 
 def slow_down_storage() -> None:
+    with_accelerator()
     put, lock = local._LocalParts.put, threading.Lock()
 
     def slowly(self, index, offset, data, sync=False):
@@ -24,10 +30,10 @@ def slow_down_storage() -> None:
 
 
 def run(folder: Path) -> bool:
-    def peak(shards: int, each: int, before=None) -> float:
+    def peak(shards: int, each: int, before=with_accelerator) -> float:
         shutil.rmtree(folder / "in", ignore_errors=True)
         inputs.write_shards(folder / "in", shards, each)
-        job = inputs.job_without_models(folder / "in", folder / "out", f"encoders.clip.rate={RATE}", "run.device=cpu")
+        job = inputs.job_without_models(folder / "in", folder / "out", "run.device=cpu", "run.threads=1")
         return peak_memory(run_job, job, before)
 
     base = sorted(peak(SHARDS, EACH) for _ in range(3))

@@ -25,8 +25,10 @@ def write_model(folder: Path, layers: int) -> None:
     torch.manual_seed(0)
     config = open_clip.get_model_config("ViT-B-32-quickgelu")
     config["vision_cfg"]["layers"], config["text_cfg"]["layers"] = layers, 1
+    width = config["vision_cfg"]["width"] = 768 if layers > 1 else 128
     theirs = open_clip.CLIP(**config)
-    ours = transformers.CLIPVisionModelWithProjection(transformers.CLIPVisionConfig(num_hidden_layers=layers))
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64}
+    ours = transformers.CLIPVisionModelWithProjection(transformers.CLIPVisionConfig(num_hidden_layers=layers, **sizes))
     tower, visual = ours.vision_model, theirs.visual
     tower.embeddings.class_embedding = visual.class_embedding
     tower.embeddings.position_embedding.weight = visual.positional_embedding
@@ -87,4 +89,4 @@ def run(folder: Path) -> bool:
         os.environ | {"CUDA_VISIBLE_DEVICES": ""},
     )
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=settings) as peer:
-        return contest(folder / "whole", peer, 12, 48, least=1) & contest(folder / "thin", peer, 1, 640, least=1.4)
+        return contest(folder / "whole", peer, 12, 48, least=1) & contest(folder / "thin", peer, 1, 768, least=1.4)

@@ -12,7 +12,25 @@ from benchmarks import inputs
 from benchmarks.harness import in_child, judge, run_job
 from benchmarks.s3 import bucket_with
 
-SHARDS, EACH, SPY_RATE = 3, 1600, 200
+SHARDS, EACH, SPY_RATE = 3, 960, 500
+
+
+def run_without_preemption(spy: int) -> None:
+    """A thread that waits for a core with the GIL in hand would count as holding it. On a node with twelve, none does."""
+    *others, own = sorted(os.sched_getaffinity(0))
+
+    def as_worker() -> None:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        os.sched_setaffinity(0, others)
+
+    try:
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+    except PermissionError:
+        print("  without root, the time with the GIL includes waits for a core")
+        return
+    os.sched_setaffinity(0, [own])
+    os.sched_setaffinity(spy, others)
+    os.register_at_fork(after_in_child=as_worker)
 
 
 def measure(arguments: list[str], record: Path) -> tuple[dict[str, float], float]:
@@ -34,6 +52,7 @@ def measure(arguments: list[str], record: Path) -> tuple[dict[str, float], float
         spy += ["--format=raw", f"--output={record}", f"--pid={os.getpid()}"]
         spies.append(subprocess.Popen(spy, stdout=subprocess.DEVNULL))
         threading.Thread.run = counted
+        run_without_preemption(spies[0].pid)
         main_start.append(time.thread_time())
 
     count = run_job(arguments, start_measuring).written
@@ -50,7 +69,6 @@ def run(folder: Path) -> bool:
     shards, rounds = inputs.write_shards(folder / "in", SHARDS, EACH), []
     for _ in range(3):
         with bucket_with(shards) as access:
-            # One worker, so that a thread with the GIL seldom waits for a core, as on a node with twelve.
             more = [*access, "run.device=cpu", "run.workers=1", "run.threads=1"]
             job = inputs.job_without_models("s3://ready/in", "s3://ready/out", *more)
             rounds.append(in_child(measure, job, folder / "stacks"))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from shardencode import Encoder
+from shardencode.pipeline.device import Device
 from shardencode.pixels import Pixels
 
 STATES = torch.randn(77, 768, generator=torch.Generator().manual_seed(0))
@@ -15,6 +16,19 @@ STATES = torch.randn(77, 768, generator=torch.Generator().manual_seed(0))
 def codes(images: torch.Tensor, step: int) -> torch.Tensor:
     """Some of the green values of N x H x W x 3 images, in thousandths of a level, so that pixels can be compared."""
     return (images[:, ::step, ::step, 1] * (255_000.0 if images.is_floating_point() else 1000.0)).flatten(1).long()
+
+
+def simulate_accelerator(rate: float) -> None:
+    """As a GPU does, it takes a batch at once and works through them in order, and results must be waited for."""
+    busy_until = 0.0
+
+    def copy_out(device: Device, tensors: dict[str, torch.Tensor]) -> tuple[Any, Any]:
+        nonlocal busy_until
+        seconds = len(next(iter(tensors.values()))) / rate
+        done = busy_until = max(busy_until, time.monotonic()) + seconds
+        return tensors, lambda: time.sleep(max(done - time.monotonic(), 0)) or seconds
+
+    Device.copy_out = copy_out
 
 
 class F16(Encoder):
@@ -36,16 +50,12 @@ class F8(F16):
 
 
 class States(Encoder):
-    rate: float | None = None  # Of a simulated accelerator, in samples a second.
-
     outputs: ClassVar = ("states", "length")
 
     def prepare(self, sample: Any) -> Any:
         return np.array(len(sample.text))
 
     def encode(self, batch: torch.Tensor) -> dict[str, torch.Tensor]:
-        if self.rate:
-            time.sleep(len(batch) / self.rate)
         return {"states": STATES.expand(len(batch), -1, -1), "length": batch}
 
     def _image_side(self) -> int:

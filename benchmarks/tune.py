@@ -70,9 +70,7 @@ def tune(folder: Path, is_small: bool, deadline: float) -> None:
             best, best_rate = best + trial, rate
     print(f"\nBest: {best_rate:,.1f} samples/s" + (f", {best_rate / plain:.2f} times the plain one" if plain else ""))
     if peak:
-        print(
-            f"That is {best_rate * GFLOP_A_SAMPLE / 1000 / peak:.0%} of a matrix product's {peak:.0f} TFLOP/s."
-        )
+        print(f"That is {best_rate * GFLOP_A_SAMPLE / 1000 / peak:.0%} of a matrix product's {peak:.0f} TFLOP/s.")
     print(f"Settings: {' '.join(inputs.settings(*best)) or 'the defaults'}")
     print("A precision changes values, and is part of the recipe. The keys of [run] are not.")
 

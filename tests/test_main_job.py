@@ -11,7 +11,20 @@ import torch
 import webdataset
 from PIL import Image
 from support.commands import cli, sets, status
-from support.data import GOLDEN, GOLDEN_MODELS, MODELS, PHOTOS, ROOT, data_files, members, probe, read_tar, receipts, write_shards, write_tar
+from support.data import (
+    GOLDEN,
+    GOLDEN_MODELS,
+    MODELS,
+    PHOTOS,
+    ROOT,
+    data_files,
+    members,
+    probe,
+    read_tar,
+    receipts,
+    write_shards,
+    write_tar,
+)
 
 from benchmarks import plain
 from benchmarks.plain import CLIP, F8, F16
@@ -84,6 +97,22 @@ def test_the_published_tensors_are_the_ones_that_load(name, network):
         tensors = network(json.loads((ROOT / f"benchmarks/configs/{name}.config.json").read_text())).state_dict()
     listed = dict(line.split("\t") for line in (GOLDEN / f"full-size/{name}.tensors.tsv").read_text().splitlines())
     assert {name: "x".join(map(str, tensor.shape)) for name, tensor in tensors.items()} == listed
+
+
+def test_a_clip_checkpoint_in_the_older_published_form_loads(tmp_path, out):
+    from safetensors.torch import load_file
+
+    model = shutil.copytree(GOLDEN_MODELS["clip"], tmp_path / "model")
+    weights = {
+        f"text_model.{k.removeprefix('text_model.')}": v for k, v in load_file(model / "model.safetensors").items()
+    }
+    torch.save(weights | {"text_model.embeddings.position_ids": torch.arange(77)[None]}, model / "pytorch_model.bin")
+    (model / "model.safetensors").unlink()
+    (model / "config.json").write_text(
+        json.dumps(json.loads((model / "config.json").read_text()) | {"eos_token_id": 2})
+    )
+    coyo(out, "--device", "cpu", *sets(encoders__clip__model=model))
+    assert_golden(out / "00000.tar", EXPECTED)
 
 
 class RunsCode:

@@ -185,3 +185,13 @@ def test_a_model_that_is_not_there_is_never_replaced(source, out, monkeypatch):
     absent = sets(encoders__f16__model="nobody/no-such-model")
     log = cli("run", "coyo", "--input", source, "--output", out, *absent, code=1).err
     assert "nobody/no-such-model" in log and "shardencode prepare" in log and not data_files(out)
+
+
+def test_a_plan_that_lost_a_finished_shard_is_not_whole(source, out):
+    cli("run", *probe(source / "00000.tar", out))
+    state = {name: (out / f"_shardencode/{name}.json").read_bytes() for name in ("plan", "manifest")}
+    cli("run", *probe(source / "00001.tar", out))
+    for name, data in state.items():  # As if the first run had written them a moment after the second.
+        (out / f"_shardencode/{name}.json").write_bytes(data)
+    assert "its plan lacks" in cli("verify", out, code=1).err
+    assert "2 were done before" in cli("run", *probe(source, out)).out

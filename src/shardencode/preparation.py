@@ -11,7 +11,7 @@ from shardencode.errors import UsageError
 from shardencode.job import Job
 from shardencode.ledger.commit import not_ours, release
 from shardencode.ledger.heartbeats import read_heartbeats
-from shardencode.ledger.manifest import check_recipe, describe, updated
+from shardencode.ledger.manifest import check_recipe, describe, input_table, updated
 from shardencode.ledger.plan import Range, number_ranges, read_plan, refreshed, select, write_plan
 from shardencode.ledger.state import Ledger, Receipts, State
 from shardencode.shard import Shard
@@ -44,7 +44,7 @@ def prepare(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = 
             f"{ledger.url('manifest')} is gone, and with it the recipe. Restore it, or use another --output."
         )
     starts_over = stored is not None and may_grow and _nothing_came_of_it(ledger, receipts)
-    if starts_over and stored and stored["input"]["type"] != job.type_of("input"):
+    if starts_over and stored and stored["input"] != input_table(job):
         planned = []
     elif stored and not starts_over:
         check_recipe(stored, job, None)

@@ -107,6 +107,8 @@ def _finished_shards(output: Output, split: str | None, allow_unfinished: bool) 
     plan, receipts = [shard for shard in output.plan if split in (None, shard.split)], output.ledger.receipts()
     if split and not plan:
         raise UsageError(f"{output.root} has no split {split}. {suggest(split, {s.split for s in output.plan})}")
+    if not allow_unfinished:
+        receipts.refuse_unplanned(output.plan, output.root)
     may_be_absent = output.manifest["input"].get("allow_missing")
     left = sum(not receipts.current(shard) and not (shard.absent and may_be_absent) for shard in plan)
     if (left or not plan) and not allow_unfinished:

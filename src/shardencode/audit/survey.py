@@ -47,6 +47,7 @@ class Survey:
         return [number for number, its_state in self.states.items() if its_state == state]
 
     def require_finished(self) -> None:
+        self.receipts.refuse_unplanned(self.plan, self.output.root)
         if left := self.total - len(self.done):
             raise Error(
                 f"{self.output.root} is unfinished: {left:,} of {self.total:,} shards are not done. Run the job first."

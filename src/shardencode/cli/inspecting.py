@@ -76,6 +76,7 @@ def verify(parsed: argparse.Namespace) -> int:
     if sound < survey.total:
         first = "Verify with --repair, then run" if findings.damaged and not parsed.repair else "Run"
         raise Error(f"{survey.output.root} is not whole. {first} the job to finish it.")
+    survey.require_finished()
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import shutil
 import signal
 import time
 
@@ -59,6 +60,8 @@ def _on_slurm(job: Job, parsed: argparse.Namespace) -> int:
     if parsed.dry_run:
         print(submit.script(options))
         return _print_split(job, asked, ranks)
+    if not shutil.which("sbatch"):
+        raise UsageError("--nodes needs Slurm, and there is no sbatch here. Leave it out to use this machine's GPUs.")
     if "dependency" not in options:
         claims.refuse_overlap(ledger, asked)
     prepared = preparation.prepare(job, asked)

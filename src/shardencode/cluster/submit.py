@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 import sys
 import tempfile
 import time
@@ -63,8 +62,6 @@ def submit(options: dict[str, Any], task: Callable[..., None], *arguments: Any) 
     """The job's id. The arguments are stored now, so later edits to files do not reach the ranks."""
     import submitit
 
-    if not shutil.which("sbatch"):
-        raise UsageError("--nodes needs Slurm, and there is no sbatch here. Leave it out to use this machine's GPUs.")
     folder = Path(LOG_FOLDER).absolute()
     if not str(folder).isprintable():
         raise UsageError(f"{str(folder)!r} cannot stand in an sbatch script. Launch from another folder.")

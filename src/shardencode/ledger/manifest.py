@@ -15,8 +15,6 @@ from shardencode.storage import Location, absolute
 
 def describe(job: Job, models: dict[str, Model], facts: dict[str, Any]) -> State:
     """The manifest that this job would start an output with. `models` are by the key that names them."""
-    source = {key: getattr(job.source, key) for key in keys_of(job.source)}
-    source |= {key: absolute(source[key]) for key in job.source.location_keys if source[key]}
     sink = {key: getattr(job.sink, key) for key in keys_of(job.sink) if key not in keys_of(Location)}
     return {
         "created": datetime.now(UTC).isoformat(timespec="microseconds"),
@@ -30,9 +28,16 @@ def describe(job: Job, models: dict[str, Model], facts: dict[str, Any]) -> State
         "fields": [asdict(field) for field in job.fields],
         "unique_keys": job.source.unique_keys,
         "index_prefix": job.source.index_prefix(),
-        "input": _table(job.type_of("input"), source),
+        "input": input_table(job),
         "output": _table(job.type_of("output"), sink),
     }
+
+
+def input_table(job: Job) -> dict[str, Any]:
+    """The job's [input], valid from any working folder."""
+    keys = {key: getattr(job.source, key) for key in keys_of(job.source)}
+    keys |= {key: absolute(keys[key]) for key in job.source.location_keys if keys[key]}
+    return _table(job.type_of("input"), keys)
 
 
 def updated(stored: State, ours: State) -> State:

@@ -4,6 +4,7 @@ Workers are forked, as a DataLoader's are: they start at once, and have the enco
 """
 
 import contextlib
+import gc
 import mmap
 import multiprocessing
 import os
@@ -94,6 +95,7 @@ class _Worker:
             ) from None
 
     def _serve(self, function: Callable[[Any], Any], connection: Connection, parent: int) -> None:
+        gc.freeze()  # Collecting the rank's garbage here could free a CUDA tensor, which a fork must not.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, signal.SIG_IGN)
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()

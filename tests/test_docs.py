@@ -1,0 +1,81 @@
+"""The docs' examples. An `sh` block is run, a block that starts with `# NAME` is that file, and `console` is parsed."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from support.commands import cli
+from support.data import PHOTOS, ROOT
+
+from shardencode.cli.arguments import job_file_of
+from shardencode.cli.parser import parse
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, kind=r"\w+"):
+    return re.findall(rf"^```({kind})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def follow(page):
+    for kind, text in blocks(page):
+        if name := re.match(r"# (\S+\.(?:py|toml))\n", text):
+            Path(name[1]).write_text(text)
+        elif kind == "toml":
+            tomllib.loads(text)
+        for program, *arguments in map(shlex.split, text.splitlines()) if kind == "sh" else ():
+            if ">" in arguments:
+                Path(arguments[-1]).write_text(cli(*arguments[:-2]).out)
+            elif program == "shardencode":
+                cli(*arguments)
+            else:
+                subprocess.run([sys.executable, *arguments], check=True)
+
+
+@pytest.fixture
+def own_data():
+    os.mkdir("pictures")
+    for name, caption in json.loads((PHOTOS / "captions.json").read_text()).items():
+        Path(shutil.copy(PHOTOS / name, "pictures")).with_suffix(".txt").write_text(caption)
+    os.mkdir("numbers")
+    for split in ("train", "val"):
+        Path(f"numbers/imagenet_{split}.csv").write_text("3,0,255\n1,51,102\n0,9,9\n")
+
+
+@pytest.mark.hub
+def test_from_the_readme_to_training(own_data):
+    follow(ROOT / "README.md")
+    follow(ROOT / "docs/training.md")
+    assert "6 samples written" in cli("verify", "encoded", "--deep").out
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES[1:] if blocks(p, "sh") and p.stem != "training"], ids=lambda p: p.stem
+)
+def test_a_pages_commands_work(own_data, page):
+    follow(page)
+    assert list(Path().glob("*/_shardencode/receipts/*"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere_and_other_commands_parse(page):
+    for target in re.findall(r"\]\(((?!http)[^)]+)\)", page.read_text()):
+        name, _, anchor = target.partition("#")
+        path = page.parent / name if name else page
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+        assert path.exists() and anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings),
+        ]
+    for _, text in blocks(page, "console"):
+        for line in text.replace("python -m shardencode.", "shardencode ").splitlines():
+            program, *arguments = shlex.split(line, comments=True)
+            if program == "shardencode" and arguments[0] != "export":
+                assert job_file_of(parse(arguments)).table
