@@ -54,9 +54,9 @@ def run_job(arguments: Sequence[Any], before: Callable[[], None] | None = None) 
     job = job_of(parse(["run", *map(str, arguments)]))
     if "://" not in job.sink.path:
         shutil.rmtree(job.sink.path, ignore_errors=True)
+    prepared = prepare(job, Range())
     if before:
         before()
-    prepared = prepare(job, Range())
     outcome = run_rank(prepared, prepared.pending, alone(), lambda *_: None)
     assert outcome.written and not outcome.failed and not outcome.skipped, outcome
     return outcome

@@ -17,13 +17,14 @@ STAND_INS = Path(__file__).with_name("stand_ins.py")
 
 
 @functools.cache
-def photographs() -> list[bytes]:
-    """The demo's photographs as JPEG with a 512 px short side, at img2dataset's quality."""
+def photographs(short_side: int = 512) -> list[bytes]:
+    """The demo's photographs as JPEG at img2dataset's quality."""
     folder, photos = resources.files("shardencode.demo"), []
     for size in ((683, 512), (512, 768), (640, 512), (512, 512)):
         for name in json.loads(folder.joinpath("captions.json").read_text()):
             image = Image.open(io.BytesIO(folder.joinpath(name).read_bytes())).convert("RGB")
-            image.resize(size, Image.Resampling.LANCZOS).save(buffer := io.BytesIO(), "JPEG", quality=95)
+            scaled = (size[0] * short_side // 512, size[1] * short_side // 512)
+            image.resize(scaled, Image.Resampling.LANCZOS).save(buffer := io.BytesIO(), "JPEG", quality=95)
             photos.append(buffer.getvalue())
     random.Random(0).shuffle(photos)
     return photos
@@ -36,10 +37,10 @@ def captions() -> Iterator[str]:
             yield "".join(chr(97 + (tokens * at) % 26) for at in range(tokens - 2))
 
 
-def write_shards(folder: Path, shards: int, each: int) -> list[Path]:
+def write_shards(folder: Path, shards: int, each: int, short_side: int = 512) -> list[Path]:
     """All are links to one tar."""
     folder.mkdir(parents=True)
-    paths, photos = [folder / f"{number:05d}.tar" for number in range(shards)], photographs()
+    paths, photos = [folder / f"{number:05d}.tar" for number in range(shards)], photographs(short_side)
     with tarfile.open(paths[0], "w") as tar:
         for number, caption in zip(range(each), captions(), strict=False):
             key = f"{number:09d}"

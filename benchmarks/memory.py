@@ -10,7 +10,7 @@ from benchmarks.harness import judge, peak_memory, run_job
 from benchmarks.stand_ins import simulate_accelerator
 from shardencode.storage import local
 
-RATE, SHARDS, EACH, SAMPLE_BYTES = 200, 2, 640, 255_000
+RATE, SHARDS, EACH, SAMPLE_BYTES = 400, 2, 800, 255_000
 
 
 def with_accelerator() -> None:
@@ -32,7 +32,7 @@ def slow_down_storage() -> None:
 def run(folder: Path) -> bool:
     def peak(shards: int, each: int, before=with_accelerator) -> float:
         shutil.rmtree(folder / "in", ignore_errors=True)
-        inputs.write_shards(folder / "in", shards, each)
+        inputs.write_shards(folder / "in", shards, each, short_side=256)  # So that two cores can feed the accelerator.
         job = inputs.job_without_models(folder / "in", folder / "out", "run.device=cpu", "run.threads=1")
         return peak_memory(run_job, job, before)
 

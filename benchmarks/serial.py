@@ -16,7 +16,7 @@ SHARDS, EACH, SPY_RATE = 3, 960, 500
 
 
 def run_without_preemption(spy: int) -> None:
-    """A thread that waits for a core with the GIL in hand would count as holding it. On a node with twelve, none does."""
+    """A thread that waits for a core with the GIL in hand would count as holding it. With twelve cores, none does."""
     *others, own = sorted(os.sched_getaffinity(0))
 
     def as_worker() -> None:
@@ -45,9 +45,6 @@ def measure(arguments: list[str], record: Path) -> tuple[dict[str, float], float
             seconds[thread.name.split()[0]] += time.thread_time()
 
     def start_measuring() -> None:
-        import boto3
-
-        boto3.client("s3")  # Its one-time set-up is no cost of a sample.
         spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking", f"--rate={SPY_RATE}"]
         spy += ["--format=raw", f"--output={record}", f"--pid={os.getpid()}"]
         spies.append(subprocess.Popen(spy, stdout=subprocess.DEVNULL))
@@ -72,5 +69,7 @@ def run(folder: Path) -> bool:
             more = [*access, "run.device=cpu", "run.workers=1", "run.threads=1"]
             job = inputs.job_without_models("s3://ready/in", "s3://ready/out", *more)
             rounds.append(in_child(measure, job, folder / "stacks"))
+    on_disk = inputs.job_without_models(folder / "in", folder / "out", *more[2:])
+    judge("ms with the GIL, from disk to disk", [in_child(measure, on_disk, folder / "stacks")[1]], most=0.5)
     holds = [judge(f"ms on the {stage} thread", [r[0][stage] for r in rounds], most=0.5) for stage in rounds[0][0]]
     return judge("ms with the GIL, all threads together", [r[1] for r in rounds], most=0.5) and all(holds)

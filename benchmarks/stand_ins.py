@@ -1,5 +1,6 @@
 """The main job's encoders without their models: the same pixels go in, and tensors of the same size come out."""
 
+import functools
 import time
 from typing import Any, ClassVar
 
@@ -16,6 +17,11 @@ STATES = torch.randn(77, 768, generator=torch.Generator().manual_seed(0))
 def codes(images: torch.Tensor, step: int) -> torch.Tensor:
     """Some of the green values of N x H x W x 3 images, in thousandths of a level, so that pixels can be compared."""
     return (images[:, ::step, ::step, 1] * (255_000.0 if images.is_floating_point() else 1000.0)).flatten(1).long()
+
+
+@functools.cache
+def _states(count: int) -> torch.Tensor:
+    return STATES.repeat(count, 1, 1)
 
 
 def simulate_accelerator(rate: float) -> None:
@@ -56,7 +62,7 @@ class States(Encoder):
         return np.array(len(sample.text))
 
     def encode(self, batch: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {"states": STATES.expand(len(batch), -1, -1), "length": batch}
+        return {"states": _states(len(batch)), "length": batch}
 
     def _image_side(self) -> int:
         return 0

@@ -44,6 +44,12 @@ class Budget:
             self._count += 1
             self._bytes += nbytes
 
+    def wait_for_room(self) -> None:
+        with self._changed:
+            while self._bytes > self._max_bytes:
+                self._halt.check()
+                self._changed.wait(POLL_SECONDS)
+
     def give(self, nbytes: int = 0) -> None:
         with self._changed:
             self._count -= 1
@@ -77,7 +83,7 @@ class Queue(Generic[T]):
 
 def ahead(name: str, items: Iterable[T], halt: Halt, count: int, nbytes: int = 0) -> Iterator[T]:
     """Produce `items` on a thread of their own. Its exception reaches the consumer in order, after the items."""
-    queue: Queue[tuple[Any, BaseException | None]] = Queue(halt, Budget(halt, count, nbytes))
+    queue: Queue[tuple[Any, BaseException | None]] = Queue(halt, budget := Budget(halt, count, nbytes))
 
     def produce() -> None:
         ending: BaseException = StopIteration()
@@ -86,6 +92,7 @@ def ahead(name: str, items: Iterable[T], halt: Halt, count: int, nbytes: int = 0
                 halt.check()
                 queue.put((item, None), getattr(item, "nbytes", 0) if nbytes else 0)
                 del item
+                budget.wait_for_room()  # Or a second item over the bound would be made, only to wait here.
         except BaseException as error:
             ending = error
         try:

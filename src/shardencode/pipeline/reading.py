@@ -12,7 +12,7 @@ from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.sources.base import Restart
 
-_CHUNK_RECORDS = 8
+_CHUNK_RECORDS = 16
 _CHUNK_BYTES = 2 << 20
 
 

@@ -48,7 +48,7 @@ class Stored:
 
 
 class Sink(Location):
-    part_mb: int = option(default=8, recipe=False, minimum=5)
+    part_mb: int = option(default=16, recipe=False, minimum=5)
 
     takes_trimmed: ClassVar[bool] = True
 

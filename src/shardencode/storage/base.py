@@ -11,8 +11,8 @@ from shardencode.errors import Error, ShardFailed
 from shardencode.storage.pending import Parts, PendingFile, WritingPool
 
 STATE_FOLDER = "_shardencode"
-_BLOCK = 4 << 20
-_BLOCKS_AHEAD = 4
+_BLOCK = 8 << 20
+_BLOCKS_AHEAD = 3
 
 T = TypeVar("T")
 R = TypeVar("R")
