@@ -9,10 +9,10 @@ import pytest
 from support import models
 from support.commands import cli, finish, sets, start
 from support.data import colour, members, probe, write_imagenet, write_tar
-from support.hub import Hub
+from support.hub import Hub, commit_in_pairs
 from support.servers import http_server
 
-from shardencode.audit import export_hub, export_npy
+from shardencode.audit import export_npy
 
 
 def die_in_the_third_shard():
@@ -57,13 +57,6 @@ def test_an_export_follows_its_output_and_overwrites_nothing_else(tmp_path, sour
     cli("export", out, "arrays")
     index = json.loads((tmp_path / "arrays/index.json").read_text())
     assert len(index) == 16 and np.load("arrays/probe.colour.npy")[index["00003/000000"]].tolist() == colour(77)
-
-
-def commit_in_pairs():
-    from huggingface_hub import constants
-
-    assert constants.ENDPOINT.startswith("http://127.0.0.1:")
-    export_hub._FILES_A_COMMIT = 2
 
 
 def test_a_hub_export_resumes_and_loads_as_splits(tmp_path, out):

@@ -224,11 +224,12 @@ def test_an_ambiguous_csv_is_refused(tmp_path, train, message):
 
 def test_bad_rows_are_skipped_by_line_and_the_rest_stay_aligned(tmp_path):
     lines = TEXT.splitlines()
-    lines[0], lines[1], lines[2] = "cat" + lines[0][1:], "10" + lines[1][1:], lines[2] + ",9"
+    lines[0], lines[1], lines[2] = lines[0][1:], "10" + lines[1][1:], lines[2] + ",9"
     lines[4], lines[5] = "-1" + lines[4][1:], "2.5" + lines[5][1:]
+    lines.append("total; 7 rows")
     chunks(tmp_path, "\n".join(lines).encode(), *sets(output__type="npy"))
     skipped = cli("status", "csv_chunks", "--skipped").out.splitlines()
-    assert [f"line {n} of" in text for n, text in zip((1, 2, 3, 5, 6), skipped, strict=True)] == [True] * 5
+    assert [f"line {n} of" in text for n, text in zip((1, 2, 3, 5, 6, 8), skipped, strict=True)] == [True] * 6
     for number, row in (("001", ROWS[3]), ("002", ROWS[6])):
         np.testing.assert_array_equal(np.load(f"imagenet_data/train_chunk_{number}.npy"), [row[1:] / 255], strict=True)
         assert np.load(f"imagenet_data/train_labels_{number}.npy").tolist() == [np.eye(10)[row[0]].tolist()]

@@ -4,7 +4,15 @@ import base64
 import hashlib
 import json
 
+from shardencode.audit import export_hub
 from support.servers import Handler
+
+
+def commit_in_pairs():
+    from huggingface_hub import constants
+
+    assert constants.ENDPOINT.startswith("http://127.0.0.1:")
+    export_hub._FILES_A_COMMIT = 2
 
 
 class Hub:

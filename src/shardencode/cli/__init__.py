@@ -1,5 +1,6 @@
 """Arguments and printing. Each command imports what it needs, so that `--help` answers at once."""
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -16,4 +17,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def console(arguments: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A key must not end the run in an ASCII locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     leave(main(arguments))

@@ -127,12 +127,14 @@ class NumericCsvSource(Source):
     def _dialect(self, start: list[str], url: str) -> tuple[str, int, int]:
         """The separator, how many lines stand before the data, and the cells a row."""
         filled = [(number, line) for number, line in enumerate(start) if _FILLED.search(line)]
-        last = filled[-1][1] if filled else ""
         # With decimal commas a row has as many commas as separators, so a comma comes last.
-        separator = next((mark for mark in (*SEPARATORS[1:], ",") if mark in last), " ")
+        separator = max(
+            (*SEPARATORS[1:], ",", " "),
+            key=lambda mark: sum(_mostly_numbers(_cells(line[:2000], mark)) for _, line in filled),
+        )
         rows = [(number, _cells(line, separator)) for number, line in filled]
         numeric = [(number, cells) for number, cells in rows if _mostly_numbers(cells)]
-        if numeric and numeric[0][1][0] == "" and self.header is None:
+        if numeric and numeric[0][1][0] == "" and (_counts_up(numeric[0][1]) or _counts_up(numeric[0][1][1:])):
             raise _first_column_error(url, "")
         if numeric and (self.header or _counts_up(numeric[0][1])) and self.header is not False:
             if self.header is None and _NUMBER.fullmatch(numeric[0][1][0]):
