@@ -83,8 +83,13 @@ def test_a_dry_launch_prints_the_script_and_the_split_and_starts_nothing(source,
     assert "exclusive" not in text and "rank 0: 2 shards: 0-1" in text and os.listdir() == ["in"]
 
 
-@pytest.mark.parametrize(
-    "setting", ['slurm.comment="a\\nrm -rf x"', 'slurm."a\\nb"=1', "slurm.wrap=id", "slurm.ntasks=x"]
+def test_a_dry_launch_without_the_buckets_says_so_and_splits_the_range(bucket):
+    result = cli("launch", "--dataset", "laion_5", "--nodes", 8, "--dry-run")
+    assert "bucket does not exist" in result.err and "60,581 shards pending, on 64 ranks" in result.out
+    assert "rank 0: 947 shards: 0-946" in result.out and "rank 63: 946 shards: 59635-60580" in result.out
+
+
+@pytest.mark.parametrize("setting", ['slurm.comment="a\\nrm -rf x"', 'slurm."a\\nb"=1', "slurm.wrap=id", "slurm.ntasks=x"]
 )
 def test_no_value_adds_a_line_to_the_script(source, out, setting):
     result = cli("launch", *probe(source, out, "--nodes", 1, "--dry-run", "--set", setting), code=2)

@@ -74,7 +74,8 @@ def output_of(parsed: argparse.Namespace) -> tuple[Location, dict[str, Any]]:
         return build(Location, access, "output"), given.section("input")
     file = job_file_of(parsed)
     # A shipped job's own input is only a default, and the output may come from another.
-    return build_sink(file), (given if parsed.job in shipped_jobs() else file).section("input")
+    table = (given if parsed.job in shipped_jobs() else file).section("input")
+    return build_sink(file), {key: value for key, value in table.items() if key not in file.droppable.get("input", ())}
 
 
 def _changes(parsed: argparse.Namespace) -> list[tuple[list[str], Any]]:

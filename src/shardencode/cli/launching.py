@@ -107,10 +107,17 @@ def _conclude(prepared: Prepared, way_out: str) -> int:
 
 def _print_split(job: Job, asked: Range, ranks: int) -> int:
     ledger = Ledger(job.sink.store)
-    receipts = ledger.receipts()
-    selected = select(refreshed(read_plan(ledger), job.source), asked, job.source, receipts)
-    pending = [shard.number for shard in selected if not receipts.current(shard)]
-    print(f"{len(pending):,} of {count_text(len(selected), 'shard')} pending, on {count_text(ranks, 'rank')}:")
+    try:
+        receipts = ledger.receipts()
+        selected = select(refreshed(read_plan(ledger), job.source), asked, job.source, receipts)
+        total, pending = len(selected), [shard.number for shard in selected if not receipts.current(shard)]
+    except Error as error:
+        if isinstance(error, UsageError) or not job.source.named_count():
+            raise
+        log.warning("%s\nThe split below takes the shards to be numbered from 0, and all to be pending.", error)
+        pending = [number for number in range(job.source.named_count()) if number in asked]
+        total = len(pending)
+    print(f"{len(pending):,} of {count_text(total, 'shard')} pending, on {count_text(ranks, 'rank')}:")
     for rank in range(min(ranks, len(pending))):
         own = even_part(pending, rank, ranks)
         print(f"  rank {rank}: {count_text(len(own), 'shard')}: {number_ranges(own)}")

@@ -46,6 +46,10 @@ class Source(Location):
         """Every sample of the shard, bad ones included, or ShardFailed. `notes` go into the receipt."""
         raise NotImplementedError
 
+    def named_count(self) -> int:
+        """How many shards the path names outright, as a brace range does; 0 if only a listing can tell."""
+        return 0
+
     def url(self, shard: Shard) -> str:
         """Where a user finds the shard's input."""
         return self.path

@@ -63,6 +63,9 @@ class FileSource(Source):
                 shard.number = -1
         return Listing(shards[: len(entries)], shards[len(entries) :])
 
+    def named_count(self) -> int:
+        return 0 if self._pattern[2] else len(self._pattern[1])
+
     def covers(self, shard: Shard) -> bool:
         return self._wanted(shard.part[0])
 
