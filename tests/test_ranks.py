@@ -89,7 +89,8 @@ def test_a_dry_launch_without_the_buckets_says_so_and_splits_the_range(bucket):
     assert "rank 0: 947 shards: 0-946" in result.out and "rank 63: 946 shards: 59635-60580" in result.out
 
 
-@pytest.mark.parametrize("setting", ['slurm.comment="a\\nrm -rf x"', 'slurm."a\\nb"=1', "slurm.wrap=id", "slurm.ntasks=x"]
+@pytest.mark.parametrize(
+    "setting", ['slurm.comment="a\\nrm -rf x"', 'slurm."a\\nb"=1', "slurm.wrap=id", "slurm.ntasks=x"]
 )
 def test_no_value_adds_a_line_to_the_script(source, out, setting):
     result = cli("launch", *probe(source, out, "--nodes", 1, "--dry-run", "--set", setting), code=2)
