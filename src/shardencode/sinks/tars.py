@@ -70,7 +70,7 @@ class _Archive:
 
     def __init__(self, file: PendingFile) -> None:
         self._file = file
-        self._template = b""
+        self._template, self._template_sum = b"", 0
 
     def addfile(self, info: tarfile.TarInfo, data: io.BytesIO) -> None:
         if self._template and len(info.name) <= 100 and info.name.isascii() and info.size < 8**11:
