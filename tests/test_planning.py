@@ -133,6 +133,8 @@ def test_an_edited_encoder_is_another_recipe_unless_vouched_for(tmp_path, source
         (["run", "coyo", "--batch", "3"], "--batch is not understood"),
         (["run", "coyo", "--input", "mine"], "needs --output too"),
         (["run", "coyo", "--set", "input.path=mine"], "needs --output too"),
+        (["run", "coyo", "in", "out"], "Locations go after --input"),
+        (["run", "coyo", "--output", __file__], "an output is a folder"),
         (["run", "sdxl"], "input.path is not set. Give --input"),
         (["run", "coyo", "--set", "run.batchsize=3"], "Did you mean batch_size?"),
         (["run", "coyo", "--set", "runs.batch_size=3"], "Did you mean run?"),

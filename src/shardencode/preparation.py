@@ -38,6 +38,8 @@ class Prepared:
 def prepare(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = True) -> Prepared:
     """Cheap checks come first, and nothing is written to the output until all have passed."""
     ledger = Ledger(job.sink.store)
+    if not ledger.store.remote and ledger.store.stat(""):
+        raise UsageError(f"{ledger.store.root} is a file, and an output is a folder. Use another --output.")
     stored, planned, receipts = ledger.read("manifest"), read_plan(ledger), ledger.receipts()
     if stored is None and receipts.by_number:
         raise UsageError(

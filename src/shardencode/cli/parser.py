@@ -10,6 +10,7 @@ from shardencode.errors import suggest
 
 _JOB = "a shipped job's name or a TOML file"
 _JOB_OR_OUTPUT = f"{_JOB}, or an output's location"
+_STRAY_WORD = "Locations go after --input and --output, and a pattern needs quotes."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,7 +35,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parsed, unknown = command.parse_known_intermixed_args(words[1:])
     if unknown:
         flags = [flag for action in command._actions for flag in action.option_strings]
-        hint = suggest(unknown[0].partition("=")[0], flags) if unknown[0].startswith("-") else "Put patterns in quotes."
+        hint = suggest(unknown[0].partition("=")[0], flags) if unknown[0].startswith("-") else _STRAY_WORD
         command.error(f"{unknown[0]} is not understood. {hint}")
     if "dataset" in parsed:
         if parsed.dataset and "file" in parsed and not parsed.file:
