@@ -5,6 +5,7 @@ import io
 import json
 import multiprocessing
 import os
+import sys
 import time
 from dataclasses import dataclass
 
@@ -78,6 +79,7 @@ def _run(arguments, log, before, env, folder):
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115  The old one remembers whether its file could seek.
     if before:
         before()
     console(arguments)
