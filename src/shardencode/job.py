@@ -38,6 +38,10 @@ class Job:
     def references(self) -> list[str]:
         return list(dict.fromkeys(reference for field in self.fields for reference in field.references))
 
+    @property
+    def needs_gpu(self) -> bool:
+        return any(encoder._needs_gpu for encoder in self.encoders.values())
+
     def wanted(self, encoder: str) -> set[str]:
         """The outputs of this encoder that are stored."""
         return {r.partition(".")[2] for r in self.references if is_output(r) and r.partition(".")[0] == encoder}

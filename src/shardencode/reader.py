@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -116,7 +117,8 @@ def _finished_shards(output: Output, split: str | None, allow_unfinished: bool) 
             f"{output.root} is unfinished: {left:,} of {len(plan):,} shards are not done.\n"
             "Finish the job, or pass allow_unfinished=True."
         )
-    return [(shard, receipt) for shard in plan if (receipt := receipts.current(shard)) and receipt.written]
+    # Without `part`, which lists every file of a folder, and would be copied into each worker.
+    return [(replace(s, part=None), receipt) for s in plan if (receipt := receipts.current(s)) and receipt.written]
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -73,7 +73,9 @@ def _receipt(prepared: Prepared, shard: Shard, entry: Entry) -> State:
         elif record.key in keys and record.key not in seen:
             seen.add(record.key)
             found += 1
-        elif reason := "repeated key" if record.key in seen else None if lost else _why_bad(prepared, record):
+        elif record.key in seen:
+            skipped.append((record.key, "repeated key"))
+        elif not lost and (reason := _why_bad(prepared, record)):
             skipped.append((record.key, reason))
         else:
             lost += 1

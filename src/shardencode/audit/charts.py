@@ -19,10 +19,9 @@ def shard_map(states: dict[int, str]) -> str:
         which = f"shards {run[0]} to {run[-1]}" if len(run) > 1 else f"shard {run[0]}"
         title = ", ".join(f"{count} {state}" for state, count in counts.items())
         cells.append(f'<i class="{min(counts, key=_WORST_FIRST.index)}" title="{which}: {title}"></i>')
-    note = f"<small>A cell is {step} shards, in the colour of the worst. Point at one for its numbers.</small>" * (
-        step > 1
-    )
-    return f'<div class="map{" dense" * (len(cells) > 200)}">{"".join(cells)}</div>{note}'
+    note = f"<small>A cell is {step} shards, in the colour of the worst. Point at one for its numbers.</small>"
+    style = "map dense" if len(cells) > 200 else "map"
+    return f'<div class="{style}">{"".join(cells)}</div>{note if step > 1 else ""}'
 
 
 def bars(values: Mapping[str, float], label: Callable[[float], str]) -> str:

@@ -23,13 +23,13 @@ def price_lines(prepared: Prepared, outcome: Outcome, nodes: int, ranks: int) ->
     scale = sum(shard.size for shard in prepared.plan) / measured if measured else 1
     samples = outcome.written * scale
     rate = outcome.steady_rate or outcome.written / outcome.seconds
-    seconds, unit = samples / rate, "CPU" if outcome.device == "cpu" else "GPU"
+    seconds, on_cpu = samples / rate, outcome.device == "cpu"
     rounds = -(-len(prepared.plan) // ranks)
 
     yield f"The whole job, from {count_text(outcome.written, 'sample')} at {rate:,.1f} samples/s on {outcome.device}:"
     yield f"  samples    about {samples:,.0f} in {count_text(len(prepared.plan), 'shard')}"
     yield f"  compute    {seconds / 3600:,.{2 if seconds < 36_000 else 0}f} GPU-hours" + (
-        ", with this CPU in place of each GPU" if unit == "CPU" else ""
+        ", with this CPU in place of each GPU" if on_cpu else ""
     )
     wall = time_text(seconds / len(prepared.plan) * rounds)
     yield f"  wall time  {wall} on {count_text(nodes, 'node')} ({count_text(ranks, 'rank')})"
@@ -47,7 +47,10 @@ def price_lines(prepared: Prepared, outcome: Outcome, nodes: int, ranks: int) ->
     yield f"  limit      {_STAGES[max(busy, key=busy.__getitem__)]} (time busy: {shares})"
     yield from _compact_lines(prepared, outcome, by_field, scale)
     unmeasured = ["uploading", "many ranks sharing the network and the disk", "time in the queue", "loading the models"]
-    unmeasured += ["a GPU"] * (unit == "CPU") + ["the rate after warm-up (one batch only)"] * (not outcome.steady_rate)
+    if on_cpu:
+        unmeasured.append("a GPU")
+    if not outcome.steady_rate:
+        unmeasured.append("the rate after warm-up (one batch only)")
     yield f"Not measured: {', '.join(unmeasured)}."
 
 
@@ -60,12 +63,11 @@ def _compact_lines(prepared: Prepared, outcome: Outcome, by_field: Counter[str],
             continue
         shape, item = forms[field.name]["shape"], np.dtype(forms[field.name]["dtype"]).itemsize
         tokens = sum(run.tokens[name] for run in outcome.runs)
+        fits_16_bits = prepared.manifest["encoders"][name].get("codebook_size", 1 << 16) <= 1 << 15
         if out == "states" and tokens and shape[0] > 0 and job.sink.takes_trimmed:
             saved += by_field[field.name] - tokens * shape[-1] * 2
             settings += [f"encoders.{name}.trim=true", f"encoders.{name}.dtype=float16"]
-        elif (
-            out == "codes" and item > 2 and prepared.manifest["encoders"][name].get("codebook_size", 1 << 16) <= 1 << 15
-        ):
+        elif out == "codes" and item > 2 and fits_16_bits:
             saved += by_field[field.name] * (1 - 2 / item)
             settings.append(f"encoders.{name}.dtype=int16")
     if settings:

@@ -77,16 +77,21 @@ class _Export:
         state = json.loads(path.read_bytes()) if path.exists() else {}
         if state.get("manifest") != self._output.manifest["created"] and (found := [p for p in finals if p.exists()]):
             raise UsageError(f"{found[0]} exists, and is no export of {self._output.root}. Use another folder.")
-        if state.get("identity") == self._identity and all(
-            any(p.exists() and p.stat().st_size >= size for p in (self._partial(name), self._folder / name))
-            for name, size in state["offsets"].items()
-            if name != _KEYS or not finals[-1].exists()
-        ):
+        if state.get("identity") == self._identity and self._is_still_there(state["offsets"]):
             return dict(state)
         self._check_space(sum(path.stat().st_size for path in finals if path.exists()))
         for path in reversed(finals):
             path.unlink(missing_ok=True)
         return self._save(0, dict.fromkeys((*self._names.values(), _KEYS), 0))
+
+    def _is_still_there(self, offsets: dict[str, int]) -> bool:
+        """Whether each file holds what the state counts, under its hidden name or its final one."""
+        has_index = (self._folder / _INDEX).exists()  # Then the list of keys has served, and is gone.
+        return all(
+            any(path.exists() and path.stat().st_size >= size for path in (self._partial(name), self._folder / name))
+            for name, size in offsets.items()
+            if not (name == _KEYS and has_index)
+        )
 
     def _check_space(self, there: int) -> None:
         row = sum(np.dtype(form["dtype"]).itemsize * math.prod(form["shape"]) for form in self._arrays.values())
@@ -163,9 +168,8 @@ class _Export:
                 lines.seek(0)
             prefix = self._output.manifest["index_prefix"]
             for row, (shard, key) in enumerate(map(json.loads, lines)):
-                index.write(
-                    f"{',' if row else '{'}\n{json.dumps(f'{shard}/{key}' if qualify else prefix + key)}: {row}"
-                )
+                name = f"{shard}/{key}" if qualify else prefix + key
+                index.write(f"{',' if row else '{'}\n{json.dumps(name)}: {row}")
             index.write("\n}\n")
             index.flush()
             os.fsync(index.fileno())

@@ -89,7 +89,7 @@ def report(survey: Survey, label: str | None = None) -> str:
 
 def _section(title: str, content: str, note: str = "", wide: bool = False) -> str:
     inner = content + (f"<small>{note}</small>" if note else "") if content else "<small>None.</small>"
-    return f'<section class="{"wide" * wide}"><h2>{title}</h2>{inner}</section>'
+    return f'<section class="{"wide" if wide else ""}"><h2>{title}</h2>{inner}</section>'
 
 
 def _over_time(survey: Survey, receipts: list[State]) -> str:
@@ -188,8 +188,5 @@ def _card(sample: Sample, pixels: Pixels | None) -> str:
         image.save(buffer := io.BytesIO(), "JPEG", quality=88)
         picture = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
     key = escape(printable(sample.key[:200]))
-    return (
-        f"<figure>{picture}<figcaption><code>{key}</code>{escape(caption)}</figcaption></figure>"
-        if picture or caption
-        else ""
-    )
+    figure = f"<figure>{picture}<figcaption><code>{key}</code>{escape(caption)}</figcaption></figure>"
+    return figure if picture or caption else ""

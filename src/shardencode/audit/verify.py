@@ -103,11 +103,9 @@ def _content_problem(output: Output, shard: Shard, receipt: State) -> str | None
         count += 1
         if problem := row_problem(key, row, len(output.fields)):
             return problem
-    return (
-        None
-        if count == receipt["written"]
-        else f"it holds {count:,} samples, and its receipt says {receipt['written']:,}"
-    )
+    if count != receipt["written"]:
+        return f"it holds {count:,} samples, and its receipt says {receipt['written']:,}"
+    return None
 
 
 def row_problem(key: str, row: Row, field_count: int) -> str | None:

@@ -42,13 +42,16 @@ def status(parsed: argparse.Namespace) -> int:
     except NoOutput:
         if not is_job(parsed.job):
             raise
-        report, skipped = statuses.not_started(len(refreshed([], build_source(job_file_of(parsed))))), iter(())
+        survey = None
+    if parsed.skipped:
+        for line in statuses.skipped_lines(survey) if survey else ():
+            print(line)
+        return 0
+    if survey:
+        state = statuses.status(survey)
     else:
-        report, skipped = {} if parsed.skipped else statuses.status(survey), statuses.skipped_lines(survey)  # type: ignore[assignment]
-    for line in (
-        skipped if parsed.skipped else [json.dumps(report, indent=1)] if parsed.json else statuses.status_lines(report)
-    ):
-        print(line)
+        state = statuses.not_started(len(refreshed([], build_source(job_file_of(parsed)))))
+    print(json.dumps(state, indent=1) if parsed.json else "\n".join(statuses.status_lines(state)))
     return 0
 
 

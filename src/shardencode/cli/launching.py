@@ -39,8 +39,7 @@ def launch(parsed: argparse.Namespace) -> int:
     for flag in ("partition", "account", "time", "gpus_per_node"):
         if getattr(parsed, flag) is not None:
             raise UsageError(f"--{flag.replace('_', '-')} is for Slurm. Give --nodes too, or leave it out.")
-    needs_gpu = any(encoder._needs_gpu for encoder in job.encoders.values())
-    devices = local_devices(job.run.device) if needs_gpu or "," in job.run.device else ["cpu"]
+    devices = local_devices(job.run.device) if job.needs_gpu or "," in job.run.device else ["cpu"]
     asked = range_of(parsed, len(devices))
     if parsed.dry_run:
         print(f"On this machine: {', '.join(devices)}")

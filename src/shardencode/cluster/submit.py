@@ -27,20 +27,16 @@ def sbatch_options(job: Job) -> dict[str, Any]:
             raise UsageError(f"slurm.{key!r} = {value!r} must be an sbatch option with a one-line value and no quotes.")
         if key in _OWN:
             raise UsageError(f"slurm.{key} cannot be set, because {_OWN[key]}. Remove it.")
-        if (
-            key in ("nodes", "ntasks", "ntasks-per-node")
-            and value is not False
-            and not (type(value) is int and value > 0)
-        ):
+        is_count = type(value) is int and value > 0
+        if key in ("nodes", "ntasks", "ntasks-per-node") and value is not False and not is_count:
             raise UsageError(f"slurm.{key} must be a whole number above 0, not {value!r}.")
-    needs_gpu = any(encoder._needs_gpu for encoder in job.encoders.values())
     asks_for_gpus = given.keys() & {"gres", "gpus", "gpus-per-node"}
     options = {
         "job-name": "shardencode-" + re.sub(r"[^\w.-]", "_", job.file.name),
         "nodes": 1,
         "ntasks-per-node": "ntasks" not in given and 8,
         "cpus-per-task": 12,
-        "gpus-per-task": needs_gpu and not asks_for_gpus and 1,
+        "gpus-per-task": job.needs_gpu and not asks_for_gpus and 1,
         "requeue": "no-requeue" not in given,
         "signal": "B:USR1@60",
     }

@@ -104,11 +104,9 @@ def _from_hub(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> tu
     except Exception as error:  # The Hub client raises its own classes and those of its HTTP library.
         status = getattr(getattr(error, "response", None), "status_code", None)
         cause = f"the Hub answered {status}" if status else f"the Hub is out of reach ({type(error).__name__})"
-        way_out = (
-            "Check the name, and HF_TOKEN for a gated model"
-            if status in (401, 403, 404)
-            else ("Run `shardencode prepare` first, on a node with internet and the same HF_HOME")
-        )
+        way_out = "Run `shardencode prepare` first, on a node with internet and the same HF_HOME"
+        if status in (401, 403, 404):
+            way_out = "Check the name, and HF_TOKEN for a gated model"
         raise ModelUnavailable(
             f"cannot fetch {request.name}: there is no such folder, and {cause}.\n{way_out}; or set {key} to a folder."
         ) from None

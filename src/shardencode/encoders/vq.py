@@ -64,9 +64,8 @@ class VqEncoder(PixelEncoder):
             pieces = rows.split(max((1 << 27) // len(self._codebook), 1))
             codes = [torch.addmm(self._half_norms, piece, self._codebook.T, beta=-1).argmax(1) for piece in pieces]
         # An argmax hides NaN, so a sample whose latents overflowed gets codes that the writer refuses.
-        return (
-            torch.cat(codes).view(len(batch), -1).where(latents.isfinite().flatten(1).all(1, keepdim=True), NOT_FINITE)
-        )
+        is_finite = latents.isfinite().flatten(1).all(1, keepdim=True)
+        return torch.cat(codes).view(len(batch), -1).where(is_finite, NOT_FINITE)
 
     def _tensors(self, needed: dict[str, "torch.Tensor"]) -> dict[str, "torch.Tensor"]:
         import torch

@@ -42,7 +42,9 @@ def input_table(job: Job) -> dict[str, Any]:
 
 def updated(stored: State, ours: State) -> State:
     """The stored manifest, with the places where the input and the models are now."""
-    moved = ["models", "input", "output"] + ["index_prefix"] * (stored["input"]["path"] != ours["input"]["path"])
+    moved = ["models", "input", "output"]
+    if stored["input"]["path"] != ours["input"]["path"]:
+        moved.append("index_prefix")
     return stored | {key: ours[key] for key in moved}
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,5 +69,5 @@ class Encoded:
     values: list[dict[str, Any]]
     position: float
     outputs: dict[str, Any]  # Host tensors by reference, valid once `wait` has returned.
-    wait: Any  # Returns the seconds that the device spent on the batch.
+    wait: Callable[[], float]  # Returns the seconds that the device spent on the batch.
     nbytes: int

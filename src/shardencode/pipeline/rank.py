@@ -102,10 +102,8 @@ class _Rank:
         job, halt, progress, place, outcome = self._job, self._halt, self._progress, self._place, self._outcome
         if job.run.threads:
             torch.set_num_threads(job.run.threads)
-        needs_gpu = any(encoder._needs_gpu for encoder in job.encoders.values())
-        device = open_device(
-            job.run if needs_gpu else replace(job.run, device="cpu"), place.local_rank, place.was_given_gpu
-        )
+        options = job.run if job.needs_gpu else replace(job.run, device="cpu")
+        device = open_device(options, place.local_rank, place.was_given_gpu)
         outcome.device, outcome.workers = device.name, self._worker_count(device.torch.type)
         log.info("encoding %s on %s", count_text(len(self._shards), "shard"), device.name)
         encode = Encoding(job, device, progress.beat)
@@ -152,6 +150,16 @@ class _Rank:
         cpus = min(cpus, self._place.cpus or cpus)
         return max(min(cpus if device_type == "cpu" else cpus - 2, _MAX_WORKERS), 1)
 
+    def _note_failure(self, shard: Shard) -> int:
+        """How many neighbours have now failed in a row. Shards may end out of order."""
+        first = last = self._order[shard.number]
+        self._failed_at.add(first)
+        while first - 1 in self._failed_at:
+            first -= 1
+        while last + 1 in self._failed_at:
+            last += 1
+        return last - first + 1
+
     def _on_end(self, run: ShardRun) -> None:
         self._progress.end(run)
         outcome, limit = self._outcome, self._job.run.max_failed_in_row
@@ -159,11 +167,7 @@ class _Rank:
             if run.failure:
                 log.error("%s", run.failure)
                 outcome.failed.append(run.shard.name)
-                at = self._order[run.shard.number]
-                self._failed_at.add(at)
-                if any(
-                    self._failed_at.issuperset(range(first, first + limit)) for first in range(at - limit + 1, at + 1)
-                ):
+                if self._note_failure(run.shard) >= limit:
                     raise Error(
                         f"{limit} shards in a row failed, so this rank stops. The limit is run.max_failed_in_row."
                     )
