@@ -8,8 +8,10 @@ import torch
 import transformers
 from PIL import Image
 from support import models
-from support.commands import cli, sets
+from support.commands import cli, finish, sets, start
 from support.data import GOLDEN, MODELS, PHOTOS, flat_png
+from support.hub import expect_loopback, model_handler
+from support.servers import http_server
 
 import shardencode
 from shardencode.cli.arguments import job_of
@@ -113,6 +115,36 @@ def test_text_states_are_the_librarys_whatever_the_batch(tmp_path, family):
     assert not raw.allclose(states, atol=0.01)
 
 
+def test_the_final_norm_is_not_the_embeddings_norm(tmp_path):
+    model = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=514, hidden_size=32, n_head=4)).eval()
+    common = {"type": "text", "model": models.text_model(tmp_path / "model", model), "max_length": 40}
+    raw = encoded(tmp_path, ["states", "ids", "mask"], final_norm=False, **common)
+    theirs = model.transformer(raw["ids"], attention_mask=raw["mask"]).last_hidden_state
+    close(model.transformer.ln_f(raw["states"]).detach(), theirs)
+
+
+def test_the_models_own_value_is_the_same_recipe_set_or_not(tmp_path):
+    common = {"type": "image", "model": models.clip(tmp_path / "model")}
+    assert "under the model's patch" in cli("run", *job(tmp_path, ["pooled"], resolution=8, **common), code=2).err
+    cli("run", *job(tmp_path, ["pooled"], **common))
+    assert "Nothing to encode" in cli("run", *job(tmp_path, ["pooled"], resolution=64, fit="crop", **common)).out
+    cli("run", *job(tmp_path, ["pooled"], "small", resolution=32, **common))
+    log = cli("run", *job(tmp_path, ["pooled"], "small", **common), code=2).err
+    assert "encoders.e.resolution = 32, and this run has 64" in log
+
+
+@pytest.mark.parametrize("revision", [{}, {"revision": "v1"}])
+def test_after_prepare_nothing_needs_the_hub(tmp_path, revision):
+    arguments = job(tmp_path, ["pooled"], type="image", model="me/clip", **revision)
+    with http_server(model_handler(models.clip(tmp_path / "published"))) as url:
+        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
+        without_device = [word for word in arguments if word not in ("--device", "cpu")]
+        assert finish(start("prepare", *without_device, env=env, before=expect_loopback)) == 0
+    for more in (["--skip-upload"], []):
+        assert finish(start("run", *arguments, *more, env=env, before=expect_loopback)) == 0
+    assert len(shardencode.Dataset("out")) == len(NAMES)
+
+
 def test_a_tokenizer_may_come_from_another_place(tmp_path):
     folder = models.clip(tmp_path / "model")
     together = encoded(tmp_path, ["projected"], type="text", model=folder)["projected"]
@@ -167,7 +199,7 @@ class Meta(Device):
 
     def copy_out(self, tensors):
         assert all(tensor.is_meta for tensor in tensors.values())
-        return tensors, None
+        return tensors, float
 
 
 def on_meta(arguments):
@@ -182,7 +214,8 @@ def on_meta(arguments):
         inputs[column] = (
             first if isinstance(first, SameAs) else torch.from_numpy(np.stack(values)) if is_array else values
         )
-    return inputs, {name: tuple(t.shape) for name, t in encode(Batch(list("012"), [], 0, inputs, 0)).outputs.items()}
+    (batch,) = encode(Batch(list("012"), [], 0, inputs, 0))
+    return inputs, {name: tuple(tensor.shape) for name, tensor in batch.outputs.items()}
 
 
 @pytest.mark.parametrize("trim", [False, True])

@@ -1,17 +1,19 @@
-import functools
+import itertools
 import json
 import os
 import shutil
 import signal
+import tempfile
 
 import numpy as np
 import pytest
 from support import models
 from support.commands import cli, finish, sets, start
-from support.data import colour, members, probe, write_imagenet, write_tar
+from support.data import MODELS, colour, flat_png, members, probe, read_tar, write_imagenet, write_tar
 from support.hub import Hub, commit_in_pairs
 from support.servers import http_server
 
+from benchmarks import plain
 from shardencode.audit import export_npy
 
 
@@ -42,6 +44,19 @@ def test_an_export_resumes_after_a_kill(tmp_path, source, out, sink):
     assert json.loads((tmp_path / "arrays/index.json").read_text()) == {f"{n:06d}": n for n in range(15)}
 
 
+def test_trimmed_rows_are_exported_end_to_end_through_a_kill(source, out):
+    job = ["coyo", "--input", source, "--output", out, "--resolution", 32, *MODELS]
+    write_tar(source / "00001.tar", [("a.png", flat_png(1)), ("a.txt", b"a caption of another length")])
+    cli("run", *job, *sets(encoders__clip__trim=True))
+    assert finish(start("export", out, "arrays", before=die_in_the_third_shard)) == -signal.SIGKILL
+    cli("export", out, "arrays")
+    stem = plain.CLIP.removesuffix(".pth")
+    rows, offsets = np.load(f"arrays/{stem}.npy", mmap_mode="r"), np.load(f"arrays/{stem}.offsets.npy")
+    stored = [sample[plain.CLIP] for path in sorted(out.glob("*.tar")) for sample in read_tar(path).values()]
+    assert [rows[start:end].tolist() for start, end in itertools.pairwise(offsets)] == [s.tolist() for s in stored]
+    assert offsets[-1] == len(rows) and len(set(map(len, stored))) > 1
+
+
 def test_an_export_follows_its_output_and_overwrites_nothing_else(tmp_path, source, out, monkeypatch):
     cli("run", *probe(source, out, "--start-shard", 0))
     assert "is unfinished" in cli("export", out, "arrays", code=1).err
@@ -59,6 +74,12 @@ def test_an_export_follows_its_output_and_overwrites_nothing_else(tmp_path, sour
     assert len(index) == 16 and np.load("arrays/probe.colour.npy")[index["00003/000000"]].tolist() == colour(77)
 
 
+def push(url, out):
+    """The Hub's client reads its settings when it is imported, so it gets a process of its own."""
+    env = {"HF_ENDPOINT": url, "HF_HOME": tempfile.mkdtemp(dir="."), "HF_TOKEN": "hf_dummy", "HF_HUB_DISABLE_XET": "1"}
+    return finish(start("export", out, "hf://datasets/me/set", log="log", before=commit_in_pairs, env=env))
+
+
 def test_a_hub_export_resumes_and_loads_as_splits(tmp_path, out):
     import datasets
 
@@ -70,14 +91,9 @@ def test_a_hub_export_resumes_and_loads_as_splits(tmp_path, out):
     hub.files["README.md"] = b"---\nlicense: mit\n---\nMy own words.\n"
     hub.refuses_upload = lambda number: number == 5
     with http_server(hub.handler) as url:
-        # The Hub's client reads these when it is imported, so it gets a process of its own.
-        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "hf_dummy", "HF_HUB_DISABLE_XET": "1"}
-        push = functools.partial(
-            start, "export", out, "hf://datasets/me/set", log="log", before=commit_in_pairs, env=env
-        )
-        assert finish(push()) == 1 and "Export again to resume" in (tmp_path / "log").read_text()
-        assert len(hub.files) == 5
-        assert finish(push()) == 0
+        assert push(url, out) == 1 and "Export again to resume" in (tmp_path / "log").read_text()
+        assert len(hub.files) == 5 and b"not finished" in hub.files["README.md"]
+        assert push(url, out) == 0
     assert hub.uploads == 9
     for name, data in hub.files.items():
         (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -87,4 +103,33 @@ def test_a_hub_export_resumes_and_loads_as_splits(tmp_path, out):
     assert loaded.num_rows == {f"{short}_{split}": size for short in ("b32", "big") for split, size in sizes.items()}
     card = hub.files["README.md"].decode()
     assert all(words in card for words in ("My own words.", "license: mit", '"encoders.clip.normalize": true'))
-    assert str(tmp_path) not in card
+    assert str(tmp_path) not in card and "not finished" not in card
+
+
+def listing(**splits):
+    files = [{"split": split, "path": path} for split, path in splits.items()]
+    return f"---\nconfigs: {json.dumps([{'config_name': 'default', 'data_files': files}])}\n---\n".encode()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "code"),
+    [
+        ({"data/train-00000-of-00002.parquet": b"images"}, 2),
+        ({"README.md": listing(train="pictures/*")}, 2),
+        ({"README.md": listing(test="pictures/*"), "pictures/0.parquet": b"images"}, 0),
+    ],
+)
+def test_a_hub_export_replaces_only_its_own_splits(tmp_path, source, out, theirs, code):
+    cli("run", *probe(source, out))
+    hub = Hub()
+    hub.files |= theirs
+    with http_server(hub.handler) as url:
+        assert push(url, out) == code
+        if code:
+            assert hub.files == theirs and "did not write" in (tmp_path / "log").read_text()
+            return
+        write_tar(source / "00003.tar", members("more", 1))
+        cli("run", *probe(source, out))
+        assert push(url, out) == 0
+    assert hub.files.keys() == {*theirs, *(f"data/train-0000{n}-of-00004.tar" for n in range(4))}
+    assert b"pictures/*" in hub.files["README.md"] and b"data/train-*" in hub.files["README.md"]

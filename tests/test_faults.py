@@ -9,11 +9,13 @@ import time
 
 import psutil
 import pytest
+import torch
 from support import servers
 from support.cases import tar
 from support.commands import cli, finish, start, status, until
 from support.data import data_files, members, probe, read_tar, receipts, write_shards, write_tar
 
+from shardencode.pipeline.device import Device
 from shardencode.storage import local
 
 LARGE = {"encoders__probe__filler": 700_000, "output__part_mb": 5}  # 2.8 MB a sample, so uploads are multipart.
@@ -163,6 +165,28 @@ def test_out_of_memory_halves_the_batch(tmp_path, source, out, monkeypatch):
     assert "with a single sample" in cli("run", *probe(source, tmp_path / "none"), code=1).err
 
 
+def test_a_batch_too_large_to_copy_to_the_device_is_halved(tmp_path, source, out, monkeypatch):
+    def copy_in(device, tensor):
+        if len(tensor) > 1:
+            raise torch.OutOfMemoryError("out of memory")
+        return tensor
+
+    cli("run", *probe(source, tmp_path / "clean"))
+    monkeypatch.setattr(Device, "copy_in", copy_in)
+    assert "goes on 1 samples at a time" in cli("run", *probe(source, out)).err
+    assert data_files(out) == data_files(tmp_path / "clean")
+
+
+@pytest.mark.parametrize("where", ["host_buffer", "copy_in", "wait"])
+def test_a_fault_of_the_device_is_named_wherever_it_shows(source, out, monkeypatch, where):
+    def fail(*_):
+        raise RuntimeError("CUDA error: uncorrectable ECC error\nmore lines")
+
+    replacement = ("copy_out", lambda _, tensors: (tensors, fail)) if where == "wait" else (where, fail)
+    monkeypatch.setattr(Device, *replacement)
+    assert "failed: CUDA error: uncorrectable" in cli("run", *probe(source, out), code=1).err and not receipts(out)
+
+
 def test_a_value_that_overflows_its_stored_dtype_fails_the_shard(source, out, monkeypatch):
     monkeypatch.setenv("PROBE_SCALE", "6000")  # Finite in float32, and for colours up to 10 in float16.
     log = cli("run", *probe(source, out, encoders__probe__dtype="float16"), code=1).err
@@ -212,6 +236,15 @@ def test_a_signal_leaves_whole_files_no_worker_and_a_run_that_resumes(tmp_path, 
     cli("run", *arguments)
     cli("run", *probe(source, out, **LARGE))
     assert bucket.data_files() == data_files(out)
+
+
+def test_sigterm_aborts_an_upload_whose_id_is_still_on_its_way(source, bucket, proxy):
+    proxy.rule = lambda request: time.sleep(3) if request.path.endswith("?uploads") else None
+    process = start("run", *probe(source, f"{bucket.url}/out", "--start-shard", 0, **LARGE))
+    until(lambda: any(request.path.endswith("?uploads") for request in proxy.requests))
+    process.terminate()
+    assert finish(process, 12) == 1
+    assert any(is_shard(request, "DELETE", "out") for request in proxy.requests) and not bucket.open_uploads()
 
 
 def test_sigterm_ends_a_rank_whose_storage_hangs(source, bucket, proxy):

@@ -116,6 +116,14 @@ def test_scattered_members_are_found_after_batches_were_written(tmp_path):
     assert colours == {f"s{n}": colour(n) for n in range(30)} and (receipt["read"], receipt["skipped"]) == (30, [])
 
 
+def test_samples_whose_names_differ_after_a_dot_share_no_size_limit(tmp_path, out):
+    entries = [(name, data.ljust(200_000, b" ")) for n in range(6) for name, data in members(f"frame.{n}", n)[::2]]
+    write_tar(tmp_path / "in/0.tar", entries)
+    cli("run", *probe("in", out, run__max_sample_mb=1, input__missing_text="empty"))
+    colours = {key: sample["probe.colour.npy"].tolist() for key, sample in read_tar(out / "0.tar").items()}
+    assert colours == {f"frame%2E{n}": colour(n) for n in range(6)}
+
+
 def test_keys_that_collide_are_distinct_or_recorded(tmp_path):
     entries = [*members("photo", 1), *members("photo.V2", 2), *members("one", 3), ("one.jpg", flat_png(4))]
     entries += [*members("masked", 5), ("masked.mask.png", flat_png(6)), *members("photo", 7), *members("../../up", 8)]

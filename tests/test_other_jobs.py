@@ -215,6 +215,7 @@ def test_csv_chunks(tmp_path, train):
         (pd.DataFrame(ROWS).to_csv(index=False), "may be a header or data"),
         (pd.DataFrame(ROWS).to_csv(), "first column"),
         ("a,b,label\n1,2,3\n", "first column"),
+        ("p0,p1,p2,animal\n1,2,3,4\n", "first column"),
         ("", "no row of numbers"),
     ],
 )

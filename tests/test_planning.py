@@ -3,7 +3,7 @@ import os
 import shutil
 
 import pytest
-from support.commands import cli, sets, status
+from support.commands import cli, finish, sets, start, status
 from support.data import PROBE, data_files, members, probe, read_tar, receipts, write_shards, write_tar
 
 
@@ -70,23 +70,26 @@ def test_a_changed_input_is_stale_and_a_moved_one_is_not(tmp_path, source, out):
     shutil.move(out, moved_out)
     assert "Nothing to encode" in cli("run", *probe(moved, moved_out)).out
     write_tar(moved / "00002.tar", members("smaller", 1))
-    assert status(moved_out)["shards"]["stale"] == 1
+    write_tar(moved / "00001.tar", [m for number in range(5) for m in members(f"now{number}", number)])
+    assert (moved / "00001.tar").stat().st_size == size and status(moved_out)["shards"]["stale"] == 2
+    assert "Encoded 2 shards" in cli("run", *probe(moved, moved_out)).out
 
 
-def test_a_file_that_is_not_ours_is_never_overwritten(source, out):
-    write_tar(out / "00001.tar", members("theirs", 1))
-    log = cli("run", *probe(source, out), code=2).err
-    assert str(out / "00001.tar") in log and "--adopt" in log and os.listdir(out) == ["00001.tar"]
-    before = data_files(source)
-    for command in (["run"], ["verify", "--adopt", "--repair"]):
-        assert "among the input's files" in cli(*command, *probe(source, source), code=2).err
-    assert data_files(source) == before
+def test_an_input_may_move_back_and_forth_but_another_is_refused(tmp_path, source, out):
+    cli("run", *probe(source, out))
+    before = data_files(out)
+    shutil.copytree(source, "second", copy_function=shutil.copy)
+    shutil.copytree(source, "third", copy_function=shutil.copy)
+    for place in ("second", "third", source, "second"):
+        assert "Nothing to encode" in cli("run", *probe(place, out)).out
+    other = write_shards(tmp_path / "other", each=20)
+    assert "from another input" in cli("run", *probe(other, out), code=2).err
+    assert data_files(out) == before and status(out)["shards"]["done"] == 3
 
 
-def test_an_output_inside_the_input_is_not_read_as_input(source):
-    for _ in range(2):
-        cli("run", *probe(source, source / "encoded"))
-    assert status(source / "encoded")["shards"]["total"] == 3
+def test_a_gap_in_a_folders_numbers_is_listed(source, out):
+    (source / "00002.tar").rename(source / "900000000000.tar")
+    assert "no shard numbered 2-899999999999" in cli("prepare", *probe(source, out)).err
 
 
 def test_ranks_for_other_schedulers_need_a_plan(source, out):
@@ -129,6 +132,9 @@ def test_an_edited_encoder_is_another_recipe_unless_vouched_for(tmp_path, source
     [
         (["rum"], "Did you mean run?"),
         (["run"], "give one job"),
+        (["status"], "give one job or output"),
+        (["run", "coyo", "--dry-run"], "A dry run is --skip-upload"),
+        (["report", "encoded", "--output", "r.html"], "shardencode report encoded r.html"),
         (["run", "coyoo"], "Did you mean coyo?"),
         (["run", "coyo", "--batch", "3"], "--batch is not understood"),
         (["run", "coyo", "--input", "mine"], "needs --output too"),
@@ -145,6 +151,7 @@ def test_an_edited_encoder_is_another_recipe_unless_vouched_for(tmp_path, source
         (["run", "coyo", "--set", "input.secret_key=abc"], "credentials do not belong"),
         (["run", "coyo", "--output", "s3://key:hunter2@bucket/x"], "holds a password"),
         (["run", "coyo", "--input", "pipe:cat x.tar", "--output", "o"], "must be a path or a URL"),
+        (["run", "coyo", "--set", "output.fields.x={value='input.x', default=2020-01-01}"], "Put it in quotes"),
         (["run", "coyo", "--batch_size", "0"], "at least 1"),
         (["run", "coyo", "--start-shard", "5", "--end-shard", "2"], "no range"),
         (["run", "coyo", "--start-shard", "5", "--rank", "0/2"], "Give --end-shard too"),
@@ -177,6 +184,28 @@ def test_job_files_as_editors_save_them(tmp_path, source, save):
     assert data_files(tmp_path / "odd") == data_files(tmp_path / "clean")
 
 
+def test_endless_times_and_a_nan_default_are_values_like_any_other(tmp_path, source, out):
+    odd = ["--set", "run.stall_seconds=inf", "--set", "output.fields.x={value='input.x', default=nan}"]
+    arguments = probe(source, out, *odd, output__fields__colour="probe.colour")
+    assert finish(start("run", *arguments, log="log")) == 0 and "Traceback" not in (tmp_path / "log").read_text()
+    assert "Nothing to encode" in cli("run", *arguments).out
+
+
+def test_an_output_may_have_its_jobs_name(source):
+    cli("run", *probe(source, "coyo"))
+    assert status("coyo")["shards"]["done"] == 3
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("filler: int = 0", "filler = 0", "`filler: int = ...`"), ("import time", "import timme", "line 5")],
+)
+def test_a_slip_in_an_own_encoder_is_named(tmp_path, source, out, old, new, message):
+    (tmp_path / "mine.py").write_text(PROBE.with_suffix(".py").read_text().replace(old, new))
+    arguments = probe(source, out, encoders__probe__type="mine.py:Probe", encoders__probe__filler=1)
+    assert message in cli("run", *arguments, code=2).err
+
+
 def test_a_broken_job_file_is_named_with_its_line(tmp_path):
     (tmp_path / "job.toml").write_text("[input]\npath = “data”\n")
     assert "line 2" in cli("run", "job.toml", code=2).err
@@ -196,4 +225,4 @@ def test_a_plan_that_lost_a_finished_shard_is_not_whole(source, out):
     for name, data in state.items():  # As if the first run had written them a moment after the second.
         (out / f"_shardencode/{name}.json").write_bytes(data)
     assert "its plan lacks" in cli("verify", out, code=1).err
-    assert "2 were done before" in cli("run", *probe(source, out)).out
+    assert "2 done before" in cli("run", *probe(source, out)).out

@@ -28,6 +28,9 @@ def test_it_gives_length_fields_recipe_and_tensors(finished):
     assert dataset.fields == {"probe.colour": {"kind": "array", "dtype": "float32", "shape": [3]}}
     batch = next(iter(DataLoader(dataset, batch_size=4, collate_fn=dataset.collate)))
     assert batch["probe.colour"].equal(torch.tensor([colour(n) for n in range(4)]).float()) and len(batch) == 2
+    assert Dataset(finished, fields="probe.colour").fields == dataset.fields
+    with pytest.raises(TypeError, match="has no index"):
+        dataset[0]
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")

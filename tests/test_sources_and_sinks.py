@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.commands import cli, finish, start, status, until
-from support.data import PROBE, colour, data_files, flat_png, probe, write_tar
+from support.commands import cli, finish, sets, start, status, until
+from support.data import PROBE, colour, data_files, flat_png, probe, write_pictures, write_tar
 
 import shardencode
 from shardencode import sinks, sources
@@ -137,8 +137,28 @@ def test_a_folder_that_changes_redoes_only_what_changed(tmp_path, out, sink):
     assert captions_of(folder, out, **settings) == [*expected, ("a.png", 50, "added")]
     assert not [name for name in data_files(out) if "f.PNG" in name or "h.PNG" in name]
 
-    write_loose(tmp_path / "other", ["x.png"])
-    assert "would erase them" in captions_of(tmp_path / "other", out, code=2, **settings)
+    write_pictures(tmp_path / "other", ["a.png", "b.PNG", "c.PNG", "d.PNG", "x.png"])
+    assert "lacks 6 of the 6 samples" in captions_of(tmp_path / "other", out, code=2, **settings)
+    folder.rename("moved")
+    assert captions_of("moved", out, **settings) == [*expected, ("a.png", 50, "added")]
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "code", "message"),
+    [
+        ("in", {"input__type": "folder"}, 1, "metadata.jsonl --set input.type=manifest"),
+        ("in", {"input__type": "folder"}, 1, "put it in a .txt file beside the picture"),
+        ("in", {"input__type": "folder", "input__captions": "in/metadata.jsonl"}, 2, "--set input.type=manifest"),
+        ("in", {"input__type": "manifest"}, 2, "in/metadata.jsonl"),
+        ("in/a.png", {"input__type": "folder"}, 2, "is a file or a pattern"),
+        ("in/*.png", {"input__type": "folder"}, 2, "is a file or a pattern"),
+    ],
+)
+def test_a_near_miss_is_shown_the_way(tmp_path, out, source, settings, code, message):
+    write_loose(tmp_path / "in", ["a.png"])
+    (tmp_path / "in/metadata.jsonl").write_text('{"file_name": "a.png", "text": "a"}')
+    result = cli("run", *probe(source, out, **settings), code=code)
+    assert message in result.out + result.err
 
 
 def test_a_caption_map_matches_paths_however_they_are_written(tmp_path, out):
@@ -182,6 +202,8 @@ def table_text(rows=TABLE, **dialect):
         ("csv", table_text([*TABLE[:2], TABLE[0], TABLE[2]]).encode(), None),
         ("csv", table_text(TABLE[1:]).encode(), "has no header"),
         ("csv", b'id,image,caption\n1,a.png,"open\n2,b.png,next\n', "line 2, cannot be read"),
+        ("csv", b'image\tcaption\na.png\t"Best pizza\nb.png\ta pan of 12"\n', "line 2, opens a quote"),
+        ("csv", b'caption,image\n"Best pizza,a.png\na pan of 12",b.png\n', "line 2, opens a quote"),
         ("csv", "id,image,caption\n1,a.png,привет\n".encode("cp1251"), "input.encoding"),
         ("csv", b"id,image,caption,caption\n1,a.png,x,y\n", "two columns named caption"),
         ("csv", b"PK\3\4....", "workbook"),
@@ -219,6 +241,51 @@ def test_parquet_has_one_schema_though_a_shard_is_all_null(tmp_path, out):
     first, second = (pq.read_table(out / f"{shard}.parquet") for shard in range(2))
     assert first.schema == second.schema and second["score"].type == pa.float32() and "2.parquet is damaged" in log
     assert second.to_pylist() == [{"key": "1-000000", "c": colour(1), "score": 0.5}]
+
+
+def passed_on(tmp_path, out, values, code=0, name="x", **settings):
+    rows = [{"id": number, "x": value} for number, value in enumerate(values)]
+    (tmp_path / "list.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    (tmp_path / "job.toml").write_text(f'[input]\ntype = "manifest"\n[output.fields."{name}"]\nvalue = "input.x"\n')
+    result = cli("run", "job.toml", "--input", "list.jsonl", "--output", out, *sets(**settings), code=code)
+    return result.err if code else [sample[name] for sample in shardencode.Dataset(out)]
+
+
+@pytest.mark.parametrize("sink", ["webdataset", "files", "npy", "csv"])
+@pytest.mark.parametrize("first", ["text", 5])
+def test_a_passed_through_value_comes_back_as_it_was(tmp_path, out, sink, first):
+    values = [first, None, "null", 123, "123", True, "true", "", [1, "a"], {"b": 0.5}]
+    assert repr(passed_on(tmp_path, out, values, output__type=sink)) == repr(values)
+
+
+def test_a_list_is_not_stored_as_text_under_an_arrays_extension(tmp_path, out):
+    assert "Give that field a dtype" in passed_on(tmp_path, out, [[1], [2]], code=2, name="x.npy")
+
+
+def test_parquet_keeps_arrays_of_differing_shapes(tmp_path, out):
+    boxes = [[], [[1, 2, 3, 4], [5, 6, 7, 8]], [[9, 10]], [[], []], [[11], [12], [13]]]
+    settings = {"output__type": "parquet", "output__fields__x__dtype": "float32"}
+    assert [array.tolist() for array in passed_on(tmp_path, out, boxes, **settings)] == boxes
+    assert pq.read_table(out / "00000.parquet")["x"].to_pylist() == boxes
+    assert "number of dimensions" in passed_on(tmp_path, "flat", [[[1]], [2]], code=1, **settings)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "code"), [(5, 5.75, 1), ({"a": 1}, {"a": 1, "b": 2}, 1), (0.5, 6, 0), (0.5, float("nan"), 0)]
+)
+def test_parquet_changes_no_value_to_fit_the_first_shards_type(tmp_path, out, first, second, code):
+    (tmp_path / "in").mkdir()
+    for shard, value in enumerate([first, second]):
+        pq.write_table(pa.table({"x": [value]}), tmp_path / f"in/{shard}.parquet")
+    (tmp_path / "job.toml").write_text('input.type = "parquet"\noutput = {type = "parquet", fields.x = "input.x"}')
+    log = cli("run", "job.toml", "--input", "in", "--output", out, code=code).err
+    assert ("does not fit the column x" in log) == bool(code) != (out / "1.parquet").exists()
+
+
+def test_the_price_of_a_list_without_images_counts_all_rows(tmp_path):
+    (tmp_path / "list.jsonl").write_text("".join(f'{{"id": {n}, "text": "a"}}\n' for n in range(1000, 6000)))
+    (tmp_path / "job.toml").write_text('input.type = "manifest"\noutput.fields.txt = "input.text"')
+    assert "about 5,000 in 5 shards" in cli("run", "job.toml", "--input", "list.jsonl", "--skip-upload").out
 
 
 def test_a_dataset_saved_to_disk_is_an_input(tmp_path, out):

@@ -1,5 +1,6 @@
 """The [output.fields] table: what is stored for each sample, and under which name."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -57,6 +58,10 @@ def parse_fields(table: Mapping[str, Any]) -> Iterator[Field]:
             raise UsageError(f'{where}.add needs value = "input.meta", and no dtype.')
         if options.dtype and not options.value.startswith("input."):
             raise UsageError(f"{where}.dtype is for input fields. Set the encoder's own dtype key.")
+        try:
+            json.dumps(options.default)
+        except TypeError:
+            raise UsageError(f"{where}.default holds a date or a time. Put it in quotes.") from None
         yield Field(name=name, value=options.value, dtype=options.dtype, default=options.default, add=options.add or {})
 
 

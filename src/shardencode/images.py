@@ -54,6 +54,10 @@ def decode_image(data: bytes, *, orient: bool, on_white: bool, max_pixels: int, 
     except Image.DecompressionBombError:
         raise BadSample(f"image too large: it has more than run.max_pixels = {max_pixels:,} pixels") from None
     except UnidentifiedImageError:
+        if data[4:11] in (b"ftyphei", b"ftypmif") or data.startswith((b"\xff\x0a", b"\0\0\0\x0cJXL")):
+            raise BadSample(
+                "undecodable image: HEIC and JPEG XL are not supported; convert it to JPEG or PNG"
+            ) from None
         raise BadSample(f"undecodable image: not a known image format, it starts with {data[:16]!r}") from None
     except (BadSample, MemoryError):
         raise

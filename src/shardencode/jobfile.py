@@ -1,6 +1,7 @@
 """A job file and the command line's changes to it, as one table."""
 
 import copy
+import glob
 import os
 import tomllib
 from collections.abc import Iterable
@@ -57,7 +58,8 @@ def read_job_file(name: str) -> JobFile:
     shipped = shipped_jobs()
     path = shipped.get(name, Path(name))
     if not is_job(name):
-        raise UsageError(f"{name} is neither a shipped job nor a job file. {suggest(name, shipped)}")
+        known = [f"{name}.toml"] if os.path.isfile(f"{name}.toml") else [*shipped, *glob.glob("*.toml")]
+        raise UsageError(f"{name} is neither a shipped job nor a job file. {suggest(name, known)}")
     try:
         table = tomllib.loads(decode(path.read_bytes())[0].replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:

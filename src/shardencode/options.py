@@ -11,6 +11,7 @@ from shardencode.errors import UsageError, suggest
 
 _SECRETS = {"token", "hf_token", "password", "secret", "api_key", "secret_key", "access_key", "aws_access_key_id"}
 _SECRETS |= {"aws_secret_access_key", "aws_session_token"}
+_LARGEST = 1e9  # As seconds this is for ever, and timers overflow on much more.
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list", dict: "a table"}
 
 
@@ -54,6 +55,9 @@ def build(cls: type[T], table: Any, where: str, droppable: Collection[str] = ())
         if key not in known:
             if key in droppable:
                 continue
+            if not key.startswith("_") and key not in hints and key in vars(cls) and type(vars(cls)[key]) in _NOUNS:
+                kind = type(vars(cls)[key]).__name__
+                raise UsageError(f"{where}.{key} is no key until {cls.__name__} annotates it: `{key}: {kind} = ...`.")
             raise UsageError(f"unknown key {where}.{key}. {suggest(key, known)}")
         try:
             values[key] = _convert(value, hints[key])
@@ -62,6 +66,8 @@ def build(cls: type[T], table: Any, where: str, droppable: Collection[str] = ())
         minimum = known[key].metadata.get("minimum")
         if minimum is not None and not values[key] >= minimum:
             raise UsageError(f"{where}.{key} must be at least {minimum}, not {value}.")
+        if isinstance(values[key], float) and minimum is not None and values[key] > _LARGEST:
+            values[key] = _LARGEST
     for key, field in known.items():
         if key not in values and field.default is field.default_factory is dataclasses.MISSING:
             flag = f"--{where}" if key == "path" else f"--set {where}.{key}=..."

@@ -1,6 +1,7 @@
 """Everything that is checked and settled before a model is loaded. Nothing here imports torch."""
 
 import logging
+import os
 import uuid
 from collections import Counter
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ from typing import Any
 from shardencode.encoders.models import Model, fetch
 from shardencode.errors import UsageError
 from shardencode.job import Job
-from shardencode.ledger.commit import not_ours, release
+from shardencode.ledger.commit import not_ours, wipe
 from shardencode.ledger.heartbeats import read_heartbeats
 from shardencode.ledger.manifest import check_recipe, describe, input_table, updated
-from shardencode.ledger.plan import Range, number_ranges, read_plan, refreshed, select, write_plan
+from shardencode.ledger.plan import Range, number_ranges, read_plan, write_plan
+from shardencode.ledger.planning import refreshed, select
 from shardencode.ledger.state import Ledger, Receipts, State
 from shardencode.shard import Shard
+from shardencode.sinks.members import file_name
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +63,7 @@ def prepare(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = 
     selected = select(plan, asked, job.source, receipts)
     pending = [shard for shard in selected if not receipts.current(shard)]
     _check_names(job, plan)
+    _refuse_other_input(job, planned, pending, receipts)
     if pending and not adopting:
         _refuse_foreign_files(job, ledger, [shard for shard in pending if not receipts.of(shard)], is_new=not stored)
     if pending:
@@ -69,11 +73,12 @@ def prepare(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = 
 
     models, facts = _configure(job, stored)
     ours = describe(job, models, facts)
-    if starts_over and stored and ours["recipe"] != stored["recipe"]:
+    if starts_over and stored and any(ours[part] != stored[part] for part in ("recipe", "input")):
         log.info("no sample was written with the earlier settings, so these replace them")
+        touched = ledger.numbers("started") | receipts.by_number.keys()
         for shard in read_plan(ledger):
-            if receipts.of(shard):
-                release(ledger, shard, receipts.by_number.pop(shard.number))
+            if shard.number in touched:
+                wipe(ledger, shard, receipts.by_number.pop(shard.number, []))
         ledger.write("manifest", stored := ours)
     if stored is None:
         ledger.write("manifest", ours, only_if_new=True)
@@ -143,9 +148,24 @@ def _check_names(job: Job, plan: list[Shard]) -> None:
     for name, count in names.most_common(1):
         if count > 1:
             raise UsageError(f"{count} shards would write {name}. Put {{shard}} into output.names.")
-    if job.sink.store.root == job.source.store.root and job.source.would_read(names):
+    roots = {
+        store.root if store.remote else os.path.realpath(store.root) for store in (job.sink.store, job.source.store)
+    }
+    one_a_sample = [f"key.{file_name(field)}" for field in job.fields] if job.sink.folders() else []
+    if len(roots) == 1 and job.source.would_read([*names, *one_a_sample]):
         raise UsageError(
             f"the output would be written among the input's files in {job.source.store.root}. Use another --output."
+        )
+
+
+def _refuse_other_input(job: Job, planned: list[Shard], pending: list[Shard], receipts: Receipts) -> None:
+    """A moved input may have changed here and there. If most of it has, it is other data under the same names."""
+    done = {shard.number: shard for shard in planned if receipts.current(shard)}
+    changed = sum(shard.number in done and shard.has_moved_since(done[shard.number]) for shard in pending)
+    if changed > max(len(done) / 2, 1):
+        raise UsageError(
+            f"{job.sink.store.root} was encoded from another input: {changed:,} of its {len(done):,} finished shards "
+            f"differ in {job.source.path}, and a run would replace them.\nCorrect --input, or use another --output."
         )
 
 

@@ -5,7 +5,7 @@ import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ class Dataset(IterableDataset[Item]):
         self._rank, self._world_size = _place(rank, world_size)
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # Shared, so that persistent workers see it.
 
-        stored = [field.name for field in output.fields]
+        stored, fields = [field.name for field in output.fields], [fields] if isinstance(fields, str) else fields
         for name in set(fields or ()) - set(stored):
             raise UsageError(f"{output.root} has no field {name}. {suggest(name, stored)}")
         forms = output.receipt(self._done[0][1])["fields"] if self._done else {}
@@ -61,6 +61,9 @@ class Dataset(IterableDataset[Item]):
     def __len__(self) -> int:
         """This rank's samples. `total` counts those of all ranks."""
         return len(_part(range(self.total), self._rank, self._world_size))
+
+    def __getitem__(self, index: int) -> NoReturn:
+        raise TypeError("a shardencode.Dataset streams, and has no index. Iterate over it, with a seed to shuffle.")
 
     def set_epoch(self, epoch: int) -> None:
         """Give the next pass another order."""

@@ -58,6 +58,7 @@ class Decoding:
     fast: bool
     draft: int | None
     run: RunOptions
+    caption_hint: str | None = None  # Where captions come from, if not from the sample's fields.
 
 
 class Sample:
@@ -82,7 +83,7 @@ class Sample:
             value = value[0] if value else None
         if value is ABSENT or value is None or value != value:  # pandas writes a missing value as NaN.
             if not self._decoding.missing_text_is_empty:
-                raise self.lacks("missing caption", "input.text", ', or input.missing_text = "empty"')
+                raise self._lacks_caption()
             self.notes["missing caption taken as empty"] += 1
             return ""
         if isinstance(value, dict | list):
@@ -90,6 +91,8 @@ class Sample:
         text = self._string(value, "undecodable caption").rstrip("\r\n") if isinstance(value, bytes) else str(value)
         if len(text) > self._decoding.run.max_caption_chars:
             raise BadSample(f"caption too long: its {len(text):,} characters are over run.max_caption_chars")
+        if not text.strip():
+            self.notes["empty caption"] = 1
         # Half an emoji, cut by a scraper, is legal in JSON and fatal to a tokenizer.
         return text.replace("\r\n", "\n").encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
@@ -147,6 +150,12 @@ class Sample:
 
     def lacks(self, reason: str, setting: str, other_way: str = "") -> BadSample:
         return BadSample(f"{reason}: the sample has the fields {some(self.fields, 20)}; set {setting}{other_way}")
+
+    def _lacks_caption(self) -> BadSample:
+        other_way = ', or input.missing_text = "empty"'
+        if self._decoding.caption_hint:
+            return BadSample(f"missing caption: {self._decoding.caption_hint}{other_way} for a new output")
+        return self.lacks("missing caption", "input.text", other_way)
 
     def _find(self, chosen: str | None, usual: Iterable[str]) -> Any:
         if chosen:

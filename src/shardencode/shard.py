@@ -1,7 +1,7 @@
 """The unit of work, retry and commit."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -15,18 +15,35 @@ class Shard:
     split: str = "train"
     ordinal: int = 1  # Its place among the shards of its split.
     absent: bool = False  # Planned once, and not in the input now.
+    moved_from: list[str] = field(default_factory=list)  # The fingerprints of the same input in earlier places.
 
     def matches(self, encoded_from: str) -> bool:
         """Whether output made from the input with that fingerprint is current."""
-        if encoded_from == self.fingerprint:
-            return True
-        (place, content, _), (old_place, old_content, _) = self.fingerprint.split("-"), encoded_from.split("-")
-        return content == old_content and place != old_place
+        return encoded_from == self.fingerprint or encoded_from in self.moved_from
+
+    def succeed(self, planned: "Shard") -> None:
+        """Take the place of the shard that was planned under this name. A move is trusted once, by sizes alone."""
+        self.number, self.ordinal = planned.number, planned.ordinal
+        if self.fingerprint == planned.fingerprint:
+            self.moved_from = planned.moved_from
+        elif self.has_moved_since(planned) and self.fingerprint.split("-")[1] == planned.fingerprint.split("-")[1]:
+            earlier = [*planned.moved_from, planned.fingerprint]
+            self.moved_from = [old for old in earlier if _place(old) != _place(self.fingerprint)]
+
+    def was_at(self, location: str) -> bool:
+        return _place(self.fingerprint) == _place(fingerprint(location, ""))
+
+    def has_moved_since(self, planned: "Shard") -> bool:
+        return _place(self.fingerprint) != _place(planned.fingerprint)
 
 
 def fingerprint(location: str, content: object, versions: object = "") -> str:
     """`content` is what survives a copy, such as names and sizes; `versions` (ETags, mtimes) does not."""
     return f"{digest(location, 3)}-{digest(content)}-{digest(versions)}"
+
+
+def _place(fingerprint: str) -> str:
+    return fingerprint.partition("-")[0]
 
 
 def digest(value: object, size: int = 6) -> str:

@@ -1,4 +1,4 @@
-"""A stand-in for the part of the Hugging Face Hub that uploads use."""
+"""Stand-ins for the parts of the Hugging Face Hub that uploads and downloads use."""
 
 import base64
 import hashlib
@@ -8,11 +8,29 @@ from shardencode.audit import export_hub
 from support.servers import Handler
 
 
-def commit_in_pairs():
+def expect_loopback():
     from huggingface_hub import constants
 
     assert constants.ENDPOINT.startswith("http://127.0.0.1:")
+
+
+def commit_in_pairs():
+    expect_loopback()
     export_hub._FILES_A_COMMIT = 2
+
+
+def model_handler(folder):
+    """Serves the folder as any model, at any revision."""
+
+    class Serve(Handler):
+        def serve(self):
+            path = self.path.partition("?")[0]
+            about = {"id": "me/model", "sha": "a" * 40, "siblings": [{"rfilename": p.name} for p in folder.iterdir()]}
+            is_file = "/resolve/" in path
+            data = (folder / path.rpartition("/")[2]).read_bytes() if is_file else json.dumps(about).encode()
+            self.answer(200, data, {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": about["sha"]})
+
+    return Serve
 
 
 class Hub:

@@ -27,7 +27,11 @@ class Adoption:
 
 
 class _Unsound(Exception):
-    """The message completes the sentence that starts with the tar's name."""
+    """This job's tar, but not whole. The message completes the sentence that starts with the tar's name."""
+
+
+class _Foreign(Exception):
+    """Something else under that name, which --repair must not release."""
 
 
 def adopt(prepared: Prepared) -> Adoption:
@@ -46,6 +50,8 @@ def adopt(prepared: Prepared) -> Adoption:
                 ledger, shard, f"{cause}.\n`verify --repair` releases it to be encoded again.", unadopted=True
             )
             return cause
+        except _Foreign as foreign:
+            return f"{sink.store.url(entry.name)} is no output of this job: {foreign}. Move it away."
         except ShardFailed as failure:  # Not the tar's fault, so not for --repair to release.
             return f"{sink.store.url(entry.name)} could not be compared with its input: {failure}"
         return None
@@ -79,10 +85,10 @@ def _receipt(prepared: Prepared, shard: Shard, entry: Entry) -> State:
             skipped.append((record.key, reason))
         else:
             lost += 1
+    if found < len(keys):
+        raise _Foreign(f"it holds {len(keys) - found:,} keys that its input does not")
     if lost:
         raise _Unsound(f"is short: it has {found:,} of its input's {found + lost + len(skipped):,} samples")
-    if found < len(keys):
-        raise _Unsound(f"holds {len(keys) - found:,} keys that its input does not")
     file = {"name": entry.name, "size": entry.size, "sha256": checksum(job.sink.store, entry)}
     counts = {"read": found + len(skipped), "written": found, "skipped": skipped, "notes": {}}
     return counts | {"adopted": True, "files": [file], "fields": forms, "manifest": prepared.manifest["created"]}
@@ -97,8 +103,10 @@ def _contents(prepared: Prepared, shard: Shard, entry: Entry) -> tuple[set[str],
         for key, members in job.sink.members(shard, {entry.name: entry.size}):
             if key in keys:
                 raise _Unsound(f"holds {key} twice")
+            if members.keys() - names.keys():
+                raise _Foreign(f"it holds {key}.{min(members.keys() - names.keys())}, which the job does not store")
             row = {}
-            for name in names.keys() & members.keys():
+            for name in members:
                 kind = "array" if names[name].is_array else "json" if format_of(name) == "json" else "bytes"
                 row[names[name].name] = deserialise(members[name], format_of(name), {"kind": kind, "dtype": None})
             if problem := row_problem(key, row, len(names)):

@@ -6,12 +6,12 @@ import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 from shardencode.audit.survey import Survey
-from shardencode.errors import Error, UsageError
+from shardencode.errors import Error, UsageError, some
 from shardencode.ledger.output import Output
 from shardencode.sinks.parquet import ParquetSink
 from shardencode.sinks.tars import TarSink
@@ -33,11 +33,18 @@ def export_hub(survey: Survey, destination: str) -> list[str]:
     if not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
         raise UsageError(f"{destination} is no Hub dataset. Write {PREFIX}OWNER/NAME.")
     files = _files(survey)
+    splits = sorted({split for path in files if (split := _split_of(path))})
     api = hub.HfApi()
     try:
         api.create_repo(repository, repo_type="dataset", private=True, exist_ok=True)
         tree = api.list_repo_tree(repository, repo_type="dataset", recursive=True)
         there = {item.path: getattr(getattr(item, "lfs", None), "sha256", None) for item in tree}
+        old = api.hf_hub_download(repository, "README.md", repo_type="dataset") if "README.md" in there else None
+        card = hub.DatasetCard.load(old) if old else hub.DatasetCard("---\ntags: [shardencode]\n---\n")
+        _refuse_foreign(destination, card, splits, files, there)
+        if _marker(splits) not in card.text:  # The claim comes first, so that a second try knows its own files.
+            _set_section(card, splits, "The upload is not finished.")
+            _commit(api, repository, [hub.CommitOperationAdd("README.md", card.content.encode())], "Start an export")
         for batch in _batches({path: file for path, file in files.items() if there.get(path) != file["sha256"]}):
             with ExitStack() as stack:
                 adds = [
@@ -48,12 +55,11 @@ def export_hub(survey: Survey, destination: str) -> list[str]:
                         raise Error(f"{file['name']} has a wrong checksum. Run `shardencode verify --deep --repair`.")
                 _commit(api, repository, adds, f"Add {len(adds)} files")
             log.info("uploaded %s", next(reversed(batch)))
-        splits = {_split_of(path) for path in files} - {None}
         outdated = [path for path in there if path not in files and _split_of(path) in splits]
-        old_card = api.hf_hub_download(repository, "README.md", repo_type="dataset") if "README.md" in there else None
-        card = _card(survey.output, old_card, sorted(map(str, splits)), [*files, *(there.keys() - set(outdated))])
-        operations = [hub.CommitOperationAdd("README.md", card.encode()), *map(hub.CommitOperationDelete, outdated)]
-        _commit(api, repository, operations, "Describe the splits and the recipe")
+        _set_splits(card, [*files, *there])
+        _set_section(card, splits, _recipe_text(survey.output))
+        final = hub.CommitOperationAdd("README.md", card.content.encode())
+        _commit(api, repository, [final, *map(hub.CommitOperationDelete, outdated)], "Describe the splits and recipe")
     except Error:
         raise
     except Exception as error:  # The Hub client raises its own classes and those of its HTTP library.
@@ -63,7 +69,7 @@ def export_hub(survey: Survey, destination: str) -> list[str]:
         raise Error(
             f"the upload to {destination} stopped: {cause}.\n{way_out}; nothing needs encoding again."
         ) from None
-    return sorted(map(str, splits))
+    return splits
 
 
 def _commit(api: Any, repository: str, operations: list[Any], message: str) -> None:
@@ -117,24 +123,57 @@ def _split_of(path: str) -> str | None:
     return found[1] if found else None
 
 
-def _card(output: Output, old_card: str | None, ours: list[str], paths: list[str]) -> str:
-    """An existing card keeps its text, and the sections and splits of other exports."""
-    from huggingface_hub import DatasetCard
+def _refuse_foreign(
+    destination: str, card: Any, splits: list[str], files: Collection[str], there: Collection[str]
+) -> None:
+    """Only a split that the card marks as an earlier export's may be replaced."""
+    claimed = {split for names in re.findall(_marker(["(.*?)"]), card.text) for split in names.split()}
+    new = [split for split in splits if split not in claimed]
+    taken = [path for path in there if path.startswith(tuple(f"data/{split}-" for split in new))]
+    taken += [f"the split {split}" for split in new if split in _listed_splits(card)]
+    if not splits and _marker(splits) not in card.text:
+        taken += [path for path in files if path in there]
+    if taken:
+        raise UsageError(
+            f"this export would replace {some(taken, 2)} in {destination}, which shardencode did not write.\n"
+            "Export to another dataset, or remove those first."
+        )
 
-    card = DatasetCard.load(old_card) if old_card else DatasetCard("---\ntags: [shardencode]\n---\n")
-    if splits := sorted({split for path in paths if (split := _split_of(path))}):
-        files = [{"split": split, "path": f"data/{split}-*"} for split in splits]
+
+def _listed_splits(card: Any) -> dict[str, Any]:
+    """The paths of the default config's splits. A bare path or list of paths is `train`."""
+    default: dict[str, Any] = next((c for c in card.data.get("configs") or [] if c.get("config_name") == "default"), {})
+    listed = default.get("data_files") or []
+    if all(isinstance(entry, dict) for entry in listed):
+        return {entry["split"]: entry["path"] for entry in listed}
+    return {"train": listed}
+
+
+def _set_splits(card: Any, paths: list[str]) -> None:
+    found = {split: f"data/{split}-*" for path in sorted(paths) if (split := _split_of(path))}
+    if found:
+        files = [{"split": split, "path": path} for split, path in (found | _listed_splits(card)).items()]
         others = [config for config in card.data.get("configs") or [] if config.get("config_name") != "default"]
         card.data["configs"] = [{"config_name": "default", "data_files": files}, *others]
         card.data.pop("dataset_info")  # Its list of splits would no longer match.
+
+
+def _marker(splits: list[str]) -> str:
+    return f"<!-- shardencode: {' '.join(splits)} -->"
+
+
+def _set_section(card: Any, splits: list[str], text: str) -> None:
+    """The card keeps its own text, and the sections of other exports."""
+    start, end = _marker(splits), "<!-- end -->"
+    before, _, rest = card.text.partition(start)
+    section = f"{start}\n## {', '.join(splits) or 'Data'}\n\n{text}\n{end}"
+    card.text = f"{before.rstrip()}\n\n{section}{rest.partition(end)[2]}"
+
+
+def _recipe_text(output: Output) -> str:
     models = [
         f"- `{key}`: {pin['name']}, revision {pin['revision']}" if pin["revision"] else f"- `{key}`: a local copy"
         for key, pin in output.manifest["models"].items()
     ]
-    recipe = {key: value for key, value in output.manifest["recipe"].items() if value is not None}
-    start, end = f"<!-- shardencode: {' '.join(ours)} -->", "<!-- end -->"
-    heading = f"## {', '.join(ours) or 'Data'}\n\nEncoded by shardencode with this recipe.\n"
-    section = "\n".join([start, heading, *models, "", "```json", json.dumps(recipe, indent=1), "```", end])
-    before, _, rest = card.text.partition(start)
-    card.text = f"{before.rstrip()}\n\n{section}{rest.partition(end)[2]}"
-    return str(card.content)
+    recipe = json.dumps({key: value for key, value in output.manifest["recipe"].items() if value is not None}, indent=1)
+    return "\n".join(["Encoded by shardencode with this recipe.", "", *models, "", "```json", recipe, "```"])

@@ -21,6 +21,7 @@ from shardencode.shard import Shard, digest
 from shardencode.sinks.columns import field_stem
 from shardencode.sinks.members import json_text, npy_header
 from shardencode.sinks.npy import HEADER_SIZE, NpySink
+from shardencode.storage import in_parallel
 from shardencode.storage.local import explained, sync_folder
 from shardencode.text import size_text
 
@@ -48,16 +49,17 @@ class _Export:
         fields = self._output.fields
         self._names = {f.name: f"{field_stem(f.name)}.{'npy' if f.is_array else 'jsonl'}" for f in fields}
         self._arrays = {f.name: self._forms[f.name] for f in fields if f.is_array}
-        for name, form in self._arrays.items():
-            if -1 in form["shape"]:
-                raise UsageError(
-                    f"{name} is trimmed to each caption, and so fits no single array. Use shardencode.Dataset."
-                )
+        # A trimmed field's rows are stored end to end, and a second file says where each sample's start.
+        trimmed = [name for name, form in self._arrays.items() if -1 in form["shape"]]
+        self._offset_names = {name: f"{field_stem(name)}.offsets.npy" for name in trimmed}
+        self._file_names = [*self._names.values(), *self._offset_names.values()]
+        if len(set(self._file_names)) < len(self._file_names):
+            raise UsageError(f"two fields of {self._output.root} would share a file. Use shardencode.Dataset.")
         about = [self._output.manifest["created"], self._output.manifest["index_prefix"]]
         self._identity = digest(about + [f"{name.path} {name.modified}" for _, name in self._done], 16)
 
     def run(self) -> list[Path]:
-        finals = [self._folder / name for name in (*self._names.values(), _INDEX)]
+        finals = [self._folder / name for name in (*self._file_names, _INDEX)]
         state = self._starting_state(finals)
         if state["shards"] < len(self._done):
             self._check_space(sum(state["offsets"].values()))
@@ -82,7 +84,7 @@ class _Export:
         self._check_space(sum(path.stat().st_size for path in finals if path.exists()))
         for path in reversed(finals):
             path.unlink(missing_ok=True)
-        return self._save(0, dict.fromkeys((*self._names.values(), _KEYS), 0))
+        return self._save(0, dict.fromkeys((*self._file_names, _KEYS), 0))
 
     def _is_still_there(self, offsets: dict[str, int]) -> bool:
         """Whether each file holds what the state counts, under its hidden name or its final one."""
@@ -94,8 +96,10 @@ class _Export:
         )
 
     def _check_space(self, there: int) -> None:
-        row = sum(np.dtype(form["dtype"]).itemsize * math.prod(form["shape"]) for form in self._arrays.values())
-        needed, free = self._rows * row - there, shutil.disk_usage(self._folder).free
+        needed = sum(_row_bytes(form) for form in self._arrays.values() if -1 not in form["shape"]) * self._rows - there
+        for receipt in in_parallel(self._output.receipt, [name for _, name in self._done if self._offset_names]):
+            needed += sum(receipt.get("field_bytes", {}).get(name, 0) for name in self._offset_names)
+        free = shutil.disk_usage(self._folder).free
         if needed > free:
             raise Error(
                 f"the export needs {size_text(needed)}, and {self._folder} has {size_text(free)} free. Make room."
@@ -108,13 +112,15 @@ class _Export:
                 files[file_name] = stack.enter_context(self._partial(file_name).open("r+b" if offset else "wb"))
                 files[file_name].truncate(files[file_name].seek(offset))
             syncing = stack.enter_context(ThreadPoolExecutor(1))
-            for field, form in self._arrays.items() if not state["shards"] else ():
-                files[self._names[field]].write(npy_header(np.dtype(form["dtype"]).str, (self._rows, *form["shape"])))
+            if not state["shards"]:
+                self._write_headers(files)
             checkpoint: Future[None] | None = None
             saved = sum(state["offsets"].values())
             for count, (shard, name) in enumerate(self._done[state["shards"] :], state["shards"] + 1):
                 for key in self._append(shard, self._output.receipt(name), files):
                     files[_KEYS].write(json.dumps([shard.name, key]).encode() + b"\n")
+                if count == len(self._done):
+                    self._count_trimmed_rows(files)
                 for file in files.values():
                     file.flush()
                 offsets = {name: os.fstat(file.fileno()).st_size for name, file in files.items()}
@@ -125,6 +131,21 @@ class _Export:
                     checkpoint, saved = syncing.submit(self._checkpoint, files, count, offsets), sum(offsets.values())
             assert checkpoint
             checkpoint.result()
+
+    def _write_headers(self, files: dict[str, BinaryIO]) -> None:
+        for field, form in self._arrays.items():
+            if field in self._offset_names:
+                files[self._names[field]].write(bytes(HEADER_SIZE))
+                files[self._offset_names[field]].write(npy_header("<i8", (self._rows + 1,)) + bytes(8))
+            else:
+                files[self._names[field]].write(npy_header(np.dtype(form["dtype"]).str, (self._rows, *form["shape"])))
+
+    def _count_trimmed_rows(self, files: dict[str, BinaryIO]) -> None:
+        for field in self._offset_names:
+            file, form = files[self._names[field]], self._arrays[field]
+            shape = (_rows_in(file, form), *form["shape"][1:])
+            file.seek(0)
+            file.write(npy_header(np.dtype(form["dtype"]).str, shape, HEADER_SIZE))
 
     def _append(self, shard: Shard, receipt: State, files: dict[str, Any]) -> Iterator[str]:
         sink = self._output.sink
@@ -137,11 +158,20 @@ class _Export:
             return
         for key, row in self._output.samples(shard, receipt):
             for name, value in row.items():
-                form = self._arrays.get(name)
-                if form and (list(value.shape), value.dtype.name) != (form["shape"], form["dtype"]):
-                    raise Error(f"{name} of {key} is {value.shape}, unlike earlier rows. Use shardencode.Dataset.")
-                files[self._names[name]].write(value.tobytes() if form else f"{json_text(value)}\n".encode())
+                self._write_value(key, name, value, files)
             yield key
+
+    def _write_value(self, key: str, field: str, value: Any, files: dict[str, BinaryIO]) -> None:
+        file, form = files[self._names[field]], self._arrays.get(field)
+        if not form:
+            file.write(f"{json_text(value)}\n".encode())
+            return
+        shape = [-1, *value.shape[1:]] if field in self._offset_names else list(value.shape)
+        if (shape, value.dtype.name) != (form["shape"], form["dtype"]):
+            raise Error(f"{field} of {key} is {value.shape}, unlike earlier rows. Use shardencode.Dataset.")
+        file.write(value.tobytes())
+        if field in self._offset_names:
+            files[self._offset_names[field]].write(_rows_in(file, form).to_bytes(8, "little"))
 
     def _checkpoint(self, files: dict[str, BinaryIO], shards: int, offsets: dict[str, int]) -> None:
         for file in files.values():
@@ -176,3 +206,12 @@ class _Export:
 
     def _partial(self, name: str) -> Path:
         return self._folder / f".{name}.partial"
+
+
+def _row_bytes(form: dict[str, Any]) -> int:
+    """Of a sample or, in a trimmed field, of a token."""
+    return int(np.dtype(form["dtype"]).itemsize * abs(math.prod(form["shape"])))
+
+
+def _rows_in(file: BinaryIO, form: dict[str, Any]) -> int:
+    return (file.tell() - HEADER_SIZE) // _row_bytes(form)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from shardencode.errors import Error
 from shardencode.ledger.output import Output
-from shardencode.ledger.plan import refreshed
+from shardencode.ledger.planning import refreshed
 from shardencode.ledger.state import ReceiptName
 from shardencode.shard import Shard
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardencode.audit.status import read_all
 from shardencode.audit.survey import Survey
-from shardencode.ledger.commit import release
+from shardencode.ledger.commit import owned_files, release
 from shardencode.ledger.heartbeats import read_heartbeats
 from shardencode.ledger.output import Output, stored
 from shardencode.ledger.state import DamagedState, ReceiptName, State, failure_path
@@ -60,7 +60,8 @@ def repair(survey: Survey, findings: Findings) -> tuple[int, int]:
     short = {failure["shard"] for failure in failures if failure.get("unadopted")}
     shards = [shard for shard, _ in findings.damaged] + [shard for shard in survey.plan if shard.name in short]
     for shard in shards:
-        release(ledger, shard, survey.receipts.of(shard))
+        receipts = survey.receipts.of(shard)
+        release(ledger, shard, receipts, {*owned_files(ledger, shard, receipts), *sink.names_of(shard)})
         ledger.delete(failure_path(shard.number))
     if any(beat["state"] == "running" for beat in read_heartbeats(ledger)):
         log.warning("ranks are at work, so open uploads are left alone. Repair again when they have ended")

@@ -1,6 +1,7 @@
 """From parsed flags to a job, a range of shards, or an output."""
 
 import argparse
+import os
 from typing import Any
 
 from shardencode.errors import UsageError
@@ -9,6 +10,7 @@ from shardencode.jobfile import SAME_AS_INPUT, JobFile, is_job, parse_settings, 
 from shardencode.ledger.plan import Range
 from shardencode.options import build, keys_of
 from shardencode.storage import Location
+from shardencode.storage.base import STATE_FOLDER
 
 _FLAG_KEYS = {
     "input": "input.path",
@@ -69,7 +71,8 @@ def output_of(parsed: argparse.Namespace) -> tuple[Location, dict[str, Any]]:
     given = JobFile(parsed.job, {"output": {"path": parsed.job}})
     for path, value in _changes(parsed):
         given.set(path, value)
-    if not is_job(parsed.job):
+    # An output may be named as its job is.
+    if not is_job(parsed.job) or (os.path.isdir(f"{parsed.job}/{STATE_FOLDER}") and not parsed.output):
         access = {key: value for key, value in given.section("output").items() if key in keys_of(Location)}
         return build(Location, access, "output"), given.section("input")
     file = job_file_of(parsed)

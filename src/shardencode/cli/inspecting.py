@@ -18,7 +18,8 @@ from shardencode.errors import Error, UsageError, suggest
 from shardencode.job import build_source
 from shardencode.jobfile import is_job, shipped_jobs
 from shardencode.ledger.output import NoOutput, Output
-from shardencode.ledger.plan import Range, number_ranges, refreshed
+from shardencode.ledger.plan import Range, number_ranges
+from shardencode.ledger.planning import refreshed
 from shardencode.storage import absolute
 from shardencode.storage.local import explained
 from shardencode.text import count_text, printable, size_text
@@ -97,6 +98,8 @@ def export(parsed: argparse.Namespace) -> int:
 
 
 def report(parsed: argparse.Namespace) -> int:
+    if (parsed.output or "").lower().endswith((".html", ".htm")):
+        raise UsageError(f"--output is the encoded data. Write `shardencode report {parsed.job} {parsed.output}`.")
     path = Path(parsed.file or "shardencode-report.html")
     if path.suffix.lower() not in (".html", ".htm") or "://" in (parsed.file or ""):
         raise UsageError(f"the report cannot go to {parsed.file}. Give a local name that ends in .html.")
@@ -123,4 +126,4 @@ def _adopt(parsed: argparse.Namespace) -> None:
         print(f"not adopted: {printable(refusal)}")
     print(f"Adopted {count_text(adoption.adopted, 'tar')}.")
     if adoption.refused and not parsed.repair:
-        print("`verify --repair` releases the short ones to be encoded again.")
+        print("`verify --repair` releases the short and damaged ones to be encoded again.")

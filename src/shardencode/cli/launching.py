@@ -16,7 +16,8 @@ from shardencode.cluster.ranks import even_part, slurm_place
 from shardencode.errors import Error, Interrupted, UsageError
 from shardencode.job import Job, build_job
 from shardencode.jobfile import JobFile
-from shardencode.ledger.plan import Range, number_ranges, read_plan, refreshed, select
+from shardencode.ledger.plan import Range, number_ranges, read_plan
+from shardencode.ledger.planning import refreshed, select
 from shardencode.ledger.state import Ledger
 from shardencode.pipeline.progress import Display
 from shardencode.pipeline.rank import Place

@@ -36,12 +36,15 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if unknown:
         flags = [flag for action in command._actions for flag in action.option_strings]
         hint = suggest(unknown[0].partition("=")[0], flags) if unknown[0].startswith("-") else _STRAY_WORD
+        if unknown[0] == "--dry-run" and "--skip-upload" in flags:
+            hint = "A dry run is --skip-upload."
         command.error(f"{unknown[0]} is not understood. {hint}")
     if "dataset" in parsed:
         if parsed.dataset and "file" in parsed and not parsed.file:
             parsed.job, parsed.file = None, parsed.job
         if bool(parsed.job) == bool(parsed.dataset):
-            command.error("give one job, first or as --dataset. `shardencode jobs` lists the shipped ones.")
+            what = "one job" if parsed.handler.startswith(("running", "launching")) else "one job or output"
+            command.error(f"give {what}, first or as --dataset. `shardencode jobs` lists the shipped jobs.")
         parsed.job = parsed.job or parsed.dataset
     return parsed
 

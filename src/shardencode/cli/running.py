@@ -80,19 +80,19 @@ def encode(prepared: Prepared, place: Place, display: Display | None = None) -> 
     before = len(prepared.selected) - len(pending)
     if pending:
         outcome = run_rank(prepared, pending, place, display)
-        _print_outcome(outcome, f"{who}Encoded", f" to {root}" + (f"; {before:,} were done before" if before else ""))
+        _print_outcome(outcome, f"{who}Encoded", f" to {root}" + (f"; {before:,} done before" if before else ""))
     else:
         outcome = Outcome()
         print(f"{who}Nothing to encode: {count_text(before, 'shard')} already done in {root}")
+        if before and place.ranks == 1:
+            log.info("that is by the receipts; `shardencode verify %s --repair` finds lost files", root)
     if outcome.failed:
         raise Error(f"{count_text(len(outcome.failed), 'shard')} failed. Mend the causes above, and run again.")
     if not outcome.written and (outcome.skipped or not pending):
         receipts = [name for names in prepared.ledger.receipts().by_number.values() for name in names]
         is_all_bad = any(name.skipped for name in receipts) and not any(name.written for name in receipts)
         if is_all_bad or (outcome.skipped and place.ranks == 1 and not before):
-            raise Error(
-                "no sample was written, because all were bad. `shardencode status --skipped` gives each reason."
-            )
+            raise Error(f"no sample was written, because all were bad. See `shardencode status {root} --skipped`.")
     return 0
 
 

@@ -13,7 +13,7 @@ from shardencode.pipeline.progress import Display, Snapshot, terminal_or_log
 from shardencode.pipeline.rank import Place
 from shardencode.preparation import Prepared
 
-_STOP_SECONDS = 8
+_STOP_SECONDS = 10
 
 
 def local_devices(device: str) -> list[str]:

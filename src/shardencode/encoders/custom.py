@@ -27,7 +27,8 @@ def load_class(reference: str, code: dict[str, str], where: str) -> tuple[type[E
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
         line = f", line {frames[-1].lineno}" if frames else ""
-        raise UsageError(f"cannot import {place}{line}: {type(error).__name__}: {error}\nCheck {where}.type.") from None
+        way_out = "Mend that line, or install what it needs" if frames else f"Check the file and {where}.type"
+        raise UsageError(f"cannot import {place}{line}: {type(error).__name__}: {error}\n{way_out}.") from None
     found = getattr(module, name, None)
     if found is None:
         classes = [key for key, value in vars(module).items() if isinstance(value, type) and value is not Encoder]

@@ -30,8 +30,9 @@ class ImageEncoder(FeatureEncoder):
         super()._configure(models, wanted)
         config = self._files.config()
         if config.get("model_type") not in _FAMILIES:
+            kind = config.get("model_type") or ("timm" if "architecture" in config else "non-transformers")
             raise UsageError(
-                f"{self._where}.model is a {config.get('model_type')} model, and an image encoder takes CLIP, SigLIP, "
+                f"{self._where}.model is a {kind} model, and an image encoder takes CLIP, SigLIP, "
                 "DINOv2 or ViT. Try the type timm or open_clip, or your own encoder class."
             )
         self._family = _FAMILIES[config["model_type"]]
@@ -40,7 +41,11 @@ class ImageEncoder(FeatureEncoder):
         stated = stated or self._files.config("preprocessor_config.json")
         self._processing = {"resample": 3, "do_center_crop": True, **_PROCESSING[self._family]}
         self._processing |= {key: value for key, value in stated.items() if value is not None}
-        return self._use_pixels(self._own_pixels())
+        facts = self._use_pixels(self._own_pixels())
+        patch = (config.get("vision_config") or config).get("patch_size", 16 if self._family != "clip" else 32)
+        if isinstance(patch, int) and self._pixels.resolution < patch:
+            raise UsageError(f"{self._where}.resolution is under the model's patch of {patch} pixels. Raise it.")
+        return facts
 
     def _own_pixels(self) -> Pixels:
         crops, size = self._processing["do_center_crop"], self._processing.get("size", self._own_size)

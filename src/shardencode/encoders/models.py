@@ -17,6 +17,11 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
 )
+_OTHER_LIBRARIES = {
+    "model_index.json": "It is a diffusers pipeline: name a part as the subfolder, such as vae or text_encoder.",
+    "diffusion_pytorch_model.safetensors": 'It is a diffusers model: a VAE needs type = "vae".',
+    "open_clip_config.json": 'It is an open_clip model, for type = "open_clip".',
+}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -35,7 +40,7 @@ class ModelRequest:
 
 @dataclass(frozen=True)
 class Model:
-    name: str
+    request: ModelRequest
     folder: Path
     files: tuple[str, ...]
     revision: str | None
@@ -50,7 +55,8 @@ class Model:
             raise UsageError(f"{self.folder / name} is not a JSON object: {error}. Replace the file.") from None
 
     def pin(self) -> dict[str, Any]:
-        return {"name": self.name, "revision": self.revision, "files": list(self.files), "sha256": self.sha256}
+        asked = {"name": self.request.name, "subfolder": self.request.subfolder, "asked": self.request.revision}
+        return asked | {"revision": self.revision, "files": list(self.files), "sha256": self.sha256}
 
 
 def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> Model:
@@ -62,10 +68,14 @@ def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> Model:
     elif root.exists() or not _HUB_ID.fullmatch(request.name):
         raise UsageError(f'{key} = "{request.name}" is neither a folder nor a Hub id such as owner/name. Correct it.')
     else:
-        pinned = pin and pin["name"] == request.name and pin["revision"] and request.revision in (None, pin["revision"])
-        folder, revision, files = _from_hub(request, key, pin if pinned else None)
+        folder, revision, files = _from_hub(request, key, pin if pin and _answers(pin, request) else None)
     hashes = [f"{name} {_sha256(folder / name)}\n" for name in files]
-    return Model(request.name, folder, files, revision, hashlib.sha256("".join(hashes).encode()).hexdigest())
+    return Model(request, folder, files, revision, hashlib.sha256("".join(hashes).encode()).hexdigest())
+
+
+def _answers(pin: dict[str, Any], request: ModelRequest) -> bool:
+    is_same = (pin["name"], pin["subfolder"]) == (request.name, request.subfolder)
+    return is_same and bool(pin["revision"]) and request.revision in (None, pin["asked"], pin["revision"])
 
 
 def _from_hub(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> tuple[Path, str, tuple[str, ...]]:
@@ -97,8 +107,12 @@ def _from_hub(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> tu
         names = [
             file.rfilename.removeprefix(prefix) for file in info.siblings or () if file.rfilename.startswith(prefix)
         ]
-        log.info("fetching %s%s", request.name, f" ({request.subfolder})" if prefix else "")
-        return download(str(info.sha), _choose(request, key, names), cached=False)
+        files = _choose(request, key, names)
+        if request.weights and not hub.try_to_load_from_cache(request.name, prefix + files[-1], revision=info.sha):
+            log.info("fetching %s%s", request.name, f" ({request.subfolder})" if prefix else "")
+        # One download by name tells the cache which commit that is, for an offline run that has no pin.
+        hub.hf_hub_download(request.name, prefix + files[0], revision=request.revision)
+        return download(str(info.sha), files, cached=False)
     except Error:
         raise
     except Exception as error:  # The Hub client raises its own classes and those of its HTTP library.
@@ -119,15 +133,16 @@ def _names_in(folder: Path) -> list[str]:
 def _choose(request: ModelRequest, key: str, names: list[str]) -> tuple[str, ...]:
     chosen = [name for name in request.configs if name in names]
     where = request.name + (f"/{request.subfolder}" if request.subfolder else "")
+    hint = next((f" {words}" for name, words in _OTHER_LIBRARIES.items() if name in names), "")
     if not chosen:
-        raise UsageError(f"{where} has no {request.configs[0]}. Correct {key}, or its subfolder.")
+        raise UsageError(f"{where} has no {request.configs[0]}. Correct {key}, or its subfolder.{hint}")
     for kind in ("safetensors", "bin"):
         for stem in request.weights:
             pattern = re.compile(rf"{stem}(-\d+-of-\d+)?\.{kind}(\.index\.json)?")
             if weights := sorted(filter(pattern.fullmatch, names)):
                 return (*chosen, *weights)
     if request.weights:
-        raise UsageError(f"{where} has no {request.weights[0]}.safetensors or .bin file. Correct {key}.")
+        raise UsageError(f"{where} has no {request.weights[0]}.safetensors or .bin file. Correct {key}.{hint}")
     return tuple(chosen)
 
 

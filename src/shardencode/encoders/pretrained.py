@@ -40,9 +40,11 @@ class PretrainedEncoder(Encoder):
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
+        import torch
+
         try:
             yield
-        except (Error, MemoryError):
+        except (Error, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # Whatever the model's library makes of a wrong or damaged checkpoint.
             cause = str(error).strip().partition("\n")[0]
@@ -83,6 +85,7 @@ class PixelEncoder(PretrainedEncoder):
         resolution, fit = self.resolution or own.resolution, self.fit or own.fit
         short_side = max(own.short_side * resolution // own.resolution, resolution) if fit == own.fit else resolution
         self._pixels = Pixels(resolution, short_side, fit, self.resample or own.resample, own.crop_rounds_down)
+        self.resolution, self.fit, self.resample = resolution, fit, self._pixels.resample  # For the recipe.
         return {"pixels": asdict(self._pixels)}
 
     def _use_statistics(self, mean: Sequence[float], deviation: Sequence[float], device: "torch.device") -> None:

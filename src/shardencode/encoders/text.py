@@ -49,9 +49,10 @@ class TextEncoder(PretrainedEncoder):
         self._tokenizer_files, config = models["tokenizer"], self._files.config()
         is_decoder = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
         self._family = _FAMILIES.get(config.get("model_type", ""), "decoder" if is_decoder else "other")
-        self._masked = self._family not in ("clip", "siglip") if self.attention_mask is None else self.attention_mask
+        if self.attention_mask is None:
+            self.attention_mask = self._family not in ("clip", "siglip")
         # Only where padding cannot reach the real tokens may it be left out of the computation.
-        self._skips_padding = self.trim and self._family != "siglip" and (self._masked or self._family == "clip")
+        self._skips_padding = self.trim and self._family != "siglip" and (self.attention_mask or self._family == "clip")
         if "projected" in wanted and self._family != "clip":
             raise UsageError(f"only CLIP has a projected vector, and {self._where}.model is not CLIP. Store pooled.")
         return {}
@@ -84,8 +85,8 @@ class TextEncoder(PretrainedEncoder):
         if self._tokenizer.pad_token is None:
             self._tokenizer.pad_token = self._tokenizer.eos_token
         self._set_lengths()
-        norms = (m for name, m in self._network.named_modules() if name.count(".") < 2 and name.endswith(_FINAL_NORMS))
-        self._norm = next(norms, None)
+        outer = [(name, m) for name, m in self._network.named_modules() if name.count(".") < 2 and "emb" not in name]
+        self._norm = next((module for name, module in reversed(outer) if name.endswith(_FINAL_NORMS)), None)
         layers = self._network.config.num_hidden_layers
         self._is_last_layer = self.layer in (None, -1, layers)
         if self.layer is not None and not -layers - 1 <= self.layer <= layers:
@@ -121,7 +122,7 @@ class TextEncoder(PretrainedEncoder):
     def _run(self, ids: "torch.Tensor", mask: "torch.Tensor") -> dict[str, "torch.Tensor"]:
         import torch
 
-        inputs: dict[str, Any] = {"attention_mask": mask} if self._masked else {}
+        inputs: dict[str, Any] = {"attention_mask": mask} if self.attention_mask else {}
         inputs |= {"use_cache": False} if self._family == "decoder" else {}
         output = self._network(input_ids=ids, output_hidden_states=not self._is_last_layer, **inputs)
         if self._is_last_layer:

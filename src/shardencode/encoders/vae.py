@@ -37,7 +37,11 @@ class VaeEncoder(PixelEncoder):
         # Old configs leave the scale out, and diffusers then uses Stable Diffusion's.
         facts = {"scaling_factor": config.get("scaling_factor", 0.18215), "shift_factor": config.get("shift_factor")}
         facts |= {key: config[key] for key in ("latents_mean", "latents_std") if config.get(key)}
-        return facts | self._use_pixels(Pixels(side, side, "crop", "pillow_lanczos"))
+        facts |= self._use_pixels(Pixels(side, side, "crop", "pillow_lanczos"))
+        factor = 2 ** (len(config.get("block_out_channels", [64])) - 1)
+        if self._pixels.resolution % factor:
+            raise UsageError(f"{self._where}.resolution does not fit this model. Use a multiple of {factor}.")
+        return facts
 
     def _cpu_batch_size(self) -> int:
         return 1

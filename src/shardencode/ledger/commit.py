@@ -4,12 +4,13 @@ import contextlib
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 
 from shardencode.errors import Error, UsageError
 from shardencode.ledger.state import DamagedState, Ledger, ReceiptName, State, failure_path, mark_path
 from shardencode.shard import Shard
+from shardencode.sinks.base import Sink
 from shardencode.storage import PendingFile, StoredFile, WritingPool, in_parallel
 from shardencode.storage.pending import Discarded
 
@@ -18,22 +19,44 @@ def not_ours(urls: list[str]) -> UsageError:
     more = f" and {len(urls) - 1:,} more files" if len(urls) > 1 else ""
     return UsageError(
         f"this run would overwrite {urls[0]}{more}, which shardencode did not write.\n"
-        "Use another --output, or take over the tars of an earlier script with `shardencode verify JOB --adopt`."
+        "Move that away, use another --output, or take over the tars of an earlier script with `verify JOB --adopt`."
     )
 
 
-def release(ledger: Ledger, shard: Shard, receipts: list[ReceiptName], mark: State | None = None) -> list[str]:
-    """Make a shard pending, and its files ours to replace. Returns the files that its receipts have named."""
-    files: dict[str, None] = {}
-    with contextlib.suppress(DamagedState):
-        files |= dict.fromkeys((ledger.read(mark_path(shard)) or {}).get("replaces", ()))
-    for receipt in receipts:
-        with contextlib.suppress(DamagedState):
-            files |= dict.fromkeys(file["name"] for file in (ledger.read(receipt.path) or {}).get("files", ()))
-    ledger.write(mark_path(shard), {"shard": shard.name, "time": time.time(), "replaces": [*files], **(mark or {})})
+def owned_files(ledger: Ledger, shard: Shard, receipts: list[ReceiptName]) -> set[str]:
+    """What is ours to replace. A name that ends in / is a folder in which an unfinished attempt may have left files."""
+    try:
+        if receipts:
+            return {file["name"] for name in receipts for file in (ledger.read(name.path) or {}).get("files", ())}
+    except DamagedState:
+        pass
+    return set((ledger.read(mark_path(shard)) or {}).get("files", ()))
+
+
+def release(ledger: Ledger, shard: Shard, receipts: list[ReceiptName], files: set[str], **about: str) -> None:
+    """Make a shard pending. Its mark keeps these files ours to replace."""
+    ledger.write(mark_path(shard), {"shard": shard.name, "time": time.time(), "files": sorted(files), **about})
     for receipt in receipts:
         ledger.delete(receipt.path)
-    return [*files]
+
+
+def wipe(ledger: Ledger, shard: Shard, receipts: list[ReceiptName]) -> None:
+    """Remove a shard's receipts and files, and the claim on their names."""
+    owned = owned_files(ledger, shard, receipts)
+    release(ledger, shard, receipts, owned)
+    _delete(ledger, owned)
+    _unmark(ledger, shard, owned)
+
+
+def _delete(ledger: Ledger, names: Iterable[str]) -> None:
+    deque(in_parallel(ledger.store.delete, [name for name in names if not name.endswith("/")]), maxlen=0)
+
+
+def _unmark(ledger: Ledger, shard: Shard, owned: set[str]) -> None:
+    if folders := {name for name in owned if name.endswith("/")}:
+        release(ledger, shard, [], folders)
+    else:
+        ledger.delete(mark_path(shard))
 
 
 def write_receipt(ledger: Ledger, shard: Shard, receipt: State) -> ReceiptName:
@@ -60,24 +83,22 @@ class ShardFiles:
         self._open: list[PendingFile] = []
         self._small: deque[Future[None]] = deque()
         self._stored: list[StoredFile | None] = []
-        self._is_new = self._is_marked = False
+        self._owned: set[str] = set()  # From before this attempt.
+        self._may_unmark = False
 
-    def start(self, names: list[str], receipts: list[ReceiptName], rank: str) -> None:
+    def start(self, sink: Sink, receipts: list[ReceiptName], rank: str) -> None:
         if not self._ledger:
             return
-        store = self._ledger.store
-        self._is_new = not receipts and store.stat(self._ledger.file(mark_path(self._shard))) is None
-        mark = {"host": socket.gethostname(), "rank": rank}
-        if self._is_new:
-            self._refuse_existing(names)
-            self._ledger.write(mark_path(self._shard), {"shard": self._shard.name, "time": time.time(), **mark})
-            self._is_marked = True
-            return
-        old_files = release(self._ledger, self._shard, receipts, mark)
-        deque(in_parallel(store.delete, old_files), maxlen=0)
-        if names:
+        names, folders = sink.names_of(self._shard), [f"{folder}/" for folder in sink.folders()]
+        self._owned = owned_files(self._ledger, self._shard, receipts)
+        self._refuse_existing([name for name in names if name not in self._owned])
+        claimed = {*self._owned, *names, *folders}
+        release(self._ledger, self._shard, receipts, claimed, host=socket.gethostname(), rank=rank)
+        _delete(self._ledger, self._owned)
+        self._may_unmark = True
+        if names and self._owned:
             with contextlib.suppress(Error):  # Listing uploads is a permission of its own.
-                store.abort_abandoned(names)
+                self._ledger.store.abort_abandoned(names)
 
     def create(self, name: str, head: int = 0) -> PendingFile:
         self._open.append(self._new(name, self._pool, head))
@@ -88,7 +109,7 @@ class ShardFiles:
         self._stored.append(None)
 
         def write() -> None:
-            if self._is_new:
+            if self._ledger and f"{name.partition('/')[0]}/" not in self._owned:
                 self._refuse_existing([name])
             file = self._new(name, None, 0)
             try:
@@ -105,10 +126,9 @@ class ShardFiles:
         """Give every file its name. Only the receipt is still missing then."""
         while self._small:
             self._small.popleft().result()
+        self._may_unmark = False  # A commit that seems to fail may have worked, so from here the mark stays.
         for file in self._open:
-            self._is_marked = False  # A commit that seems to fail may have worked, so from here the mark stays.
             self._stored.append(file.commit())
-        self._is_marked = False
         return [file for file in self._stored if file]
 
     def abort_uploads(self) -> None:
@@ -121,13 +141,13 @@ class ShardFiles:
         self.abort_uploads()
         wait(self._small)
         if self._ledger:
-            deque(in_parallel(self._ledger.store.delete, [file["name"] for file in self._stored if file]), maxlen=0)
+            _delete(self._ledger, [file["name"] for file in self._stored if file])
         self._open, self._small, self._stored = [], deque(), []
 
     def give_up(self) -> None:
         self.discard()
-        if self._ledger and self._is_marked:
-            self._ledger.delete(mark_path(self._shard))
+        if self._ledger and self._may_unmark:
+            _unmark(self._ledger, self._shard, self._owned)
 
     def _new(self, name: str, pool: WritingPool | None, head: int) -> PendingFile:
         return (

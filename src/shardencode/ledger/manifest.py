@@ -1,5 +1,6 @@
 """The manifest: an output's recipe, and what is needed to open the output without its job file."""
 
+import json
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
@@ -49,11 +50,13 @@ def updated(stored: State, ours: State) -> State:
 
 
 def check_recipe(stored: State, job: Job, models: dict[str, Model] | None) -> None:
-    """Compare key by key. Without `models`, their hashes are left out, which needs no download."""
+    """Compare key by key. Without `models`, what they decide is left out: their hashes, and the keys left unset."""
     theirs = job.recipe(defaults=True) | stored["recipe"]  # An older release did not know every key.
     ours = job.recipe() | {key: f"sha256:{model.sha256}" for key, model in (models or {}).items()}
     keys = sorted(dict.fromkeys([*ours, *theirs]), key=lambda key: not key.endswith(".type"))
-    differing = [key for key in keys if ours.get(key) != theirs.get(key) and (models or key not in stored["models"])]
+    differing = [key for key in keys if _as_text(ours.get(key)) != _as_text(theirs.get(key))]
+    if models is None:
+        differing = [key for key in differing if ours.get(key) is not None or not key.startswith("encoders.")]
     if not differing:
         return
     key, *others = differing
@@ -69,6 +72,10 @@ def check_recipe(stored: State, job: Job, models: dict[str, Model] | None) -> No
         )
     also = f" It also differs in {some(others, 5)}." if others else ""
     raise UsageError(f"{job.sink.store.root} was encoded with {key} = {was}, and this run has {now}.{also}\n{way_out}")
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)  # So that NaN equals itself.
 
 
 def _table(kind: str, keys: dict[str, Any]) -> dict[str, Any]:

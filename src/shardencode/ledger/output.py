@@ -10,7 +10,6 @@ from shardencode.job import build_sink, build_source
 from shardencode.jobfile import JobFile
 from shardencode.ledger.plan import read_plan
 from shardencode.ledger.state import Ledger, ReceiptName, State
-from shardencode.options import keys_of
 from shardencode.shard import Shard
 from shardencode.sinks.base import Row, Schema, Stored
 from shardencode.sources.base import Source
@@ -30,8 +29,7 @@ class Output:
             raise NoOutput(f"{self.root} is not an output of shardencode. Check the location, or run the job first.")
         self.manifest = manifest
         self.fields = [Field(**field) for field in manifest["fields"]]
-        access = {key: value for key in keys_of(Location) if (value := getattr(location, key)) is not None}
-        self.sink = build_sink(JobFile(manifest["job"], {"output": manifest["output"] | access}))
+        self.sink = build_sink(JobFile(manifest["job"], {"output": manifest["output"] | location.access()}))
         self.sink.bind(Schema(self.fields, manifest["unique_keys"]))
 
     @cached_property
@@ -67,4 +65,4 @@ _REPAIR = "Run `shardencode verify --deep --repair`, then the job."
 
 def stored(shard: Shard, receipt: State) -> Stored:
     sizes = {file["name"]: file["size"] for file in receipt["files"]}
-    return Stored(shard, sizes, receipt["fields"], receipt["written"])
+    return Stored(shard, sizes, receipt["fields"], receipt.get("other_kinds", {}), receipt["written"])

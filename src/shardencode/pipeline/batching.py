@@ -124,7 +124,8 @@ class _Filling:
         return batch
 
     def _buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, np.ndarray]:
-        tensor = self._device.host_buffer(shape, dtype)
+        with self._device.explained():
+            tensor = self._device.host_buffer(shape, dtype)
         self._batch.nbytes += tensor.nbytes
         return tensor, tensor.numpy()
 

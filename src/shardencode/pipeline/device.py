@@ -48,6 +48,15 @@ class Device:
     def free_memory(self) -> None:
         pass
 
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
+        """A GPU reports a fault at whichever call comes next."""
+        try:
+            yield
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise Error(f"{self.name} failed: {cause}\nCheck the device; running again resumes.") from None
+
 
 class _Cuda(Device):
     def __init__(self, device: torch.device, copy_stream: bool) -> None:

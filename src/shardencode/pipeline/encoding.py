@@ -1,7 +1,9 @@
 """The fourth stage: a batch through every encoder. Nothing here waits for the device."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,14 +20,28 @@ from shardencode.sample import weigh
 
 log = logging.getLogger(__name__)
 
+_WAY_OUT = "Check its keys, its code and the device"
+
 
 class Encoding:
     def __init__(self, job: Job, device: Device, beat: Callable[[], None]) -> None:
         self._device = device
         self._runners = [_Runner(job, name, device, beat) for name in job.encoders]
+        self._size = job.run.batch_size
+
+    def __call__(self, batch: Batch) -> list[Encoded]:
+        """In one piece, unless the batch's inputs and outputs do not fit on the device."""
+        pieces: list[Encoded] = []
+        with self._device.explained():
+            while (done := sum(len(piece.keys) for piece in pieces)) < len(batch.keys):
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    pieces.append(self._encode(_rows(batch, slice(done, done + self._size))))
+                    continue
+                self._size = _halved(min(self._size, len(batch.keys) - done), "the batch", self._device)
+        return pieces
 
     @torch.inference_mode()
-    def __call__(self, batch: Batch) -> Encoded:
+    def _encode(self, batch: Batch) -> Encoded:
         self._device.begin_batch()
         outputs: dict[str, torch.Tensor] = {}
         on_device = {column: self._copy_in(value) for column, value in batch.inputs.items()}
@@ -36,7 +52,7 @@ class Encoding:
             )
         copies, wait = self._device.copy_out(outputs)
         nbytes = sum(tensor.nbytes for tensor in copies.values()) + weigh(batch.values)
-        return Encoded(batch.keys, batch.values, batch.position, copies, wait, nbytes)
+        return Encoded(batch.keys, batch.values, batch.position, copies, self._device.explained()(wait), nbytes)
 
     def _copy_in(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -67,7 +83,7 @@ class _Runner:
         except torch.OutOfMemoryError:
             raise Error(f"the model of encoders.{name} does not fit on {device.name}. Use a larger GPU.") from None
         except Exception as error:
-            raise encoder_bug(f"encoders.{name}", "loading", error) from None
+            raise encoder_bug(f"encoders.{name}", "loading", error, _WAY_OUT) from None
         # Trimmed text has another shape in every batch.
         self._is_compiled = job.run.compile and not encoder._row_counts()
         self._encode = torch.compile(encoder.encode, dynamic=False) if self._is_compiled else encoder.encode
@@ -88,8 +104,8 @@ class _Runner:
             except Error:
                 raise
             except Exception as error:
-                raise encoder_bug(f"encoders.{self.name}", f"the batch from {keys[done]}", error) from None
-            self._halve(self._size if self._is_compiled else count)
+                raise encoder_bug(f"encoders.{self.name}", f"the batch from {keys[done]}", error, _WAY_OUT) from None
+            self._size = _halved(self._size if self._is_compiled else count, f"encoders.{self.name}", self._device)
         joined = {out: torch.cat([p[out] for p in pieces]) for out in self._wanted} if pieces[1:] else pieces[0]
         return {f"{self.name}.{out}": tensor for out, tensor in joined.items()}
 
@@ -118,15 +134,21 @@ class _Runner:
         # A user's encoder may write its next result into the same tensor.
         return value.clone(memory_format=torch.contiguous_format) if self._may_reuse else value.contiguous()
 
-    def _halve(self, failed: int) -> None:
-        if failed == 1:
-            raise Error(
-                f"encoders.{self.name} runs out of memory on {self._device.name} with a single sample.\n"
-                "Lower its resolution or precision, or run.batch_size."
-            )
-        self._size = failed // 2
-        self._device.free_memory()
-        log.warning("encoders.%s ran out of memory, and goes on %d samples at a time", self.name, self._size)
+
+def _halved(failed: int, who: str, device: Device) -> int:
+    if failed == 1:
+        raise Error(
+            f"{who} runs out of memory on {device.name} with a single sample.\n"
+            "Lower the resolution or the precision, or run.batch_size."
+        )
+    device.free_memory()
+    log.warning("%s ran out of memory, and goes on %d samples at a time", who, failed // 2)
+    return failed // 2
+
+
+def _rows(batch: Batch, rows: slice) -> Batch:
+    inputs = {column: value if isinstance(value, SameAs) else value[rows] for column, value in batch.inputs.items()}
+    return replace(batch, keys=batch.keys[rows], values=batch.values[rows], inputs=inputs)
 
 
 def _padded(value: Any, extra: int) -> Any:

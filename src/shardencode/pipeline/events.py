@@ -26,6 +26,7 @@ class ShardRun:
     stored_bytes: int = 0
     tokens: Counter[str] = field(default_factory=Counter)  # By encoder, the sum of its `length` output.
     forms: dict[str, Any] = field(default_factory=dict)
+    other_kinds: dict[str, dict[str, str]] = field(default_factory=dict)
     failure: ShardFailed | None = None
 
     @contextmanager

@@ -75,15 +75,18 @@ class Preparer:
         except Error:
             raise
         except Exception as error:
-            raise encoder_bug(f"encoders.{name}" if name else "reading", f"the sample {record.key}", error) from None
+            who, way_out = (
+                f"encoders.{name}" if name else "reading",
+                "To skip such a sample, raise BadSample in prepare",
+            )
+            raise encoder_bug(who, f"the sample {record.key}", error, way_out) from None
         return Ready(record.key, record.position, inputs, values, sample.notes or None)
 
 
-def encoder_bug(who: str, doing: str, error: BaseException) -> Error:
+def encoder_bug(who: str, doing: str, error: BaseException, way_out: str) -> Error:
     """The one message that has a traceback, because the reader has code to look at."""
     stack = traceback.extract_tb(error.__traceback__)[1:]
     frames = "".join(traceback.format_list([frame for frame in stack if "/torch/" not in frame.filename][-6:]))
     return Error(
-        f"{who} failed on {doing}: {type(error).__name__}: {error}\n{frames}"
-        "To skip such a sample, raise shardencode.BadSample in prepare. Finished shards are kept."
+        f"{who} failed on {doing}: {type(error).__name__}: {error}\n{frames}{way_out}. Finished shards are kept."
     )

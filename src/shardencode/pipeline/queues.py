@@ -1,6 +1,7 @@
 """Queues bounded by bytes and by count, whose waits end when the rank stops."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
@@ -115,8 +116,22 @@ def ahead(name: str, items: Iterable[T], halt: Halt, count: int, nbytes: int = 0
     return consume()
 
 
-def start(name: str, target: Callable[[], None]) -> threading.Thread:
+def start(name: str, target: Callable[[], None]) -> threading.Event:
+    """The event is set when `target` has ended. A signal during Thread.join would mark a live thread as dead."""
+    has_ended = threading.Event()
+
+    def run() -> None:
+        try:
+            target()
+        finally:
+            has_ended.set()
+
     # A daemon, so that a read that hangs cannot keep the process alive.
-    thread = threading.Thread(target=target, name=name, daemon=True)
-    thread.start()
-    return thread
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return has_ended
+
+
+def wait_for_all(events: Iterable[threading.Event], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for event in events:
+        event.wait(max(deadline - time.monotonic(), 0))

@@ -127,7 +127,8 @@ class _Rank:
                 elif not run.failure:
                     encoded = encode(event)
                     del event
-                    uploader.put(encoded)
+                    while encoded:
+                        uploader.put(encoded.pop(0))
             uploader.finish()
         except Stopped:
             assert halt.cause

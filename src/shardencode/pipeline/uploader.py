@@ -9,20 +9,20 @@ from functools import cache, cached_property
 from typing import Any
 
 import shardencode
-from shardencode.errors import Error, ShardFailed
+from shardencode.errors import Error, ShardFailed, UsageError
 from shardencode.ledger.commit import ShardFiles, record_failure, write_receipt
 from shardencode.ledger.state import failure_path
 from shardencode.pipeline.events import Encoded, End, ShardRun, StartOver
 from shardencode.pipeline.progress import Progress
-from shardencode.pipeline.queues import POLL_SECONDS, Budget, Halt, Queue, Stopped, start
+from shardencode.pipeline.queues import POLL_SECONDS, Budget, Halt, Queue, Stopped, start, wait_for_all
 from shardencode.pipeline.rows import Rows
 from shardencode.preparation import Prepared
 from shardencode.sample import weigh
-from shardencode.sinks.base import form_of
+from shardencode.sinks.base import form_of, kind_of
 from shardencode.storage import WritingPool
 
 _QUEUED_BATCHES = 16
-_GRACE_SECONDS = 2.0
+_COMMIT_SECONDS, _ABORT_SECONDS = 2.0, 5.0
 
 
 class Uploader:
@@ -41,7 +41,7 @@ class Uploader:
         self._pool = WritingPool(job.run.writing_threads, job.sink.part_mb << 20, progress.beat)
         self._writers = Budget(halt, job.run.open_writers)
         self._room = Budget(halt, _QUEUED_BATCHES, job.run.queue_mb << 20)
-        self._open: dict[threading.Thread, ShardFiles] = {}
+        self._open: dict[threading.Event, ShardFiles] = {}  # By the end of the thread that owns them.
         self._failed_before = prepared.ledger.numbers("failed") if prepared.ledger else set()
 
     def begin(self, run: ShardRun) -> None:
@@ -49,24 +49,26 @@ class Uploader:
         self._writers.take()
         self._queue: Queue[Encoded | StartOver | End] = Queue(self._halt, self._room)
         files, events = ShardFiles(self._prepared.ledger, run.shard, self._pool), _until_end(self._queue)
-        self._open = {thread: held for thread, held in self._open.items() if thread.is_alive()}
+        self._open = self._unfinished()
         self._open[start(f"write {run.shard.name}", lambda: self._own(run, files, events))] = files
 
     def put(self, event: Encoded | StartOver | End) -> None:
         self._queue.put(event, getattr(event, "nbytes", 0))
 
     def finish(self) -> None:
-        for thread in self._open:
-            while thread.is_alive():
+        for has_ended in self._open:
+            while not has_ended.wait(POLL_SECONDS):
                 self._halt.check()
-                thread.join(POLL_SECONDS)
         self._halt.check()
 
     def close(self) -> None:
         """After a halt, a shard that is fully encoded gets a moment to commit. Other uploads are aborted."""
-        _join(list(self._open))
-        _join([start("abort", files.abort_uploads) for thread, files in self._open.items() if thread.is_alive()])
+        wait_for_all(self._open, _COMMIT_SECONDS)
+        wait_for_all([start("abort", files.abort_uploads) for files in self._unfinished().values()], _ABORT_SECONDS)
         self._pool.close()
+
+    def _unfinished(self) -> dict[threading.Event, ShardFiles]:
+        return {has_ended: files for has_ended, files in self._open.items() if not has_ended.is_set()}
 
     def _own(self, run: ShardRun, files: ShardFiles, events: Iterator[Encoded | StartOver | End]) -> None:
         ledger = self._prepared.ledger
@@ -84,6 +86,9 @@ class Uploader:
                     files.give_up()
                     if ledger:
                         record_failure(ledger, run.shard, str(run.failure), **self._about)
+            except UsageError:  # Such as a foreign file, which this attempt's mark must not come to cover.
+                files.give_up()
+                raise
             self._on_end(run)
         except BaseException as error:
             self._halt.set(None if isinstance(error, Stopped) else error)
@@ -95,7 +100,7 @@ class Uploader:
     def _write(self, run: ShardRun, files: ShardFiles, events: Iterator[Encoded | StartOver | End]) -> None:
         sink, ledger, shard = self._prepared.job.sink, self._prepared.ledger, run.shard
         began = time.time()
-        files.start(sink.names_of(shard), self._prepared.receipts.of(shard), self._about["rank"])
+        files.start(sink, self._prepared.receipts.of(shard), self._about["rank"])
         writer = sink.open(shard, files, self._column_types)
         for event in events:
             if isinstance(event, End) and event.failure:
@@ -107,6 +112,7 @@ class Uploader:
                 run.written = 0
                 run.field_bytes.clear()
                 run.tokens.clear()
+                run.other_kinds.clear()
             elif isinstance(event, Encoded):
                 run.seconds["encode"] += event.wait()
                 with run.timing("write"):
@@ -122,7 +128,8 @@ class Uploader:
         if not ledger:
             return
         receipt = {"read": run.read, "written": run.written, "skipped": run.skipped, "notes": run.notes}
-        receipt |= {"files": stored, "fields": run.forms, "field_bytes": run.field_bytes, "started": began}
+        receipt |= {"files": stored, "fields": run.forms, "other_kinds": run.other_kinds}
+        receipt |= {"field_bytes": run.field_bytes, "started": began}
         receipt |= {"seconds": {stage: round(seconds, 4) for stage, seconds in dict(run.seconds).items()}}
         write_receipt(
             ledger, shard, receipt | self._about | {"manifest": self._prepared.manifest["created"], **_versions()}
@@ -143,6 +150,8 @@ class Uploader:
             run.written += 1
             for name, value in row.items():
                 run.field_bytes[name] += weigh(value)
+                if (kind := kind_of(value)) != run.forms[name]["kind"]:
+                    run.other_kinds.setdefault(name, {})[key] = kind
         for name in self._prepared.job.encoders:
             if f"{name}.states" in batch.outputs and f"{name}.length" in batch.outputs:
                 run.tokens[name] += int(batch.outputs[f"{name}.length"].numpy().sum())
@@ -160,12 +169,6 @@ def _until_end(queue: Queue[Encoded | StartOver | End]) -> Iterator[Encoded | St
     while not isinstance(event := queue.get(), End):
         yield event
     yield event
-
-
-def _join(threads: list[threading.Thread]) -> None:
-    deadline = time.monotonic() + _GRACE_SECONDS
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
 
 
 @cache

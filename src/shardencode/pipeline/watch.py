@@ -14,7 +14,7 @@ from shardencode.errors import Error
 from shardencode.ledger import heartbeats
 from shardencode.ledger.state import State
 from shardencode.pipeline.progress import Display, Progress
-from shardencode.pipeline.queues import start
+from shardencode.pipeline.queues import start, wait_for_all
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +31,12 @@ class Watch:
         self._started = time.time()
         self._ending: State = {}
         self._has_ended = threading.Event()
-        self._threads = [start("watch", self._watch), start("heartbeat", self._beat)]
+        self._last_words = [start("heartbeat", self._beat), start("watch", self._watch)]
 
-    def end(self, state: str, cause: str | None = None, patience: float | None = _LAST_WORDS_SECONDS) -> None:
+    def end(self, state: str, cause: str | None = None, patience: float = _LAST_WORDS_SECONDS) -> None:
         self._ending = {"state": state, "cause": cause}
         self._has_ended.set()
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(patience)
+        wait_for_all(self._last_words, patience)
 
     def _watch(self) -> None:
         armed = 0.0

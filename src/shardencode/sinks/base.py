@@ -15,6 +15,8 @@ from shardencode.storage import Entry, Location, PendingFile
 Row = dict[str, Any]
 Forms = dict[str, dict[str, Any]]  # By field, as `form_of` gives them.
 
+_KINDS = {np.ndarray: "array", bytes: "bytes", str: "text"}
+
 
 class Files(Protocol):
     """One shard's files. They are committed for the sink, after its writer has closed."""
@@ -44,7 +46,12 @@ class Stored:
     shard: Shard
     sizes: dict[str, int]
     forms: Forms
+    other_kinds: dict[str, dict[str, str]]  # By field and key, where a value is not of its form's kind, such as a null.
     count: int
+
+    def form(self, field: str, key: str) -> dict[str, Any]:
+        kind = self.other_kinds.get(field, {}).get(key)
+        return {"kind": kind} if kind else self.forms[field]
 
 
 class Sink(Location):
@@ -88,4 +95,8 @@ class Sink(Location):
 def form_of(value: Any) -> dict[str, Any]:
     if isinstance(value, np.ndarray):
         return {"kind": "array", "dtype": value.dtype.name, "shape": list(value.shape)}
-    return {"kind": "bytes" if isinstance(value, bytes) else "text" if isinstance(value, str) else "json"}
+    return {"kind": kind_of(value)}
+
+
+def kind_of(value: Any) -> str:
+    return _KINDS.get(type(value), "json")

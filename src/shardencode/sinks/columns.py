@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, ClassVar, Protocol
 
 from shardencode.errors import ShardFailed, UsageError
@@ -31,7 +32,8 @@ class ColumnSink(Sink):
     def open_column(self, field: Field, name: str, files: Files) -> Column:
         raise NotImplementedError
 
-    def read_column(self, field: Field, entry: Entry, form: dict[str, Any]) -> Iterator[Any]:
+    def read_column(self, field: Field, entry: Entry, forms: Iterator[dict[str, Any]]) -> Iterator[Any]:
+        """A value for each row's form."""
         raise NotImplementedError
 
     def check(self, where: str) -> None:
@@ -71,10 +73,11 @@ class ColumnSink(Sink):
     def read(self, stored: Stored) -> Iterator[tuple[str, Row]]:
         if not stored.count:
             return
-        fields = self.schema.fields
-        entries = [self.entry(self.name(stored.shard, field), stored.sizes) for field in fields]
-        columns = [self.read_column(f, entry, stored.forms[f.name]) for f, entry in zip(fields, entries, strict=True)]
-        for key, *values in zip(self.keys(stored), *columns, strict=True):
+        fields, keys, columns = self.schema.fields, self.keys(stored), []
+        for field in fields:
+            entry = self.entry(self.name(stored.shard, field), stored.sizes)
+            columns.append(self.read_column(field, entry, map(partial(stored.form, field.name), keys)))
+        for key, *values in zip(keys, *columns, strict=True):
             yield key, {field.name: value for field, value in zip(fields, values, strict=True)}
 
 

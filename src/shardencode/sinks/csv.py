@@ -22,18 +22,15 @@ class CsvSink(ColumnSink):
     def open_column(self, field: Field, name: str, files: Files) -> Column:
         return _Rows(files.create(name), field.is_array)
 
-    def read_column(self, field: Field, entry: Entry, form: dict[str, Any]) -> Iterator[Any]:
+    def read_column(self, field: Field, entry: Entry, forms: Iterator[dict[str, Any]]) -> Iterator[Any]:
         lines = io.TextIOWrapper(self.store.stream(entry), "utf-8", newline="")
         if field.is_array:
-            for line in lines:
+            for line, form in zip(lines, forms, strict=True):
                 yield np.array(orjson.loads(f"[{line}]"), form["dtype"]).reshape(form["shape"])
         else:
             csv.field_size_limit(1 << 30)
-            for (cell,) in csv.reader(lines):
-                try:
-                    yield cell if form["kind"] == "text" else json_value(cell)
-                except ValueError:  # Text, in a field whose first sample held something else.
-                    yield cell
+            for (cell,), form in zip(csv.reader(lines), forms, strict=True):
+                yield cell if form["kind"] == "text" else json_value(cell)
 
 
 class _Rows:

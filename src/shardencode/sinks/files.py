@@ -53,7 +53,7 @@ class FilesSink(Sink):
             row = {}
             for field, (folder, form) in self.places.items():
                 data = b"".join(self.store.blocks(self.entry(f"{folder}/{middle}{stem}.{form}", stored.sizes)))
-                row[field] = deserialise(data, format_of(form), stored.forms[field])
+                row[field] = deserialise(data, format_of(form), stored.form(field, unescape(stem)))
             return unescape(stem), row
 
         return in_parallel(load, stems, 16 if self.store.remote else 1)

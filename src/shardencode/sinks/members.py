@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from shardencode.errors import UsageError
 from shardencode.fields import Field
-from shardencode.text import decode
 
-_ARRAY_FORMATS = ("pth", "pt", "npy", "npz", "json", "txt", "cls")
+_BINARY_FORMATS = ("pth", "pt", "npy", "npz")
+_ARRAY_FORMATS = (*_BINARY_FORMATS, "json", "txt", "cls")
 _ESCAPED = re.compile(r"%(2E|25|2F|[01][0-9A-F])")
 _CONTROL = re.compile(r"[\x00-\x1f]")
 
@@ -57,10 +58,13 @@ def json_value(text: str | bytes) -> Any:
 def serialise(value: Any, form: str, array_name: str = "feat") -> bytes:
     if isinstance(value, bytes):
         return value
-    if isinstance(value, str) and form != "json":
-        return value.encode("utf-8", "replace")
-    if not isinstance(value, np.ndarray) or form in ("json", "txt", "cls"):
-        return json_text(value).encode()
+    if form not in _BINARY_FORMATS:
+        return (value if isinstance(value, str) and form != "json" else json_text(value)).encode("utf-8", "replace")
+    if not isinstance(value, np.ndarray):
+        raise UsageError(
+            f"a .{form} file holds an array, and its field in output.fields has the value {str(value)[:40]!r}.\n"
+            "Give that field a dtype, or another extension."
+        )
     data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
     if form in ("pth", "pt") and value.size:
         before, between, middle, after = _pth_template(value.dtype.name, value.shape)
@@ -90,11 +94,7 @@ def deserialise(data: bytes, form: str, stored_as: dict[str, Any]) -> Any:
         return np.array(json.loads(data), stored_as["dtype"])
     if kind == "bytes":
         return data
-    text = decode(data, "latin-1")[0] if kind == "json" else data.decode()
-    try:
-        return json_value(text) if kind == "json" or form == "json" else text
-    except ValueError:  # A passed-through field that is a number in one sample and text in the next.
-        return text
+    return json_value(data) if kind == "json" or form == "json" else data.decode()
 
 
 @functools.lru_cache(maxsize=1024)

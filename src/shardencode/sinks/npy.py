@@ -22,13 +22,14 @@ class NpySink(ColumnSink):
     def open_column(self, field: Field, name: str, files: Files) -> Column:
         return _Array(files.create(name, HEADER_SIZE)) if field.is_array else _Lines(files.create(name))
 
-    def read_column(self, field: Field, entry: Entry, form: dict[str, Any]) -> Iterator[Any]:
+    def read_column(self, field: Field, entry: Entry, forms: Iterator[dict[str, Any]]) -> Iterator[Any]:
         if not field.is_array:
             yield from map(json_value, self.store.stream(entry))
             return
-        file, dtype = self.store.stream(entry, HEADER_SIZE), np.dtype(form["dtype"])
-        while data := file.read(dtype.itemsize * math.prod(form["shape"])):
-            yield np.frombuffer(bytearray(data), dtype).reshape(form["shape"])
+        file = self.store.stream(entry, HEADER_SIZE)
+        for form in forms:
+            data = file.read(np.dtype(form["dtype"]).itemsize * math.prod(form["shape"]))
+            yield np.frombuffer(bytearray(data), form["dtype"]).reshape(form["shape"])
 
 
 class _Array:

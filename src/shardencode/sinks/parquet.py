@@ -1,5 +1,6 @@
 """Parquet, with one schema for the whole job. A field named `folder/column` goes into that folder's files."""
 
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -80,7 +81,7 @@ class ParquetSink(Sink):
             columns = {"": batch[self.key_column].to_pylist()} if self.key_column else {}
             for column, field in self.groups[folder].items():
                 if field.is_array:
-                    columns[field.name] = _from_arrow(batch[column], len(stored.forms[field.name]["shape"]))
+                    columns[field.name] = _from_arrow(batch[column], stored.forms[field.name]["shape"])
                 else:
                     values = batch[column].to_pylist()
                     columns[field.name] = list(map(json_value, values)) if field.value == "input.meta" else values
@@ -93,6 +94,7 @@ class _Writer:
     def __init__(self, sink: ParquetSink, shard: Shard, files: Files, column_types: dict[str, Any]) -> None:
         self._sink, self._shard, self._files, self._types = sink, shard, files, column_types
         self._writers: dict[str, Any] = {}
+        self._depths: dict[str, int] = {}
         self._keys: list[str] = []
         self._rows: list[Row] = []
         self._bytes = 0
@@ -133,17 +135,17 @@ class _Writer:
         name = field.value.removeprefix("input.")
         try:
             if field.is_array:
-                return _to_arrow(values)
+                return _to_arrow(values, self._depths.setdefault(field.name, max(row.ndim for row in values)))
             if field.value == "job.created":
                 return pa.array([datetime.fromisoformat(v).replace(tzinfo=None) for v in values], pa.timestamp("ns"))
             if name in self._types and name not in ("key", "text", "meta", "image"):
-                return pa.array(values, self._types[name])
+                return _exactly(values, self._types[name], field.default)
             if name.rpartition(".")[2] in _BINARY:
                 return pa.array(values, pa.binary())
             return pa.array(list(map(_as_text, values)), pa.string())
         except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
             raise ShardFailed(
-                f"{field.value} in shard {self._shard.name} does not fit the column {field.name}: {error}\n"
+                f"{field.value} in shard {self._shard.name} does not fit the column {field.name}: {error}.\n"
                 "Give the field a dtype, or use another output.type."
             ) from None
 
@@ -154,26 +156,42 @@ def _as_text(value: Any) -> str | None:
     return value if value is None or isinstance(value, str) else json_text(value)
 
 
-def _to_arrow(rows: list[np.ndarray]) -> Any:
-    """Nested lists. Rows may differ in their first dimension."""
+def _exactly(values: list[Any], arrow_type: Any, default: Any) -> Any:
+    """Arrow would cut 5.75 to an integer, and drop a struct's unknown keys, without a word."""
     import pyarrow as pa
 
+    column = pa.array(values, arrow_type)
+    for given, kept in zip(values, column.to_pylist(), strict=True):
+        if given != kept and given != default and repr(given) != repr(kept):  # NaN equals itself only as text.
+            raise ValueError(f"{str(given)[:40]} is no {arrow_type}, which the input's first shard has there")
+    return column
+
+
+def _to_arrow(rows: list[np.ndarray], depth: int) -> Any:
+    """Lists nested that deep. Rows may differ in shape."""
+    import pyarrow as pa
+
+    if any(row.ndim > depth or (row.size and row.ndim < depth) for row in rows):
+        raise ValueError("its rows differ in their number of dimensions")
+    shapes = np.array([row.shape + (0,) * (depth - row.ndim) for row in rows], np.int32)
     values = pa.array(np.concatenate([row.reshape(-1) for row in rows]))
-    for size in reversed(rows[0].shape[1:]):
-        values = pa.ListArray.from_arrays(np.arange(0, len(values) + 1, size, dtype=np.int32), values)
-    if rows[0].ndim:
-        values = pa.ListArray.from_arrays(np.cumsum([0, *map(len, rows)], dtype=np.int32), values)
+    for level in reversed(range(depth)):
+        lengths = np.repeat(shapes[:, level], shapes[:, :level].prod(1))
+        values = pa.ListArray.from_arrays(np.append(0, lengths).cumsum(dtype=np.int32), values)
     return values
 
 
-def _from_arrow(column: Any, dimensions: int) -> list[np.ndarray]:
-    if not dimensions:
-        return list(map(np.array, column.to_numpy()))
-    lengths, values, inner = column.value_lengths().to_numpy(), column.flatten(), []
-    for _ in range(dimensions - 1):
-        inner.append(len(values[0]) if len(values) else 1)
-        values = values.flatten()
-    return np.split(values.to_numpy().reshape(-1, *inner).copy(), np.cumsum(lengths)[:-1])
+def _from_arrow(column: Any, usual_shape: list[int]) -> list[np.ndarray]:
+    """Nested lists cannot say how wide an empty row is, so that is as usual."""
+    counts, sizes = np.ones(len(column), int), []
+    for usual in itertools.chain(usual_shape, itertools.repeat(0)):
+        if not hasattr(column, "value_lengths"):
+            break
+        first_lengths = np.append(column.value_lengths().to_numpy(), 0)[counts.cumsum() - counts]
+        sizes.append(np.where(counts, first_lengths, usual))
+        counts, column = counts * sizes[-1], column.flatten()
+    rows = np.split(column.to_numpy().copy(), counts.cumsum()[:-1])
+    return [row.reshape([size[at] for size in sizes]) for at, row in enumerate(rows)]
 
 
 def _glob(name: str, keep_words: bool) -> str:

@@ -25,7 +25,7 @@ class TarSink(Sink):
         fields = {file_name(field): field.name for field in self.schema.fields}
         for key, members in self.members(stored.shard, stored.sizes):
             row = {
-                fields[name]: deserialise(data, format_of(name), stored.forms[fields[name]])
+                fields[name]: deserialise(data, format_of(name), stored.form(fields[name], key))
                 for name, data in members.items()
                 if name in fields
             }

@@ -2,7 +2,7 @@
 
 import codecs
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -11,7 +11,9 @@ from shardencode.options import option
 from shardencode.run_options import RunOptions
 from shardencode.sample import Decoding, Record
 from shardencode.shard import Shard
-from shardencode.storage import Location
+from shardencode.storage import Entry, Location
+
+Sieve = Callable[[list[Entry]], list[Entry]]
 
 
 class Restart:
@@ -38,8 +40,11 @@ class Source(Location):
     unique_keys: ClassVar[bool] = True  # No key is in two shards.
     location_keys: ClassVar[tuple[str, ...]] = ("path",)
 
-    def plan(self, planned: list[Shard]) -> Listing:
-        """The shards of the input as it is now. One that was `planned` before keeps its name and its samples."""
+    def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
+        """The shards of the input as it is now. One that was `planned` before keeps its name and its samples.
+
+        `without_outputs` takes what shardencode wrote out of a listing of the store.
+        """
         raise NotImplementedError
 
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record | Restart]:

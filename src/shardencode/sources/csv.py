@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardencode.errors import UsageError
+from shardencode.images import EXTENSIONS
 from shardencode.sample import TEXT_NAMES
+from shardencode.sources.files import extension
 from shardencode.sources.manifest import PATH_NAMES, ManifestSource
 
 log = logging.getLogger(__name__)
@@ -20,7 +22,7 @@ _LINES_TO_SNIFF = 50
 class CsvSource(ManifestSource):
     columns: list[str] | None = None
     separator: str | None = None
-    quotes: bool = True
+    quotes: bool | None = None
 
     def check(self, where: str) -> None:
         super().check(where)
@@ -40,6 +42,11 @@ class CsvSource(ManifestSource):
         try:
             for cells in reader:
                 trimmed = [cell.strip() for cell in cells]
+                if self.quotes is None and any("\n" in cell and _holds_rows(cell, separator) for cell in cells):
+                    raise UsageError(
+                        f"{self.path}, line {line}, opens a quote that takes in the rows below it.\n"
+                        "Set input.quotes = false if quotes are part of the text, or true if that is one cell."
+                    )
                 if any(trimmed) and trimmed != header:
                     yield self._entry(names, trimmed, separator, line)
                 line = skipped + reader.line_num + 1
@@ -88,5 +95,11 @@ class CsvSource(ManifestSource):
 
     def _reader(self, lines: Iterable[str], separator: str, strict: bool = False) -> Any:
         csv.field_size_limit(1 << 24)
-        quoting: Any = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_NONE if self.quotes is False else csv.QUOTE_MINIMAL
         return csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=separator != " ", strict=strict)
+
+
+def _holds_rows(cell: str, separator: str) -> bool:
+    """Whether a cell of several lines looks like rows between two stray quotes."""
+    parts = [part.strip() for line in cell.splitlines() if separator in line for part in line.split(separator)]
+    return bool(parts) and (separator == "\t" or any(extension(part) in EXTENSIONS for part in parts))

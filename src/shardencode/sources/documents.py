@@ -19,6 +19,11 @@ _NOT_TEXT = {b"PK\3\4": "a workbook or zip file", b"\xd0\xcf\x11\xe0": "an Excel
 def find(store: Store, name: str, key: str) -> Entry:
     entry = store.stat(name)
     if entry is None:
+        if store.can_list and (inside := [found.name for found in store.list(name, recursive=False)]):
+            example = next(
+                (file for file in inside if file.lower().endswith((".jsonl", ".csv", ".tsv"))), f"{name}/FILE"
+            )
+            raise UsageError(f"{store.url(name)} is a folder, and {key} takes a file, such as {store.url(example)}.")
         raise UsageError(f"there is no file {store.url(name)}. Correct {key}.")
     start = b"".join(store.blocks(entry, 0, min(entry.size, 4)))
     for magic, what in _NOT_TEXT.items():

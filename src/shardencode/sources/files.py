@@ -13,7 +13,7 @@ from braceexpand import braceexpand
 
 from shardencode.errors import UsageError, some
 from shardencode.shard import Shard, fingerprint
-from shardencode.sources.base import Listing, Source
+from shardencode.sources.base import Listing, Sieve, Source
 from shardencode.storage import AccessDenied, Entry, Store, absolute, in_parallel, split
 from shardencode.storage.base import STATE_FOLDER
 
@@ -24,13 +24,11 @@ _SPLIT_WORDS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation
 
 
 def visible(entries: Iterable[Entry]) -> list[Entry]:
-    """In path order, less hidden files and any output that lies inside the input."""
-    listed = list(entries)
-    marker = f"/{STATE_FOLDER}/"
-    outputs = tuple({entry.name.partition(marker)[0] + "/" for entry in listed if marker in entry.name})
+    """In path order, less hidden files."""
     hidden = re.compile(rf"(?:^|/)(?:\._|(?:\.[^/]*|__MACOSX|@eaDir|{STATE_FOLDER})/)")
-    kept = [entry for entry in listed if not hidden.search(entry.name) and not entry.name.startswith(outputs)]
-    return sorted(kept, key=lambda entry: entry.name.split("/"))
+    return sorted(
+        (entry for entry in entries if not hidden.search(entry.name)), key=lambda entry: entry.name.split("/")
+    )
 
 
 def extension(name: str) -> str:
@@ -50,8 +48,8 @@ class FileSource(Source):
 
     suffixes: ClassVar[tuple[str, ...]]
 
-    def plan(self, planned: list[Shard]) -> Listing:
-        entries, missing = self._find()
+    def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
+        entries, missing = self._find(without_outputs)
         shards = [self._shard(entry) for entry in (*entries, *(Entry(name, 0, "") for name in missing))]
         if len({shard.name for shard in shards}) < len(shards):
             name = Counter(shard.name for shard in shards).most_common(1)[0][0]
@@ -115,10 +113,11 @@ class FileSource(Source):
         parts = name.split("/")
         return any((has_suffix or not glob.endswith("*")) and _matches(parts, glob.split("/")) for glob in patterns)
 
-    def _find(self) -> tuple[list[Entry], list[str]]:
+    def _find(self, without_outputs: Sieve) -> tuple[list[Entry], list[str]]:
         _, patterns, are_globs = self._pattern
         if are_globs:
-            listed = visible(self.store.list(recursive=not patterns or any("/" in p or "**" in p for p in patterns)))
+            is_deep = not patterns or any("/" in pattern or "**" in pattern for pattern in patterns)
+            listed = visible(without_outputs(list(self.store.list(recursive=is_deep))))
             found = [entry for entry in listed if self._wanted(entry.name)]
             if not found:
                 raise UsageError(

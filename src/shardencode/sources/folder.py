@@ -5,13 +5,17 @@ import os
 import posixpath
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 from shardencode.errors import UsageError, some
 from shardencode.images import EXTENSIONS
 from shardencode.options import option
+from shardencode.run_options import RunOptions
+from shardencode.sample import Decoding
+from shardencode.sources.base import Sieve
 from shardencode.sources.documents import read_json
 from shardencode.sources.files import contents_text, extension, visible
 from shardencode.sources.loose import LooseSource, Row
@@ -20,6 +24,8 @@ from shardencode.storage import Entry, split
 log = logging.getLogger(__name__)
 
 _COMPANIONS = ("txt", "caption", "json")
+_LITTER = ("ds_store", "db", "ini")
+_LIST_TYPES = {"jsonl": "manifest", "csv": "csv", "tsv": "csv"}
 
 
 class FolderSource(LooseSource):
@@ -31,14 +37,21 @@ class FolderSource(LooseSource):
         given = self.path if "://" in self.path else os.path.normpath(self.path)
         return "" if given == "." else f"{given.rstrip('/')}/"
 
-    def rows(self) -> Iterator[Row]:
-        entries = visible(self.store.list())
+    def decoding(self, run: RunOptions, draft: int | None = None) -> Decoding:
+        place = f"in {self.captions}" if self.captions else "in a .txt file beside the picture"
+        return replace(
+            super().decoding(run, draft), caption_hint=None if self.text else f"put it {place} and run again"
+        )
+
+    def would_read(self, names: Iterable[str]) -> bool:
+        return any(extension(name) in EXTENSIONS for name in names)
+
+    def rows(self, without_outputs: Sieve) -> Iterator[Row]:
+        entries = visible(without_outputs(list(self.store.list())))
         images = [entry for entry in entries if extension(entry.name) in EXTENSIONS]
         if not images:
-            raise UsageError(f"no image in {self.path}. {contents_text(entries)}\nCorrect --input, or input.type.")
-        others = [entry for entry in entries if extension(entry.name) not in (*EXTENSIONS, *_COMPANIONS)]
-        if others:
-            log.info("not taken for images: %s", some((entry.name for entry in others), 3))
+            raise self._no_image(entries)
+        self._mention_others([entry.name for entry in entries])
         wanted = {*_COMPANIONS, *(name.lower().partition(".")[0] for name in (self.text, self.meta) if name)}
         beside: dict[str, dict[str, Entry]] = {}
         for entry in entries:
@@ -62,6 +75,23 @@ class FolderSource(LooseSource):
                 f"folder has {images[0].name}.\nMake its paths relative to the folder, or correct input.captions."
             )
 
+    def _no_image(self, entries: list[Entry]) -> UsageError:
+        folder, name = split(self.path)
+        if not entries and name and ("*" in name or self.open_store(folder).stat(name)):
+            return UsageError(
+                f'{self.path} is a file or a pattern, and input.type = "folder" takes a folder.\n'
+                "Give the folder or, for a list of images, --set input.type=csv or manifest."
+            )
+        return UsageError(f"no image in {self.path}. {contents_text(entries)}\nCorrect --input, or input.type.")
+
+    def _mention_others(self, names: list[str]) -> None:
+        others = [name for name in names if extension(name) not in (*EXTENSIONS, *_COMPANIONS, *_LITTER)]
+        lists = [name for name in others if extension(name) in _LIST_TYPES]
+        if lists and not self.captions and not any(extension(name) in ("txt", "caption") for name in names):
+            log.warning("%s is not read. If it holds the captions, %s", lists[0], _as_list(self.store.url(lists[0])))
+        elif others:
+            log.info("left out, as no images by their extensions: %s", some(others, 3))
+
     def _caption(self, name: str) -> Any:
         for path in (name, self.store.url(name)):
             if (key := _composed(path)) in self._map:
@@ -72,6 +102,10 @@ class FolderSource(LooseSource):
     def _map(self) -> dict[str, Any]:
         assert self.captions
         folder, name = split(self.captions)
+        if extension(name) in _LIST_TYPES:
+            raise UsageError(
+                f"input.captions takes a JSON map of paths to captions.\nInstead, {_as_list(self.captions)}."
+            )
         document = read_json(self.open_store(folder), name, self.encoding, "input.captions")
         if not isinstance(document, dict) or any(isinstance(value, dict) for value in document.values()):
             raise UsageError(
@@ -96,6 +130,10 @@ class FolderSource(LooseSource):
                     found[os.path.realpath(candidate)] = caption
                     break
         return found
+
+
+def _as_list(path: str) -> str:
+    return f"give --input {path} --set input.type={_LIST_TYPES[extension(path)]}"
 
 
 def _tidy(path: str) -> str:

@@ -11,7 +11,7 @@ from shardencode.options import option
 from shardencode.run_options import RunOptions
 from shardencode.sample import META_NAMES, Record
 from shardencode.shard import Shard, digest, fingerprint
-from shardencode.sources.base import Listing, Source
+from shardencode.sources.base import Listing, Sieve, Source
 from shardencode.storage import Entry, Store, in_parallel
 
 
@@ -21,6 +21,10 @@ class Row:
     fields: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Entry] = field(default_factory=dict)  # Fields that are read from files.
     problem: str | None = None
+
+    @property
+    def image_size(self) -> int:
+        return self.files["image"].size if "image" in self.files else 0
 
     def packed(self) -> str:
         files = {name: entry[:3] for name, entry in self.files.items()}
@@ -36,7 +40,7 @@ def _unpack(part: str) -> Iterator[Row]:
 class LooseSource(Source):
     shard_size: int = option(default=1000, recipe=False, minimum=1)
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, without_outputs: Sieve) -> Iterator[Row]:
         raise NotImplementedError
 
     @property
@@ -44,20 +48,23 @@ class LooseSource(Source):
         """Where the rows' files are."""
         return self.store
 
-    def plan(self, planned: list[Shard]) -> Listing:
+    def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         homes = {row.key: shard.name for shard in planned for row in _unpack(shard.part)}
         members: dict[str, list[str]] = defaultdict(list, {shard.name: [] for shard in planned})
-        added, kept = 0, 0
-        for row in self.rows():
+        has_moved = any(not shard.was_at(self.files.root) for shard in planned)
+        sizes = {row.key: row.image_size for shard in planned for row in _unpack(shard.part)} if has_moved else {}
+        before, added, kept = len(homes), 0, 0
+        for row in self.rows(without_outputs):
             if row.key in homes:
-                kept += 1
+                kept += not has_moved or sizes.get(row.key) == row.image_size
             else:
                 homes[row.key] = f"{len(planned) + added // self.shard_size:05d}"
                 added += 1
             members[homes[row.key]].append(row.packed())
-        if added and not kept and any(shard.part for shard in planned):
+        if before and (kept < before / 2 if has_moved else added and not kept):
             raise UsageError(
-                f"{self.path} holds none of the samples that this output was made from, so a run would erase them.\n"
+                f"{self.path} lacks {before - kept:,} of the {before:,} samples that this output was made from, "
+                "so a run would erase them.\n"
                 "Correct --input, or use another --output."
             )
         return Listing([self._shard(name, "\n".join(members.pop(name))) for name in list(members)])
@@ -85,6 +92,5 @@ class LooseSource(Source):
             content.append(digest([row.key, json.dumps(row.fields, sort_keys=True), sizes, bool(row.problem)]))
             versions += [entry.version for entry in row.files.values()]
             size += sum(entry.size for entry in row.files.values())
-        return Shard(
-            name=name, size=size, fingerprint=fingerprint(self.files.root, [name, *content], versions), part=part
-        )
+        identity = fingerprint(self.files.root, [name, *content], versions)
+        return Shard(name=name, size=size or len(part), fingerprint=identity, part=part)  # Text alone has no files.

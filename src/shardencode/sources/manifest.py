@@ -14,6 +14,7 @@ from shardencode.errors import UsageError, some
 from shardencode.options import option
 from shardencode.run_options import RunOptions
 from shardencode.sample import Decoding
+from shardencode.sources.base import Sieve
 from shardencode.sources.documents import parse_json, read_lines
 from shardencode.sources.loose import LooseSource, Row
 from shardencode.storage import Entry, Store, split
@@ -40,7 +41,7 @@ class ManifestSource(LooseSource):
         # Here `image` names the column of paths, and the bytes arrive under the usual name.
         return replace(super().decoding(run, draft), image="image")
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, without_outputs: Sieve) -> Iterator[Row]:
         folders: dict[str, dict[str, Entry]] = {}
         repeats: Counter[str] = Counter()
         first_path, found, count = None, 0, 0

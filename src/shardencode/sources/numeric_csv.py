@@ -18,7 +18,7 @@ from shardencode.options import option
 from shardencode.run_options import RunOptions
 from shardencode.sample import Record
 from shardencode.shard import Shard, fingerprint
-from shardencode.sources.base import Listing, Source
+from shardencode.sources.base import Listing, Sieve, Source
 from shardencode.sources.csv import SEPARATORS
 from shardencode.sources.documents import find
 from shardencode.sources.files import contents_text, extension, visible
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _FILLED = re.compile(r"[^\s,;|\"\x1a]")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 _LINES_TO_SNIFF = 20
+_LABEL_NAMES = {"label", "labels", "class", "class_id", "category", "target", "y"}
 
 
 class NumericCsvSource(Source):
@@ -41,7 +42,7 @@ class NumericCsvSource(Source):
     def store(self) -> Store:
         return self.open_store(split(self.path)[0] if self._is_one_file else self.path)
 
-    def plan(self, planned: list[Shard]) -> Listing:
+    def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         shards = []
         for name, entry in self._entries().items():
             before = [shard for shard in planned if shard.split == name]
@@ -150,13 +151,19 @@ class NumericCsvSource(Source):
         # A title may hold a number too.
         skipped = next(number for number, cells in numeric if len(cells) == width or _NUMBER.fullmatch(cells[0]))
         for number, cells in rows:
-            if number < skipped and len(cells) == width:
-                names = [cell.lower() for cell in cells]
-                if names[0] in ("", "id", "index", "unnamed: 0") or {"label", "class", "target"} & set(names[1:]):
-                    raise _first_column_error(url, cells[0])
+            if number < skipped and len(cells) == width and _has_label_elsewhere([cell.lower() for cell in cells]):
+                raise _first_column_error(url, cells[0])
         if skipped > rows[0][0]:
             log.info("%s: the numbers start on line %d, and the lines above it are left out", url, skipped + 1)
         return separator, skipped, width
+
+
+def _has_label_elsewhere(header: list[str]) -> bool:
+    if header[0] in _LABEL_NAMES:
+        return False
+    first, second, last = (re.sub(r"\d+", "", name) for name in (header[0], header[1], header[-1]))
+    is_index = header[0] in ("", "id", "index", "unnamed: 0")
+    return is_index or first == second != last or not _LABEL_NAMES.isdisjoint(header[1:])
 
 
 def _first_column_error(url: str, name: str) -> UsageError:

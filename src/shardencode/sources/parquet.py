@@ -11,7 +11,7 @@ from shardencode.options import option
 from shardencode.run_options import RunOptions
 from shardencode.sample import IMAGE_NAMES, META_NAMES, Record
 from shardencode.shard import Shard
-from shardencode.sources.base import Listing
+from shardencode.sources.base import Listing, Sieve
 from shardencode.sources.files import FileSource
 
 _ROWS_AT_ONCE = 32
@@ -24,9 +24,9 @@ class ParquetSource(FileSource):
     suffixes: ClassVar = (".parquet", ".pq", ".arrow")
     unique_keys: ClassVar = False
 
-    def plan(self, planned: list[Shard]) -> Listing:
+    def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         need_extra("pyarrow", "parquet", 'input.type = "parquet"')
-        listing = super().plan(planned)
+        listing = super().plan(planned, without_outputs)
         found = {shard.split for shard in listing.shards}
         for name in set(self.splits or ()) - found:
             raise UsageError(f"{self.path} has no split {name}, which input.splits names. {suggest(name, found)}")

@@ -9,7 +9,7 @@ from shardencode.options import option
 from shardencode.run_options import RunOptions
 from shardencode.sample import Record
 from shardencode.shard import Shard, digest, fingerprint
-from shardencode.sources.base import Listing, Source
+from shardencode.sources.base import Listing, Sieve, Source
 
 
 class RandomSource(Source):
@@ -19,7 +19,7 @@ class RandomSource(Source):
     classes: int = option(default=10, minimum=1)
     shard_size: int = option(default=10_000, minimum=1)
 
-    def plan(self, planned: list[Shard]) -> Listing:
+    def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         shards = []
         for split, total in self.rows.items():
             for ordinal, start in enumerate(range(0, total, self.shard_size), 1):

@@ -2,8 +2,8 @@
 
 import posixpath
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import IO
 
@@ -18,7 +18,7 @@ _MAX_LINK_HOPS = 16
 
 
 class Scattered(Exception):
-    """A sample's members are not side by side, so one pass cannot read the tar."""
+    """One pass cannot read the tar, as when a sample's members are not side by side."""
 
 
 def adjacent_groups(members: Iterable[Member], max_bytes: int) -> Iterator[tuple[str, dict[str, Member]]]:
@@ -41,6 +41,8 @@ def adjacent_groups(members: Iterable[Member], max_bytes: int) -> Iterator[tuple
             current, group, size = key, {}, 0
         size += member.size
         group[field] = _within(member, size, max_bytes)
+        if size > max_bytes and "." in field:  # These may be many samples, such as frame.1.jpg, frame.2.jpg, ...
+            raise Scattered
     if group:
         yield current, group
 
@@ -64,6 +66,7 @@ def gathered_groups(
             groups.append((key, latest[key]))
         latest[key][field] = located
 
+    groups = [(key, part) for key, group in groups for part in _loadable(group, max_bytes)]
     for done, (key, group) in enumerate(groups, 1):
         loaded, size = {}, 0
         for field, (member, offset) in group.items():
@@ -76,6 +79,30 @@ def gathered_groups(
         yield key, loaded, done / len(groups)
 
 
+def _loadable(group: dict[str, tuple[Member, int]], max_bytes: int) -> list[dict[str, tuple[Member, int]]]:
+    """The group or, if that is too large, the samples that it would be separated into."""
+    if sum(member.size for member, _ in group.values()) <= max_bytes:
+        return [group]
+    rest = dict(group)
+    parts = [{field: rest.pop(field) for field in own} for own in _own_samples(group).values()]
+    return [*parts, rest] if rest else parts
+
+
+def _own_samples(fields: Collection[str]) -> dict[str, list[str]]:
+    """By infix. `photo.v2.jpg` is a sample of its own, but `0001.mask.png` beside `0001.txt` belongs to that one."""
+    by_infix = defaultdict(list)
+    for field in fields:
+        by_infix[field.rpartition(".")[0]].append(field)
+    is_shared = not all(map(_is_picture, by_infix.pop("", ())))
+    return {
+        infix: own for infix, own in by_infix.items() if any(map(_is_picture, own)) and (len(own) > 1 or not is_shared)
+    }
+
+
+def _is_picture(field: str) -> bool:
+    return field.rpartition(".")[2] in EXTENSIONS
+
+
 def records_of(
     key: str, members: dict[str, Member], image: str | None, text: str | None, notes: Counter[str]
 ) -> Iterator[Record]:
@@ -84,7 +111,7 @@ def records_of(
     if not any(field.rpartition(".")[2] in _SAMPLE_NAMES or field.partition(".")[0] in named for field in members):
         notes["stray file"] += len(members) or 1
         return
-    pictures = [] if image else [field for field in members if field.rpartition(".")[2] in EXTENSIONS]
+    pictures = [] if image else list(filter(_is_picture, members))
     if len(pictures) > 1 or (pictures and "." in pictures[0] and not (text and text.lower() in members)):
         yield from _separated(key, members, pictures, notes)
     else:
@@ -92,16 +119,12 @@ def records_of(
 
 
 def _separated(key: str, members: dict[str, Member], pictures: list[str], notes: Counter[str]) -> Iterator[Record]:
-    """`photo.v2.jpg` is a picture of its own, but `0001.mask.png` beside `0001.jpg` and `0001.txt` belongs to it."""
     rest = dict(members)
-    shared = any("." not in field and field not in pictures for field in members)
-    for infix in dict.fromkeys(field.rpartition(".")[0] for field in pictures if "." in field):
-        own = [field for field in rest if field.rpartition(".")[0] == infix]
-        if len(own) > 1 or not shared:
-            # The infix as it was written: field names are in lower case.
-            spelled = members[own[0]].name.rpartition(".")[0][-len(infix) :]
-            name = f"{key}.{spelled if spelled.lower() == infix else infix}"
-            yield _record(name, {field.rpartition(".")[2]: rest.pop(field) for field in own})
+    for infix, own in _own_samples(members).items():
+        # The infix as it was written: field names are in lower case.
+        spelled = members[own[0]].name.rpartition(".")[0][-len(infix) :]
+        name = f"{key}.{spelled if spelled.lower() == infix else infix}"
+        yield _record(name, {field.rpartition(".")[2]: rest.pop(field) for field in own})
     plain = sorted((field for field in pictures if "." not in field), key=_IMAGE_RANK.__getitem__)
     if plain and any("." in field and field in rest for field in pictures):
         notes["further image taken for a field of its sample"] += 1

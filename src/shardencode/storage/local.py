@@ -21,6 +21,8 @@ _PARTIAL = f"{STATE_FOLDER}/partial"
 def explained(action: str, path: str) -> Iterator[None]:
     try:
         yield
+    except UnicodeEncodeError:
+        raise Error(f"cannot {action} {path}: this locale cannot spell that name. Set PYTHONUTF8=1.") from None
     except OSError as error:
         start = f"cannot {action} {path}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

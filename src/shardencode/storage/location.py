@@ -3,9 +3,10 @@
 import functools
 import os
 import re
+from typing import Any
 
 from shardencode.errors import UsageError
-from shardencode.options import Options, option
+from shardencode.options import Options, keys_of, option
 from shardencode.storage.base import Store
 
 _CREDENTIALS = re.compile(r"://[^/]*:[^/]*@|https?://[^/]*@|https?://.*\?.*=")
@@ -33,6 +34,10 @@ class Location(Options):
                 )
         if not self.path or re.search(r"[\x00-\x1f]", self.path) or self.path.startswith("pipe:"):
             raise UsageError(f"{where}.path must be a path or a URL, such as s3://bucket/prefix, not {self.path!r}.")
+
+    def access(self) -> dict[str, Any]:
+        """These keys alone, without those that a source or sink adds."""
+        return {key: value for key in keys_of(Location) if (value := getattr(self, key)) is not None}
 
     def open_store(self, root: str | None = None) -> Store:
         root = absolute(self.path if root is None else root)

@@ -116,10 +116,10 @@ class _Upload:
         if index >= _MAX_PARTS:
             raise ShardFailed(f"{self._url} needs more than S3's {_MAX_PARTS:,} parts. Raise output.part_mb.")
         with self._lock:
+            if self._ended:
+                raise ShardFailed(f"the upload to {self._url} was aborted. Run again to finish it.")
             if self._id is None:
                 self._id = self._call("create_multipart_upload")["UploadId"]
-                if self._ended:
-                    self._abort()
         self._etags[index + 1] = self._call("upload_part", UploadId=self._id, PartNumber=index + 1, Body=data)["ETag"]
 
     def commit(self, index: int, offset: int, data: bytes) -> None:
@@ -139,13 +139,11 @@ class _Upload:
         self._ended = True
 
     def abort(self) -> None:
-        was_ended, self._ended = self._ended, True
-        if not was_ended and self._id is not None:
-            self._abort()
-
-    def _abort(self) -> None:
-        with contextlib.suppress(Error):  # `verify --repair` and the shard's next attempt clear what stays.
-            self._call("abort_multipart_upload", UploadId=self._id)
+        # Under the lock, so that this waits for an upload that another thread is creating or aborting.
+        with self._lock, contextlib.suppress(Error):  # `verify --repair` and the next attempt clear what stays.
+            was_ended, self._ended = self._ended, True
+            if not was_ended and self._id is not None:
+                self._call("abort_multipart_upload", UploadId=self._id)
 
     def _call(self, operation: str, **arguments: Any) -> Any:
         return self._client.call(f"write {self._url}", operation, **self._target, **arguments)

@@ -1,0 +1,98 @@
+"""A file that shardencode did not write is never overwritten, and one that it wrote is never input by accident."""
+
+import os
+
+import pytest
+from support.commands import cli, status
+from support.data import data_files, flat_png, members, probe, write_tar
+
+import shardencode
+
+FOLDER_TO_FILES = {"input__type": "folder", "input__missing_text": "empty", "output__type": "files"}
+FOLDER_TO_FILES |= {"output__fields__colour": "probe.colour"}
+
+
+def add_picture(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(flat_png(1))
+
+
+def test_a_tar_in_the_way_is_refused_before_anything_is_written(source, out):
+    write_tar(out / "00001.tar", members("theirs", 1))
+    log = cli("run", *probe(source, out), code=2).err
+    assert str(out / "00001.tar") in log and "--adopt" in log and os.listdir(out) == ["00001.tar"]
+
+
+@pytest.mark.parametrize("output", ["in", "link"])
+def test_the_input_is_no_output_under_any_name(tmp_path, source, output):
+    (tmp_path / "link").symlink_to(source)
+    before = data_files(source)
+    for command in (["run"], ["verify", "--adopt", "--repair"]):
+        assert "among the input's files" in cli(*command, *probe(source, output), code=2).err
+    assert data_files(source) == before
+
+
+@pytest.mark.parametrize("theirs", ["other fields", "other keys"])
+def test_repair_releases_no_tar_of_another_job(tmp_path, source, out, theirs):
+    cli("run", *probe(source, "sound"))
+    out.mkdir()
+    other = source / "00000.tar" if theirs == "other fields" else tmp_path / "sound/00001.tar"
+    (out / "00000.tar").write_bytes(other.read_bytes())
+    assert "is no output of this job" in cli("verify", *probe(source, out), "--adopt", "--repair", code=1).out
+    cli("run", *probe(source, out), code=2)
+    assert data_files(out) == {"00000.tar": other.read_bytes()}
+
+
+@pytest.mark.parametrize("shard", ["new", "stale"])
+def test_a_refusal_in_the_middle_of_a_shard_holds_every_time(tmp_path, source, out, shard):
+    if shard == "new":
+        add_picture(tmp_path / "pictures/a.png")
+        arguments, theirs = probe("pictures", out, **FOLDER_TO_FILES), out / "colour/b.png.npy"
+        cli("run", *arguments)
+        add_picture(tmp_path / "pictures/b.png")
+    else:
+        arguments, theirs = probe(source, out, output__type="files"), out / "probe.colour/00000/b.npy"
+        cli("run", *arguments)
+        write_tar(source / "00000.tar", [*members("a", 1), *members("b", 2)])
+    theirs.write_text("mine")
+    for _ in range(2):
+        assert str(theirs) in cli("run", *arguments, code=2).err and theirs.read_text() == "mine"
+    theirs.unlink()
+    cli("run", *arguments)
+    cli("verify", out, "--deep")
+
+
+def test_new_settings_inherit_no_claim_from_a_failed_first_try(tmp_path, out):
+    write_tar(tmp_path / "in/00000.tar", [("a.png", flat_png(1))])
+    cli("run", *probe("in", out), code=1)
+    (out / "00000.parquet").write_text("mine")
+    cli("run", *probe("in", out, output__type="parquet", input__missing_text="empty"), code=2)
+    assert (out / "00000.parquet").read_text() == "mine"
+
+
+def test_the_files_of_a_failed_first_try_stay_ours(source, out, monkeypatch):
+    monkeypatch.setenv("PROBE_ENCODE_BUG_AT", "000004")
+    monkeypatch.setenv("PROBE_SECONDS", "0.2")
+    cli("run", *probe(source, out, output__type="files", run__batch_size=1), code=1)
+    assert data_files(out)
+    monkeypatch.delenv("PROBE_ENCODE_BUG_AT")
+    monkeypatch.delenv("PROBE_SECONDS")
+    cli("run", *probe(source, out, output__type="files", encoders__probe__filler=2))
+    assert [len(sample["probe.filler"]) for sample in shardencode.Dataset(out)] == [3] * 15
+
+
+def test_an_output_inside_the_input_is_not_read_as_input(source):
+    for _ in range(2):
+        cli("run", *probe(source, source / "encoded"))
+    assert status(source / "encoded")["shards"]["total"] == 3
+
+
+def test_pictures_beside_an_inner_output_are_still_input(tmp_path, out):
+    for name in ("cats/a.png", "dogs/b.png"):
+        add_picture(tmp_path / "pictures" / name)
+    copies = FOLDER_TO_FILES | {"output__fields__png": "input.image"}
+    assert "among the input's files" in cli("run", *probe("pictures", "pictures", **copies), code=2).err
+    cli("run", *probe("pictures/dogs", "pictures/cats", **copies))
+    assert (tmp_path / "pictures/cats/png/b.png.png").exists()
+    cli("run", *probe("pictures", out, **FOLDER_TO_FILES))
+    assert [sample["__key__"] for sample in shardencode.Dataset(out)] == ["cats/a.png", "dogs/b.png"]
