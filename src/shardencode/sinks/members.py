@@ -67,7 +67,7 @@ def serialise(value: Any, form: str, array_name: str = "feat") -> bytes:
         )
     data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
     if form in ("pth", "pt") and value.size:
-        before, between, middle, after = _pth_template(value.dtype.name, value.shape)
+        before, between, middle, after = _pth_template(value.dtype.str, value.shape)
         checksum = struct.pack("<I", zlib.crc32(data))
         return b"".join((before, data, between, checksum, middle, checksum, after))
     if form in ("pth", "pt"):
