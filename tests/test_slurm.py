@@ -93,17 +93,24 @@ def test_the_headline_commands_with_64_ranks(tmp_path, bucket, route):
 
 @pytest.mark.parametrize(
     ("route", "event"),
-    [("sbatch", "requeue"), ("sbatch", "time"), ("sbatch", "node"), ("launch", "preempt"), ("launch", "time")],
+    [
+        ("sbatch", "requeue"),
+        ("sbatch", "time"),
+        ("sbatch", "node"),
+        ("sbatch", "grace"),
+        ("launch", "preempt"),
+        ("launch", "time"),
+    ],
 )
 def test_a_job_comes_back_and_resumes_after_rank_0_has_finished(tmp_path, out, held, route, event):
-    job = submit(route, held)
+    job = submit(route, held, 2, "--partition=gentle" if event == "grace" else "--partition=main")
     wait_until_held(out)
     until(lambda: "Rank 0: Encoded" in logs())
     if event == "requeue":
         call("scontrol", "requeue", job)
     elif event == "time":  # Slurm itself sends the signal, now that the limit is near.
         call("scontrol", "update", f"JobId={job}", "TimeLimit=1")
-    elif event == "preempt":
+    elif event in ("preempt", "grace"):
         call("sbatch", "--partition=urgent", "--nodes=8", "--exclusive", "--wrap=true")
     else:
         node = call("scontrol", "show", "hostnames", about(job)["NodeList"]).split()[-1]
