@@ -101,7 +101,6 @@ def _run(folder: Path) -> bool:
             judge(f"listing pages for {command[0]} on S3", [counts["listing pages"]])
             holds.append(judge("  and other requests", [counts["other requests"]], most=1000))
     report = json.loads(printed)
-    assert (report["shards"]["done"], report["samples"]["written"]) == (DONE, DONE * 9_997) and not report["samples"][
-        "exact"
-    ]
+    assert (report["shards"]["done"], report["samples"]["written"]) == (DONE, DONE * 9_997)
+    assert not report["samples"]["exact"]
     return all(holds)

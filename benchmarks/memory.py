@@ -30,13 +30,13 @@ def slow_down_storage() -> None:
 
 
 def run(folder: Path) -> bool:
-    def peak(shards: int, each: int, before=with_accelerator) -> float:
+    def peaks(shards: int, each: int, before=with_accelerator) -> list[float]:
         shutil.rmtree(folder / "in", ignore_errors=True)
         inputs.write_shards(folder / "in", shards, each, short_side=256)  # So that two cores can feed the accelerator.
         job = inputs.job_without_models(folder / "in", folder / "out", "run.device=cpu", "run.threads=1")
-        return peak_memory(run_job, job, before)
+        return sorted(peak_memory(run_job, job, before) for _ in range(3))
 
-    base = sorted(peak(SHARDS, EACH) for _ in range(3))
+    base = peaks(SHARDS, EACH)
     judge(f"MB with {SHARDS} shards of {EACH}", base)
     cases = {
         "shards ten times as large": (SHARDS, 10 * EACH),
@@ -44,6 +44,7 @@ def run(folder: Path) -> bool:
         "an uploader ten times slower than the encoder": (SHARDS, EACH, slow_down_storage),
     }
     holds = [
-        judge(f"% more with {label}", [100 * (peak(*case) / base[1] - 1)], most=10) for label, case in cases.items()
+        judge(f"% more with {label}", [100 * (peak / base[1] - 1) for peak in peaks(*case)], most=10)
+        for label, case in cases.items()
     ]
     return all(holds)

@@ -89,4 +89,5 @@ def run(folder: Path) -> bool:
         os.environ | {"CUDA_VISIBLE_DEVICES": ""},
     )
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=settings) as peer:
-        return contest(folder / "whole", peer, 12, 48, least=1) & contest(folder / "thin", peer, 1, 768, least=1.4)
+        # Long enough that starting the peer's workers and filling its first batch hardly count.
+        return contest(folder / "whole", peer, 12, 320, least=1) & contest(folder / "thin", peer, 1, 2560, least=1.4)

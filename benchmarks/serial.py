@@ -70,6 +70,7 @@ def run(folder: Path) -> bool:
             job = inputs.job_without_models("s3://ready/in", "s3://ready/out", *more)
             rounds.append(in_child(measure, job, folder / "stacks"))
     on_disk = inputs.job_without_models(folder / "in", folder / "out", *more[2:])
-    judge("ms with the GIL, from disk to disk", [in_child(measure, on_disk, folder / "stacks")[1]], most=0.5)
+    held = [in_child(measure, on_disk, folder / "stacks")[1] for _ in range(3)]
+    judge("ms with the GIL, from disk to disk", held, most=0.5)
     holds = [judge(f"ms on the {stage} thread", [r[0][stage] for r in rounds], most=0.5) for stage in rounds[0][0]]
     return judge("ms with the GIL, all threads together", [r[1] for r in rounds], most=0.5) and all(holds)
