@@ -1,12 +1,14 @@
 """A file that shardencode did not write is never overwritten, and one that it wrote is never input by accident."""
 
 import os
+import shutil
 
 import pytest
 from support.commands import cli, status
 from support.data import data_files, flat_png, members, probe, write_tar
 
 import shardencode
+from shardencode.ledger import commit
 
 FOLDER_TO_FILES = {"input__type": "folder", "input__missing_text": "empty", "output__type": "files"}
 FOLDER_TO_FILES |= {"output__fields__colour": "probe.colour"}
@@ -70,21 +72,32 @@ def test_new_settings_inherit_no_claim_from_a_failed_first_try(tmp_path, out):
     assert (out / "00000.parquet").read_text() == "mine"
 
 
-def test_the_files_of_a_failed_first_try_stay_ours(source, out, monkeypatch):
+@pytest.mark.parametrize("filler", [0, 2], ids=["resuming", "starting over"])
+def test_the_files_of_a_cut_off_attempt_are_ours_to_remove(source, out, monkeypatch, filler):
+    monkeypatch.setattr(commit, "_FILES_A_CLAIM", 1)
     monkeypatch.setenv("PROBE_ENCODE_BUG_AT", "000004")
     monkeypatch.setenv("PROBE_SECONDS", "0.2")
     cli("run", *probe(source, out, output__type="files", run__batch_size=1), code=1)
     assert data_files(out)
     monkeypatch.delenv("PROBE_ENCODE_BUG_AT")
     monkeypatch.delenv("PROBE_SECONDS")
-    cli("run", *probe(source, out, output__type="files", encoders__probe__filler=2))
-    assert [len(sample["probe.filler"]) for sample in shardencode.Dataset(out)] == [3] * 15
+    write_tar(source / "00000.tar", [*members("000001", 1), *members("000004", 4)])
+    cli("run", *probe(source, out, output__type="files", encoders__probe__filler=filler))
+    assert [len(sample["probe.filler"]) for sample in shardencode.Dataset(out)] == [filler + 1] * 12
+    assert len(data_files(out)) == 3 * 12
 
 
 def test_an_output_inside_the_input_is_not_read_as_input(source):
     for _ in range(2):
         cli("run", *probe(source, source / "encoded"))
     assert status(source / "encoded")["shards"]["total"] == 3
+
+
+def test_an_old_output_inside_the_input_is_adopted_and_not_planned(source):
+    cli("run", *probe(source, "first", "--end-shard", 1))
+    shutil.copytree("first", source / "encoded", ignore=shutil.ignore_patterns("_shardencode"))
+    assert "Adopted 2 tars" in cli("verify", *probe(source, source / "encoded"), "--adopt", code=1).out
+    assert "Encoded 1 shard" in cli("run", *probe(source, source / "encoded")).out
 
 
 def test_pictures_beside_an_inner_output_are_still_input(tmp_path, out):

@@ -242,3 +242,14 @@ def test_a_csv_that_shrinks_takes_its_last_chunk_along(tmp_path):
     assert status("csv_chunks")["shards"]["stale"] == 1
     cli("run", "csv_chunks", *sets(input__shard_size=4))
     assert [path.name for path in tmp_path.glob("*/train_chunk*")] == ["train_chunk_001.csv"]
+
+
+def test_csv_files_may_move_but_others_do_not_replace_their_chunks(tmp_path, out):
+    chunks(tmp_path, TEXT.encode(), "--output", out)
+    (tmp_path / "imagenet_data").rename("moved")
+    job = ["csv_chunks", "--output", out, *sets(input__shard_size=4)]
+    assert "Nothing to encode" in cli("run", *job, "--input", "moved").out
+    (tmp_path / "other").mkdir()
+    for split in ("train", "val"):
+        (tmp_path / f"other/imagenet_{split}.csv").write_text("".join(TEXT.splitlines(True)[::-1]))
+    assert "from another input" in cli("run", *job, "--input", "other", code=2).err

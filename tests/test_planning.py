@@ -82,9 +82,24 @@ def test_an_input_may_move_back_and_forth_but_another_is_refused(tmp_path, sourc
     shutil.copytree(source, "third", copy_function=shutil.copy)
     for place in ("second", "third", source, "second"):
         assert "Nothing to encode" in cli("run", *probe(place, out)).out
+    os.utime(source / "00000.tar", (1, 1))  # As after a copy back to the first place.
+    assert "Nothing to encode" in cli("run", *probe(source, out)).out
     other = write_shards(tmp_path / "other", each=20)
-    assert "from another input" in cli("run", *probe(other, out), code=2).err
+    for more in ([], ["--start-shard", 0]):
+        assert "from another input" in cli("run", *probe(other, out, *more), code=2).err
     assert data_files(out) == before and status(out)["shards"]["done"] == 3
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code"),
+    [("00000", "train/00000", 2), ("a-00000-of-00001", "a-00000-of-00002", 2), ("cats", "kittens", 0)],
+)
+def test_input_under_a_new_name_is_not_stored_twice_without_a_word(tmp_path, out, old, new, code):
+    path = write_tar(tmp_path / f"in/{old}.tar", members("a", 1))
+    cli("run", *probe("in", out))
+    os.renames(path, f"in/{new}.tar")
+    assert "be stored twice" in cli("run", *probe("in", out), code=code).err
+    assert len(written(out)) == (1 if code else 2)
 
 
 def test_a_gap_in_a_folders_numbers_is_listed(source, out):

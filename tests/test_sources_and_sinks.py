@@ -5,13 +5,14 @@ import io
 import json
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support.commands import cli, finish, sets, start, status, until
-from support.data import PROBE, colour, data_files, flat_png, probe, write_pictures, write_tar
+from support.data import PROBE, colour, data_files, flat_png, members, probe, write_pictures, write_tar
 
 import shardencode
 from shardencode import sinks, sources
@@ -199,6 +200,7 @@ def table_text(rows=TABLE, **dialect):
             table_text([["My images", ""], [], ["ID ", " Image", "CAPTION"], TABLE[1], ["", ""], TABLE[2]]).encode(),
             None,
         ),
+        ("csv", table_text([["Image", "caption list"], *TABLE]).encode(), None),
         ("csv", table_text([*TABLE[:2], TABLE[0], TABLE[2]]).encode(), None),
         ("csv", table_text(TABLE[1:]).encode(), "has no header"),
         ("csv", b'id,image,caption\n1,a.png,"open\n2,b.png,next\n', "line 2, cannot be read"),
@@ -220,6 +222,48 @@ def test_lists_as_people_save_them(tmp_path, out, kind, data, problem):
     (tmp_path / "LIST.CSV").write_bytes(data)
     result = captions_of("LIST.CSV", out, code=2 if problem else 0, input__type=kind)
     assert problem in result and "LIST.CSV" in result if problem else result == CLEAN
+
+
+def texts_of(path, out, *more, code=0):
+    job = Path("texts.toml")
+    job.write_text('input.type = "csv"\noutput.fields.txt = "input.text"')
+    result = cli("run", job, "--input", path, "--output", out, *more, code=code)
+    return result.err if code else [sample["txt"] for sample in shardencode.Dataset(out)]
+
+
+def test_a_caption_of_column_names_is_no_header(tmp_path, out):
+    captions = ["a car", "poster, text, image", "dog, brown, small"]
+    (tmp_path / "list.tsv").write_text("id\tcaption\n" + "".join(f"{n}\t{c}\n" for n, c in enumerate(captions)))
+    assert texts_of("list.tsv", out) == captions
+
+
+def test_another_list_in_the_same_folder_is_another_input(tmp_path, out):
+    for name in ("train", "val"):
+        (tmp_path / f"{name}.csv").write_text(f"caption\n{name} one\n{name} two\n")
+    texts_of("train.csv", out)
+    assert "would erase them" in texts_of("val.csv", out, code=2)
+    (tmp_path / "train.csv").rename("renamed.csv")
+    assert texts_of("renamed.csv", out) == ["train one", "train two"]
+
+
+def test_a_moved_list_may_gain_its_missing_images(tmp_path, out):
+    write_loose(tmp_path / "first", ["a.png"])
+    (tmp_path / "first/list.csv").write_text("image,caption\na.png,A\nb.png,B\nc.png,C\n")
+    assert len(captions_of("first/list.csv", out, input__type="csv")) == 1
+    write_loose((tmp_path / "first").rename(tmp_path / "second"), ["a.png", "b.png", "c.png"])
+    assert len(captions_of("second/list.csv", out, input__type="csv")) == 3
+
+
+def test_the_parquet_card_keeps_the_splits_apart_after_a_failed_first_try(tmp_path, out):
+    import datasets
+
+    sizes = {"00000": 2, "00001": 0, "val_00000": 3, "val[b]": 1, "test": 0, "test-1": 1}
+    for name, count in sizes.items():
+        write_tar(tmp_path / f"in/{name}.tar", [m for number in range(count) for m in members(f"s{number}", number)])
+    cli("run", *probe("in/00000.tar", out, output__type="parquet", input__text="blurb"), code=1)
+    cli("run", *probe("in", out, output__type="parquet"))
+    loaded = datasets.load_dataset(str(out), cache_dir=str(tmp_path / "cache"))
+    assert loaded.num_rows == {"train": 2, "validation": 4, "test": 1}
 
 
 def test_a_comma_outside_quotes_is_no_shorter_caption(tmp_path, out):

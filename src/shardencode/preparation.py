@@ -1,23 +1,21 @@
 """Everything that is checked and settled before a model is loaded. Nothing here imports torch."""
 
 import logging
-import os
 import uuid
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from shardencode.encoders.models import Model, fetch
 from shardencode.errors import UsageError
 from shardencode.job import Job
-from shardencode.ledger.commit import not_ours, wipe
+from shardencode.ledger import guards
+from shardencode.ledger.commit import wipe
 from shardencode.ledger.heartbeats import read_heartbeats
 from shardencode.ledger.manifest import check_recipe, describe, input_table, updated
 from shardencode.ledger.plan import Range, number_ranges, read_plan, write_plan
 from shardencode.ledger.planning import refreshed, select
 from shardencode.ledger.state import Ledger, Receipts, State
 from shardencode.shard import Shard
-from shardencode.sinks.members import file_name
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +52,7 @@ def prepare(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = 
     elif stored and not starts_over:
         check_recipe(stored, job, None)
 
-    plan = refreshed(planned, job.source)
+    plan = refreshed(planned, job.source, leaving_out=ledger.store.root if adopting else None)
     if not may_grow and (stored is None or len(plan) > len(planned)):
         raise UsageError(
             f"{ledger.store.root} has no plan for all of the input, and ranks that each made one could leave gaps.\n"
@@ -62,10 +60,11 @@ def prepare(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = 
         )
     selected = select(plan, asked, job.source, receipts)
     pending = [shard for shard in selected if not receipts.current(shard)]
-    _check_names(job, plan)
-    _refuse_other_input(job, planned, pending, receipts)
+    guards.check_names(job, plan)
+    guards.refuse_other_input(job, planned, plan, receipts)
+    guards.refuse_repeats(job, planned, plan, receipts)
     if pending and not adopting:
-        _refuse_foreign_files(job, ledger, [shard for shard in pending if not receipts.of(shard)], is_new=not stored)
+        guards.refuse_foreign_files(job, ledger, [s for s in pending if not receipts.of(s)], is_new=not stored)
     if pending:
         probe = f"probes/{uuid.uuid4().hex}"
         ledger.write(probe, {})
@@ -90,7 +89,7 @@ def prepare(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = 
         ledger.write("manifest", manifest)
     for name, text in job.sink.extra_files(plan).items():
         before = ledger.store.read(name)
-        if before is None or (before != text.encode() and before == job.sink.extra_files(planned)[name].encode()):
+        if before is None or (before != text.encode() and job.sink.is_unedited(before)):
             ledger.store.write(name, text.encode())
     if stale := [shard.number for shard in pending if receipts.of(shard)]:
         log.warning("these shards are stale, because their input has changed: %s", number_ranges(stale))
@@ -141,44 +140,3 @@ def _nothing_came_of_it(ledger: Ledger, receipts: Receipts) -> bool:
         return False
     states = {beat["state"] for beat in read_heartbeats(ledger)}
     return "failed" in states and "running" not in states
-
-
-def _check_names(job: Job, plan: list[Shard]) -> None:
-    names = Counter(name for shard in plan for name in job.sink.names_of(shard))
-    for name, count in names.most_common(1):
-        if count > 1:
-            raise UsageError(f"{count} shards would write {name}. Put {{shard}} into output.names.")
-    roots = {
-        store.root if store.remote else os.path.realpath(store.root) for store in (job.sink.store, job.source.store)
-    }
-    one_a_sample = [f"key.{file_name(field)}" for field in job.fields] if job.sink.folders() else []
-    if len(roots) == 1 and job.source.would_read([*names, *one_a_sample]):
-        raise UsageError(
-            f"the output would be written among the input's files in {job.source.store.root}. Use another --output."
-        )
-
-
-def _refuse_other_input(job: Job, planned: list[Shard], pending: list[Shard], receipts: Receipts) -> None:
-    """A moved input may have changed here and there. If most of it has, it is other data under the same names."""
-    done = {shard.number: shard for shard in planned if receipts.current(shard)}
-    changed = sum(shard.number in done and shard.has_moved_since(done[shard.number]) for shard in pending)
-    if changed > max(len(done) / 2, 1):
-        raise UsageError(
-            f"{job.sink.store.root} was encoded from another input: {changed:,} of its {len(done):,} finished shards "
-            f"differ in {job.source.path}, and a run would replace them.\nCorrect --input, or use another --output."
-        )
-
-
-def _refuse_foreign_files(job: Job, ledger: Ledger, shards: list[Shard], *, is_new: bool) -> None:
-    store = ledger.store
-    marked = ledger.numbers("started")
-    names = [name for shard in shards if shard.number not in marked for name in job.sink.names_of(shard)]
-    if len(names) > 16:
-        existing = {entry.name for entry in store.list(recursive=any("/" in name for name in names))}
-        foreign = [name for name in names if name in existing]
-    else:
-        foreign = [name for name in names if store.stat(name)]
-    if is_new:
-        foreign += [entry.name for folder in job.sink.folders() for entry in store.list(folder)]
-    if foreign:
-        raise not_ours(list(map(store.url, foreign)))

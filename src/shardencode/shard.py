@@ -27,8 +27,7 @@ class Shard:
         if self.fingerprint == planned.fingerprint:
             self.moved_from = planned.moved_from
         elif self.has_moved_since(planned) and self.fingerprint.split("-")[1] == planned.fingerprint.split("-")[1]:
-            earlier = [*planned.moved_from, planned.fingerprint]
-            self.moved_from = [old for old in earlier if _place(old) != _place(self.fingerprint)]
+            self.moved_from = sorted({*planned.moved_from, planned.fingerprint})
 
     def was_at(self, location: str) -> bool:
         return _place(self.fingerprint) == _place(fingerprint(location, ""))

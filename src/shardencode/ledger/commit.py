@@ -6,13 +6,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
+from functools import partial
 
 from shardencode.errors import Error, UsageError
 from shardencode.ledger.state import DamagedState, Ledger, ReceiptName, State, failure_path, mark_path
 from shardencode.shard import Shard
-from shardencode.sinks.base import Sink
 from shardencode.storage import PendingFile, StoredFile, WritingPool, in_parallel
 from shardencode.storage.pending import Discarded
+
+_FILES_A_CLAIM = 128
 
 
 def not_ours(urls: list[str]) -> UsageError:
@@ -24,7 +26,7 @@ def not_ours(urls: list[str]) -> UsageError:
 
 
 def owned_files(ledger: Ledger, shard: Shard, receipts: list[ReceiptName]) -> set[str]:
-    """What is ours to replace. A name that ends in / is a folder in which an unfinished attempt may have left files."""
+    """What earlier attempts at the shard have written, or may have."""
     try:
         if receipts:
             return {file["name"] for name in receipts for file in (ledger.read(name.path) or {}).get("files", ())}
@@ -45,18 +47,11 @@ def wipe(ledger: Ledger, shard: Shard, receipts: list[ReceiptName]) -> None:
     owned = owned_files(ledger, shard, receipts)
     release(ledger, shard, receipts, owned)
     _delete(ledger, owned)
-    _unmark(ledger, shard, owned)
+    ledger.delete(mark_path(shard))
 
 
 def _delete(ledger: Ledger, names: Iterable[str]) -> None:
-    deque(in_parallel(ledger.store.delete, [name for name in names if not name.endswith("/")]), maxlen=0)
-
-
-def _unmark(ledger: Ledger, shard: Shard, owned: set[str]) -> None:
-    if folders := {name for name in owned if name.endswith("/")}:
-        release(ledger, shard, [], folders)
-    else:
-        ledger.delete(mark_path(shard))
+    deque(in_parallel(ledger.store.delete, names), maxlen=0)
 
 
 def write_receipt(ledger: Ledger, shard: Shard, receipt: State) -> ReceiptName:
@@ -76,27 +71,30 @@ def record_failure(ledger: Ledger, shard: Shard, cause: str, **more: object) -> 
 
 
 class ShardFiles:
-    """The files of one attempt at a shard. Without a ledger it is a dry run, and nothing is stored."""
+    """The files of one attempt at a shard. Without a ledger it is a dry run, and nothing is stored.
 
-    def __init__(self, ledger: Ledger | None, shard: Shard, pool: WritingPool) -> None:
+    The shard's mark names each file before it is written, so that whatever a kill leaves is known to be ours.
+    """
+
+    def __init__(self, ledger: Ledger | None, shard: Shard, pool: WritingPool, rank: str) -> None:
         self._ledger, self._shard, self._pool = ledger, shard, pool
+        self._about = {"host": socket.gethostname(), "rank": rank}
         self._open: list[PendingFile] = []
-        self._small: deque[Future[None]] = deque()
-        self._stored: list[StoredFile | None] = []
-        self._owned: set[str] = set()  # From before this attempt.
+        self._unclaimed: dict[str, Callable[[], bytes]] = {}
+        self._small: list[Future[StoredFile]] = []
+        self._claimed: set[str] = set()
         self._may_unmark = False
 
-    def start(self, sink: Sink, receipts: list[ReceiptName], rank: str) -> None:
+    def start(self, names: list[str], receipts: list[ReceiptName]) -> None:
         if not self._ledger:
             return
-        names, folders = sink.names_of(self._shard), [f"{folder}/" for folder in sink.folders()]
-        self._owned = owned_files(self._ledger, self._shard, receipts)
-        self._refuse_existing([name for name in names if name not in self._owned])
-        claimed = {*self._owned, *names, *folders}
-        release(self._ledger, self._shard, receipts, claimed, host=socket.gethostname(), rank=rank)
-        _delete(self._ledger, self._owned)
+        old = owned_files(self._ledger, self._shard, receipts)
+        self._refuse_existing([name for name in names if name not in old])
+        self._claimed = set(names)
+        release(self._ledger, self._shard, receipts, old | self._claimed, **self._about)
+        _delete(self._ledger, old)
         self._may_unmark = True
-        if names and self._owned:
+        if names and old:
             with contextlib.suppress(Error):  # Listing uploads is a permission of its own.
                 self._ledger.store.abort_abandoned(names)
 
@@ -105,31 +103,17 @@ class ShardFiles:
         return self._open[-1]
 
     def put(self, name: str, content: Callable[[], bytes]) -> None:
-        place = len(self._stored)
-        self._stored.append(None)
-
-        def write() -> None:
-            if self._ledger and f"{name.partition('/')[0]}/" not in self._owned:
-                self._refuse_existing([name])
-            file = self._new(name, None, 0)
-            try:
-                file.write(content())
-                self._stored[place] = file.commit()
-            finally:
-                file.abort()
-
-        self._small.append(self._pool.submit(write))
-        while self._small and self._small[0].done():
-            self._small.popleft().result()
+        self._unclaimed[name] = content
+        if len(self._unclaimed) >= _FILES_A_CLAIM:
+            self._claim_and_send()
 
     def commit(self) -> list[StoredFile]:
         """Give every file its name. Only the receipt is still missing then."""
-        while self._small:
-            self._small.popleft().result()
+        if self._unclaimed:
+            self._claim_and_send()
+        stored = [future.result() for future in self._small]
         self._may_unmark = False  # A commit that seems to fail may have worked, so from here the mark stays.
-        for file in self._open:
-            self._stored.append(file.commit())
-        return [file for file in self._stored if file]
+        return stored + [file.commit() for file in self._open]
 
     def abort_uploads(self) -> None:
         """Safe from any thread."""
@@ -140,14 +124,33 @@ class ShardFiles:
         """Take back all that was written, so that the shard can start over."""
         self.abort_uploads()
         wait(self._small)
-        if self._ledger:
-            _delete(self._ledger, [file["name"] for file in self._stored if file])
-        self._open, self._small, self._stored = [], deque(), []
+        if self._ledger and self._small:
+            _delete(self._ledger, self._claimed)
+        self._open, self._unclaimed, self._small = [], {}, []
 
     def give_up(self) -> None:
         self.discard()
         if self._ledger and self._may_unmark:
-            _unmark(self._ledger, self._shard, self._owned)
+            self._ledger.delete(mark_path(self._shard))
+
+    def _claim_and_send(self) -> None:
+        files, self._unclaimed = self._unclaimed, {}
+        if self._ledger:
+            self._refuse_existing(list(files))
+            self._claimed.update(files)
+            release(self._ledger, self._shard, [], self._claimed, **self._about)
+        for earlier in self._small[-len(files) :]:  # So that a fault shows now, and not at the shard's end.
+            earlier.result()
+        for name, content in files.items():
+            self._small.append(self._pool.submit(partial(self._write_small, name, content)))
+
+    def _write_small(self, name: str, content: Callable[[], bytes]) -> StoredFile:
+        file = self._new(name, None, 0)
+        try:
+            file.write(content())
+            return file.commit()
+        finally:
+            file.abort()
 
     def _new(self, name: str, pool: WritingPool | None, head: int) -> PendingFile:
         return (
@@ -156,5 +159,7 @@ class ShardFiles:
 
     def _refuse_existing(self, names: list[str]) -> None:
         assert self._ledger
-        if existing := [self._ledger.store.url(name) for name in names if self._ledger.store.stat(name)]:
+        store = self._ledger.store
+        found = in_parallel(store.stat, names, 16 if store.remote and len(names) > 1 else 1)
+        if existing := [store.url(entry.name) for entry in found if entry]:
             raise not_ours(existing)

@@ -20,9 +20,9 @@ from shardencode.storage.base import STATE_FOLDER
 log = logging.getLogger(__name__)
 
 
-def refreshed(planned: list[Shard], source: Source) -> list[Shard]:
-    """The plan for the input as it is now, by number."""
-    listing = source.plan(planned, partial(_without_outputs, source))
+def refreshed(planned: list[Shard], source: Source, leaving_out: str | None = None) -> list[Shard]:
+    """The plan for the input as it is now, by number. `leaving_out` is a folder that holds no input."""
+    listing = source.plan(planned, partial(_without_outputs, source, leaving_out))
     plan = {shard.name: replace(shard, absent=True) for shard in planned}
     taken = {shard.number for shard in planned}
     found = [*listing.shards, *(replace(shard, absent=True) for shard in listing.missing if shard.name not in plan)]
@@ -67,8 +67,10 @@ def select(plan: list[Shard], asked: Range, source: Source, receipts: Receipts) 
     return selected
 
 
-def _without_outputs(source: Source, entries: list[Entry]) -> list[Entry]:
+def _without_outputs(source: Source, leaving_out: str | None, entries: list[Entry]) -> list[Entry]:
     """Less what outputs in the input's subfolders have written. Other files in those folders are still input."""
+    if leaving_out and leaving_out.startswith(f"{source.store.root}/"):
+        entries = [entry for entry in entries if not source.store.url(entry.name).startswith(f"{leaving_out}/")]
     marker = f"/{STATE_FOLDER}/manifest.json"
     for folder in [entry.name.removesuffix(marker) for entry in entries if entry.name.endswith(marker)]:
         try:

@@ -48,7 +48,8 @@ class Uploader:
         """Blocks while the set of open writers is full."""
         self._writers.take()
         self._queue: Queue[Encoded | StartOver | End] = Queue(self._halt, self._room)
-        files, events = ShardFiles(self._prepared.ledger, run.shard, self._pool), _until_end(self._queue)
+        files = ShardFiles(self._prepared.ledger, run.shard, self._pool, self._about["rank"])
+        events = _until_end(self._queue)
         self._open = self._unfinished()
         self._open[start(f"write {run.shard.name}", lambda: self._own(run, files, events))] = files
 
@@ -86,7 +87,7 @@ class Uploader:
                     files.give_up()
                     if ledger:
                         record_failure(ledger, run.shard, str(run.failure), **self._about)
-            except UsageError:  # Such as a foreign file, which this attempt's mark must not come to cover.
+            except UsageError:  # Such as a foreign file in the way. What was written up to it goes too.
                 files.give_up()
                 raise
             self._on_end(run)
@@ -100,7 +101,7 @@ class Uploader:
     def _write(self, run: ShardRun, files: ShardFiles, events: Iterator[Encoded | StartOver | End]) -> None:
         sink, ledger, shard = self._prepared.job.sink, self._prepared.ledger, run.shard
         began = time.time()
-        files.start(sink, self._prepared.receipts.of(shard), self._about["rank"])
+        files.start(sink.names_of(shard), self._prepared.receipts.of(shard))
         writer = sink.open(shard, files, self._column_types)
         for event in events:
             if isinstance(event, End) and event.failure:

@@ -74,6 +74,10 @@ class Sink(Location):
         """Text files that describe the whole output to other tools."""
         return {}
 
+    def is_unedited(self, extra_file: bytes) -> bool:
+        """Whether that is what `extra_files` gave for some plan, and so may be replaced."""
+        return False
+
     def key_problem(self, key: str) -> str | None:
         return None
 

@@ -1,5 +1,6 @@
 """Parquet, with one schema for the whole job. A field named `folder/column` goes into that folder's files."""
 
+import glob
 import itertools
 import json
 import re
@@ -22,6 +23,7 @@ from shardencode.sinks.members import json_text, json_value
 from shardencode.text import decode
 
 _ROW_GROUP_BYTES = 16 << 20
+_CARD = "---\nconfigs: {}\n---\nEncoded by shardencode.\n"
 _BINARY = {*EXTENSIONS, "image", "npy", "npz", "pth", "pt", "bin"}
 
 
@@ -58,10 +60,16 @@ class ParquetSink(Sink):
             for shard in shards:
                 splits[shard.split].append(self.name(folder, shard))
             # A glob, because a shard without samples has no file.
-            globs = {split: sorted({_glob(name, len(splits) > 1) for name in names}) for split, names in splits.items()}
+            globs = {
+                split: sorted({_glob(name, split if len(splits) > 1 else None) for name in names})
+                for split, names in splits.items()
+            }
             files = [{"split": split, "path": paths} for split, paths in globs.items()]
             configs.append({"config_name": folder or "default", "default": not configs, "data_files": files})
-        return {"README.md": f"---\nconfigs: {json.dumps(configs)}\n---\nEncoded by shardencode.\n"}
+        return {"README.md": _CARD.format(json.dumps(configs))}
+
+    def is_unedited(self, extra_file: bytes) -> bool:
+        return bool(re.fullmatch(_CARD.format(".*").encode(), extra_file))
 
     def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
         return _Writer(self, shard, files, column_types)
@@ -194,6 +202,10 @@ def _from_arrow(column: Any, usual_shape: list[int]) -> list[np.ndarray]:
     return [row.reshape([size[at] for size in sizes]) for at, row in enumerate(rows)]
 
 
-def _glob(name: str, keep_words: bool) -> str:
-    folder, slash, base = name.rpartition("/")
-    return folder + slash + (re.sub(r"\d{3,}", "*", base) if keep_words else "*.parquet")
+def _glob(name: str, split: str | None) -> str:
+    """For a file and its like. With a split, only numbers vary, so that no other split's files match."""
+    folder, slash, base = glob.escape(name).rpartition("/")
+    if split is None:
+        return f"{folder}{slash}*.parquet"
+    parts = [re.sub(r"\d{3,}", lambda digits: "[0-9]" * len(digits[0]), part) for part in base.split(split)]
+    return f"{folder}{slash}{split.join(parts)}*"

@@ -76,9 +76,10 @@ class CsvSource(ManifestSource):
             for separator in separators:
                 cells = [cell.strip() for cell in next(self._reader([line], separator), [])]
                 if score := len(known & {cell.lower() for cell in cells}):
-                    candidates.append((-score, number, -len(cells), separator, cells))
-        if candidates:
-            _, number, _, separator, cells = min(candidates)
+                    is_doubtful = not self._heads_images(cells, start[number + 1 :], separator)
+                    candidates.append((is_doubtful, number, -score, -len(cells), separator, cells))
+        if candidates:  # The first that stands above image paths, or else the first: a caption may read "text, image".
+            _, number, _, _, separator, cells = min(candidates)
             # Without a header, a caption that happens to read "image" must not be taken for one.
             if not self.columns or {cell.lower() for cell in cells if cell} <= known:
                 if any(line.strip() for line in start[:number]):
@@ -92,6 +93,14 @@ class CsvSource(ManifestSource):
             )
         width = len(self.columns)
         return max(separators, key=lambda s: sum(len(cells) == width for cells in self._reader(start, s))), 0, []
+
+    def _heads_images(self, header: list[str], below: list[str], separator: str) -> bool:
+        names = (self.image.lower(),) if self.image else PATH_NAMES
+        row: list[str] = next((cells for cells in self._reader(below, separator) if any(cells)), [])
+        return any(
+            name.lower() in names and extension(cell.strip()) in EXTENSIONS
+            for name, cell in zip(header, row, strict=False)
+        )
 
     def _reader(self, lines: Iterable[str], separator: str, strict: bool = False) -> Any:
         csv.field_size_limit(1 << 24)

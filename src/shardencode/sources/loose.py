@@ -12,7 +12,7 @@ from shardencode.run_options import RunOptions
 from shardencode.sample import META_NAMES, Record
 from shardencode.shard import Shard, digest, fingerprint
 from shardencode.sources.base import Listing, Sieve, Source
-from shardencode.storage import Entry, Store, in_parallel
+from shardencode.storage import Entry, Store, absolute, in_parallel
 
 
 @dataclass
@@ -22,9 +22,10 @@ class Row:
     files: dict[str, Entry] = field(default_factory=dict)  # Fields that are read from files.
     problem: str | None = None
 
-    @property
-    def image_size(self) -> int:
-        return self.files["image"].size if "image" in self.files else 0
+    def traits(self) -> set[int | str | None]:
+        """What may survive a move. A row that has its key and one of these is taken for the same sample."""
+        size = self.files["image"].size if "image" in self.files else None
+        return {size, digest(json.dumps(self.fields, sort_keys=True)) if self.fields else None} - {None}
 
     def packed(self) -> str:
         files = {name: entry[:3] for name, entry in self.files.items()}
@@ -51,12 +52,12 @@ class LooseSource(Source):
     def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         homes = {row.key: shard.name for shard in planned for row in _unpack(shard.part)}
         members: dict[str, list[str]] = defaultdict(list, {shard.name: [] for shard in planned})
-        has_moved = any(not shard.was_at(self.files.root) for shard in planned)
-        sizes = {row.key: row.image_size for shard in planned for row in _unpack(shard.part)} if has_moved else {}
+        has_moved = any(not shard.was_at(self._place) for shard in planned)
+        traits = {row.key: row.traits() for shard in planned for row in _unpack(shard.part)} if has_moved else {}
         before, added, kept = len(homes), 0, 0
         for row in self.rows(without_outputs):
             if row.key in homes:
-                kept += not has_moved or sizes.get(row.key) == row.image_size
+                kept += not has_moved or not row.traits().isdisjoint(traits.get(row.key, ()))
             else:
                 homes[row.key] = f"{len(planned) + added // self.shard_size:05d}"
                 added += 1
@@ -76,6 +77,10 @@ class LooseSource(Source):
             record.position = done / len(rows)
             yield record
 
+    @property
+    def _place(self) -> str:
+        return f"{absolute(self.path)} {self.files.root}"
+
     def _record(self, row: Row, run: RunOptions) -> Record:
         size = sum(entry.size for entry in row.files.values())
         if size > run.max_sample_mb << 20:
@@ -92,5 +97,5 @@ class LooseSource(Source):
             content.append(digest([row.key, json.dumps(row.fields, sort_keys=True), sizes, bool(row.problem)]))
             versions += [entry.version for entry in row.files.values()]
             size += sum(entry.size for entry in row.files.values())
-        identity = fingerprint(self.files.root, [name, *content], versions)
+        identity = fingerprint(self._place, [name, *content], versions)
         return Shard(name=name, size=size or len(part), fingerprint=identity, part=part)  # Text alone has no files.

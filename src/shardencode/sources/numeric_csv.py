@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _FILLED = re.compile(r"[^\s,;|\"\x1a]")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 _LINES_TO_SNIFF = 20
-_LABEL_NAMES = {"label", "labels", "class", "class_id", "category", "target", "y"}
+_LABEL_NAMES = {"label", "labels", "class", "class_id", "category", "target"}
 
 
 class NumericCsvSource(Source):
@@ -55,7 +55,7 @@ class NumericCsvSource(Source):
             parts += [parts[-1] | {"start": 0, "end": 0, "crc": 0} for _ in before[len(parts) :]]
             for ordinal, part in enumerate(parts, 1):
                 shard_name, size = f"{name}_{ordinal:03d}", part["end"] - part["start"]
-                content = fingerprint("", [shard_name, part["crc"]])
+                content = fingerprint(self.store.url(entry.name), [shard_name, part["crc"]])
                 part["file"] = state
                 shards.append(
                     Shard(name=shard_name, size=size, fingerprint=content, part=part, split=name, ordinal=ordinal)
@@ -159,7 +159,7 @@ class NumericCsvSource(Source):
 
 
 def _has_label_elsewhere(header: list[str]) -> bool:
-    if header[0] in _LABEL_NAMES:
+    if header[0] in (*_LABEL_NAMES, "y"):
         return False
     first, second, last = (re.sub(r"\d+", "", name) for name in (header[0], header[1], header[-1]))
     is_index = header[0] in ("", "id", "index", "unnamed: 0")

@@ -1,0 +1,84 @@
+"""Refusals that keep a run from overwriting files, replacing results, or storing samples twice."""
+
+import logging
+import os
+import posixpath
+import re
+from collections import Counter
+
+from shardencode.errors import UsageError
+from shardencode.job import Job
+from shardencode.ledger.commit import not_ours
+from shardencode.ledger.plan import number_ranges
+from shardencode.ledger.state import Ledger, Receipts
+from shardencode.shard import Shard
+from shardencode.sinks.members import file_name
+
+log = logging.getLogger(__name__)
+
+_ONE_OF_MANY = re.compile(r"(.*)-\d+-of-(\d+)")
+
+
+def check_names(job: Job, plan: list[Shard]) -> None:
+    names = Counter(name for shard in plan for name in job.sink.names_of(shard))
+    for name, count in names.most_common(1):
+        if count > 1:
+            raise UsageError(f"{count} shards would write {name}. Put {{shard}} into output.names.")
+    roots = {
+        store.root if store.remote else os.path.realpath(store.root) for store in (job.sink.store, job.source.store)
+    }
+    one_a_sample = [f"key.{file_name(field)}" for field in job.fields] if job.sink.folders() else []
+    if len(roots) == 1 and job.source.would_read([*names, *one_a_sample]):
+        raise UsageError(
+            f"the output would be written among the input's files in {job.source.store.root}. Use another --output."
+        )
+
+
+def refuse_other_input(job: Job, planned: list[Shard], plan: list[Shard], receipts: Receipts) -> None:
+    """A moved input may have changed here and there. If most of it has, it is other data under the same names."""
+    done = {shard.number: shard for shard in planned if receipts.current(shard)}
+    changed = sum(s.number in done and s.has_moved_since(done[s.number]) and not receipts.current(s) for s in plan)
+    if changed > max(len(done) / 2, 1):
+        raise UsageError(
+            f"{job.sink.store.root} was encoded from another input: {changed:,} of its {len(done):,} finished shards "
+            f"differ in {job.source.path}, and a run would replace them.\nCorrect --input, or use another --output."
+        )
+
+
+def refuse_repeats(job: Job, planned: list[Shard], plan: list[Shard], receipts: Receipts) -> None:
+    """A finished shard outlives its input, so that input under a new name would be stored a second time."""
+    known = {shard.number for shard in planned}
+    new = [shard for shard in plan if shard.number not in known and not shard.absent]
+    gone = [shard for shard in plan if shard.absent and receipts.current(shard)] if new else []
+    by_file = {(posixpath.basename(shard.name), shard.size): shard for shard in gone}
+    by_series = {found[1]: (found[2], shard) for shard in gone if (found := _ONE_OF_MANY.match(shard.name))}
+    for shard in new:
+        old = by_file.get((posixpath.basename(shard.name), shard.size))
+        if (found := _ONE_OF_MANY.match(shard.name)) and found[1] in by_series and by_series[found[1]][0] != found[2]:
+            old = by_series[found[1]][1]
+        if old:
+            raise UsageError(
+                f"{job.source.url(shard)} takes the place of {old.name}, which is finished in {job.sink.store.root}, "
+                "so its samples would be stored twice.\nGive the earlier --input, or use another --output."
+            )
+    if vanished := [shard.number for shard in gone if job.source.covers(shard)]:
+        log.warning(
+            "the input has new files, and no longer those of the finished shards %s. "
+            "If they were renamed, their samples will be stored twice",
+            number_ranges(vanished),
+        )
+
+
+def refuse_foreign_files(job: Job, ledger: Ledger, shards: list[Shard], *, is_new: bool) -> None:
+    store = ledger.store
+    marked = ledger.numbers("started")
+    names = [name for shard in shards if shard.number not in marked for name in job.sink.names_of(shard)]
+    if len(names) > 16:
+        existing = {entry.name for entry in store.list(recursive=any("/" in name for name in names))}
+        foreign = [name for name in names if name in existing]
+    else:
+        foreign = [name for name in names if store.stat(name)]
+    if is_new:
+        foreign += [entry.name for folder in job.sink.folders() for entry in store.list(folder)]
+    if foreign:
+        raise not_ours(list(map(store.url, foreign)))
