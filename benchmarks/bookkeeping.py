@@ -61,8 +61,8 @@ def folder_as_bucket(folder: Path, counts: Counter[str]) -> type[Handler]:
                 self.list(query["prefix"][0], "delimiter" in query, query.get("continuation-token", [""])[0])
             elif self.command in ("GET", "HEAD"):
                 self.answer(*((200, path.read_bytes()) if path.is_file() else (404,)))
-            else:
-                self.answer(200)
+            else:  # Any write, which for a plan of this size is multipart.
+                self.answer(200, b"<Result><UploadId>1</UploadId></Result>", {"ETag": "e"})
 
         def list(self, prefix: str, is_flat: bool, after: str) -> None:
             rest = keys[bisect.bisect(keys, max(after, prefix)) : bisect.bisect(keys, prefix + "~")]
