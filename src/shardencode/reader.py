@@ -49,7 +49,8 @@ class Dataset(IterableDataset[Item]):
         self._rank, self._world_size = _place(rank, world_size)
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # Shared, so that persistent workers see it.
 
-        stored, fields = [field.name for field in output.fields], [fields] if isinstance(fields, str) else fields
+        fields = [fields] if isinstance(fields, str) else fields
+        stored = [field.name for field in output.fields]
         for name in set(fields or ()) - set(stored):
             raise UsageError(f"{output.root} has no field {name}. {suggest(name, stored)}")
         forms = output.receipt(self._done[0][1])["fields"] if self._done else {}

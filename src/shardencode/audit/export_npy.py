@@ -2,12 +2,12 @@
 
 import array
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +18,7 @@ from shardencode.errors import Error, UsageError
 from shardencode.ledger.output import stored
 from shardencode.ledger.state import FORMAT, State
 from shardencode.shard import Shard, digest
+from shardencode.sinks.base import row_bytes
 from shardencode.sinks.columns import field_stem
 from shardencode.sinks.members import json_text, npy_header
 from shardencode.sinks.npy import HEADER_SIZE, NpySink
@@ -95,11 +96,16 @@ class _Export:
             if not (name == _KEYS and has_index)
         )
 
+    @cached_property
+    def _array_bytes(self) -> int:
+        size = self._rows * sum(row_bytes(f) for name, f in self._arrays.items() if name not in self._offset_names)
+        if self._offset_names:  # Only the receipts know how long the trimmed rows are.
+            for receipt in in_parallel(self._output.receipt, (name for _, name in self._done)):
+                size += sum(receipt.get("field_bytes", {}).get(name, 0) for name in self._offset_names)
+        return size
+
     def _check_space(self, there: int) -> None:
-        needed = sum(_row_bytes(form) for form in self._arrays.values() if -1 not in form["shape"]) * self._rows - there
-        for receipt in in_parallel(self._output.receipt, [name for _, name in self._done if self._offset_names]):
-            needed += sum(receipt.get("field_bytes", {}).get(name, 0) for name in self._offset_names)
-        free = shutil.disk_usage(self._folder).free
+        needed, free = self._array_bytes - there, shutil.disk_usage(self._folder).free
         if needed > free:
             raise Error(
                 f"the export needs {size_text(needed)}, and {self._folder} has {size_text(free)} free. Make room."
@@ -208,10 +214,5 @@ class _Export:
         return self._folder / f".{name}.partial"
 
 
-def _row_bytes(form: dict[str, Any]) -> int:
-    """Of a sample or, in a trimmed field, of a token."""
-    return int(np.dtype(form["dtype"]).itemsize * abs(math.prod(form["shape"])))
-
-
 def _rows_in(file: BinaryIO, form: dict[str, Any]) -> int:
-    return (file.tell() - HEADER_SIZE) // _row_bytes(form)
+    return (file.tell() - HEADER_SIZE) // row_bytes(form)

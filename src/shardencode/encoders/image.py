@@ -36,13 +36,14 @@ class ImageEncoder(FeatureEncoder):
                 "DINOv2 or ViT. Try the type timm or open_clip, or your own encoder class."
             )
         self._family = _FAMILIES[config["model_type"]]
-        self._own_size = (config.get("vision_config") or config).get("image_size", 224)
+        vision = config.get("vision_config") or config
+        self._own_size = vision.get("image_size", 224)
         stated = self._files.config("processor_config.json").get("image_processor")
         stated = stated or self._files.config("preprocessor_config.json")
         self._processing = {"resample": 3, "do_center_crop": True, **_PROCESSING[self._family]}
         self._processing |= {key: value for key, value in stated.items() if value is not None}
         facts = self._use_pixels(self._own_pixels())
-        patch = (config.get("vision_config") or config).get("patch_size", 16 if self._family != "clip" else 32)
+        patch = vision.get("patch_size", 16 if self._family != "clip" else 32)
         if isinstance(patch, int) and self._pixels.resolution < patch:
             raise UsageError(f"{self._where}.resolution is under the model's patch of {patch} pixels. Raise it.")
         return facts

@@ -1,6 +1,6 @@
 """The list of shards. It only grows, and no shard is ever renumbered."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -44,4 +44,8 @@ def number_ranges(numbers: Iterable[int]) -> str:
             runs[-1][1] = number
         else:
             runs.append([number, number])
+    return ranges_text(runs)
+
+
+def ranges_text(runs: Iterable[Sequence[int]]) -> str:
     return some((f"{first}-{last}" if last > first else first for first, last in runs), 50)

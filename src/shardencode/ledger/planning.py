@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
-from shardencode.errors import UsageError, some
+from shardencode.errors import UsageError
 from shardencode.ledger.output import NoOutput, Output
-from shardencode.ledger.plan import Range, number_ranges
+from shardencode.ledger.plan import Range, number_ranges, ranges_text
 from shardencode.ledger.state import Receipts
 from shardencode.options import build
 from shardencode.shard import Shard
@@ -55,8 +55,9 @@ def select(plan: list[Shard], asked: Range, source: Source, receipts: Receipts) 
     if asked.end is not None and asked.end - (asked.start or 0) < 10_000_000:
         missing += set(range(numbers[0] if asked.start is None else asked.start, asked.end + 1)).difference(numbers)
     elif gaps := [(before + 1, after - 1) for before, after in itertools.pairwise(numbers) if after - before > 1]:
-        shown = some((f"{first}-{last}" if last > first else first for first, last in gaps), 50)
-        log.warning("%s has no shard numbered %s. A brace range would make that an error", source.path, shown)
+        log.warning(
+            "%s has no shard numbered %s. A brace range would make that an error", source.path, ranges_text(gaps)
+        )
     if missing and not source.allow_missing:
         raise UsageError(
             f"{source.path} lacks {len(missing):,} of the shards asked for: {number_ranges(missing)}.\n"

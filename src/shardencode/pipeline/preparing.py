@@ -75,10 +75,8 @@ class Preparer:
         except Error:
             raise
         except Exception as error:
-            who, way_out = (
-                f"encoders.{name}" if name else "reading",
-                "To skip such a sample, raise BadSample in prepare",
-            )
+            who = f"encoders.{name}" if name else "reading"
+            way_out = "To skip such a sample, raise BadSample in prepare"
             raise encoder_bug(who, f"the sample {record.key}", error, way_out) from None
         return Ready(record.key, record.position, inputs, values, sample.notes or None)
 

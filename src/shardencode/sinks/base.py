@@ -1,5 +1,6 @@
 """What a sink provides."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
@@ -100,6 +101,11 @@ def form_of(value: Any) -> dict[str, Any]:
     if isinstance(value, np.ndarray):
         return {"kind": "array", "dtype": value.dtype.name, "shape": list(value.shape)}
     return {"kind": kind_of(value)}
+
+
+def row_bytes(form: dict[str, Any]) -> int:
+    """Of an array of that form or, if it is trimmed, of one token."""
+    return int(np.dtype(form["dtype"]).itemsize * abs(math.prod(form["shape"])))
 
 
 def kind_of(value: Any) -> str:

@@ -1,13 +1,12 @@
 """A `.npy` array for each shard and field. Fields that are not arrays go into JSON Lines."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from shardencode.fields import Field
-from shardencode.sinks.base import Files
+from shardencode.sinks.base import Files, row_bytes
 from shardencode.sinks.columns import Column, ColumnSink
 from shardencode.sinks.members import json_text, json_value, npy_header
 from shardencode.storage import Entry, PendingFile
@@ -28,7 +27,7 @@ class NpySink(ColumnSink):
             return
         file = self.store.stream(entry, HEADER_SIZE)
         for form in forms:
-            data = file.read(np.dtype(form["dtype"]).itemsize * math.prod(form["shape"]))
+            data = file.read(row_bytes(form))
             yield np.frombuffer(bytearray(data), form["dtype"]).reshape(form["shape"])
 
 
