@@ -133,3 +133,12 @@ def test_a_hub_export_replaces_only_its_own_splits(tmp_path, source, out, theirs
         assert push(url, out) == 0
     assert hub.files.keys() == {*theirs, *(f"data/train-0000{n}-of-00004.tar" for n in range(4))}
     assert b"pictures/*" in hub.files["README.md"] and b"data/train-*" in hub.files["README.md"]
+
+
+def test_a_card_edited_during_the_upload_keeps_the_edit(source, out):
+    cli("run", *probe(source, out))
+    hub = Hub()
+    hub.refuses_upload = lambda _: hub.files.update({"README.md": hub.files["README.md"] + b"\nMeanwhile.\n"})
+    with http_server(hub.handler) as url:
+        assert push(url, out) == 0
+    assert b"Meanwhile." in hub.files["README.md"] and b"not finished" not in hub.files["README.md"]

@@ -241,3 +241,16 @@ def test_a_plan_that_lost_a_finished_shard_is_not_whole(source, out):
         (out / f"_shardencode/{name}.json").write_bytes(data)
     assert "its plan lacks" in cli("verify", out, code=1).err
     assert "2 done before" in cli("run", *probe(source, out)).out
+
+
+def test_a_whole_number_is_the_same_setting_as_its_float(tmp_path, source, out):
+    (tmp_path / "mine.py").write_text(PROBE.with_suffix(".py").read_text().replace("filler: int", "filler: float"))
+    cli("run", *probe(source, out, encoders__probe__type="mine.py:Probe"))
+    again = probe(source, out, encoders__probe__type="mine.py:Probe", encoders__probe__filler=0.0)
+    assert "Nothing to encode" in cli("run", *again).out
+
+
+def test_a_damaged_mark_does_not_block_its_shard(source, out):
+    cli("run", *probe(source, out, "--start-shard", 0))
+    (out / "_shardencode/started/00001.json").write_text("{")
+    assert "Encoded 2 shards" in cli("run", *probe(source, out)).out

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -138,10 +139,15 @@ def test_a_folder_that_changes_redoes_only_what_changed(tmp_path, out, sink):
     assert captions_of(folder, out, **settings) == [*expected, ("a.png", 50, "added")]
     assert not [name for name in data_files(out) if "f.PNG" in name or "h.PNG" in name]
 
+    write_loose(tmp_path / "other", ["x.png"])
+    assert "would erase them" in captions_of(tmp_path / "other", out, code=2, **settings)
     write_pictures(tmp_path / "other", ["a.png", "b.PNG", "c.PNG", "d.PNG", "x.png"])
     assert "lacks 6 of the 6 samples" in captions_of(tmp_path / "other", out, code=2, **settings)
     folder.rename("moved")
     assert captions_of("moved", out, **settings) == [*expected, ("a.png", 50, "added")]
+    shutil.rmtree("moved")
+    write_loose(tmp_path / "moved", ["x.png"])
+    assert "would erase them" in captions_of("moved", out, code=2, **settings)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ class Hub:
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 status, answer = hub.answer(self.path.partition("?")[0], body, f"http://{self.headers['Host']}")
                 data = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
-                self.answer(status, data, {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": "0" * 40})
+                self.answer(status, data, dict.fromkeys(("ETag", "X-Repo-Commit"), hashlib.sha1(data).hexdigest()))
 
         self.handler = Serve
 

@@ -39,8 +39,7 @@ def export_hub(survey: Survey, destination: str) -> list[str]:
         api.create_repo(repository, repo_type="dataset", private=True, exist_ok=True)
         tree = api.list_repo_tree(repository, repo_type="dataset", recursive=True)
         there = {item.path: getattr(getattr(item, "lfs", None), "sha256", None) for item in tree}
-        old = api.hf_hub_download(repository, "README.md", repo_type="dataset") if "README.md" in there else None
-        card = hub.DatasetCard.load(old) if old else hub.DatasetCard("---\ntags: [shardencode]\n---\n")
+        card = _card_of(api, repository) if "README.md" in there else hub.DatasetCard("---\ntags: [shardencode]\n---\n")
         _refuse_foreign(destination, card, splits, files, there)
         if _marker(splits) not in card.text:  # The claim comes first, so that a second try knows its own files.
             _set_section(card, splits, "The upload is not finished.")
@@ -56,6 +55,7 @@ def export_hub(survey: Survey, destination: str) -> list[str]:
                 _commit(api, repository, adds, f"Add {len(adds)} files")
             log.info("uploaded %s", next(reversed(batch)))
         outdated = [path for path in there if path not in files and _split_of(path) in splits]
+        card = _card_of(api, repository)  # It may have been edited during the upload.
         _set_splits(card, [*files, *there])
         _set_section(card, splits, _recipe_text(survey.output))
         final = hub.CommitOperationAdd("README.md", card.content.encode())
@@ -70,6 +70,12 @@ def export_hub(survey: Survey, destination: str) -> list[str]:
             f"the upload to {destination} stopped: {cause}.\n{way_out}; nothing needs encoding again."
         ) from None
     return splits
+
+
+def _card_of(api: Any, repository: str) -> Any:
+    from huggingface_hub import DatasetCard
+
+    return DatasetCard.load(api.hf_hub_download(repository, "README.md", repo_type="dataset"))
 
 
 def _commit(api: Any, repository: str, operations: list[Any], message: str) -> None:

@@ -1,6 +1,5 @@
 """How far a job is. However large it is, this takes listings and a bounded number of reads."""
 
-import contextlib
 import statistics
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from typing import Any
 
 from shardencode.audit.survey import STATES, Survey, spread
 from shardencode.ledger.heartbeats import read_heartbeats
-from shardencode.ledger.state import DamagedState, Ledger, State, failure_path
+from shardencode.ledger.state import Ledger, State, failure_path
 from shardencode.sample import reasons
 from shardencode.storage import in_parallel
 from shardencode.text import printable, time_text
@@ -94,12 +93,7 @@ def skipped_lines(survey: Survey) -> Iterator[str]:
 
 
 def read_all(ledger: Ledger, paths: list[str]) -> list[State]:
-    def read(path: str) -> State | None:
-        with contextlib.suppress(DamagedState):  # `verify` reports it.
-            return ledger.read(path)
-        return None
-
-    return [state for state in in_parallel(read, paths) if state]
+    return [state for state in in_parallel(ledger.read_if_sound, paths) if state]
 
 
 def _ranks(ledger: Ledger) -> list[dict[str, Any]]:

@@ -32,7 +32,7 @@ def owned_files(ledger: Ledger, shard: Shard, receipts: list[ReceiptName]) -> se
             return {file["name"] for name in receipts for file in (ledger.read(name.path) or {}).get("files", ())}
     except DamagedState:
         pass
-    return set((ledger.read(mark_path(shard)) or {}).get("files", ()))
+    return set((ledger.read_if_sound(mark_path(shard)) or {}).get("files", ()))
 
 
 def release(ledger: Ledger, shard: Shard, receipts: list[ReceiptName], files: set[str], **about: str) -> None:

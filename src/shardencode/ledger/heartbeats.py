@@ -1,11 +1,10 @@
 """What each rank last said about itself."""
 
-import contextlib
 import os
 import socket
 import time
 
-from shardencode.ledger.state import DamagedState, Ledger, State
+from shardencode.ledger.state import Ledger, State
 from shardencode.storage import in_parallel
 
 INTERVAL = 30.0
@@ -22,13 +21,7 @@ def read_heartbeats(ledger: Ledger) -> list[State]:
     """The ranks of the latest attempt, and any other that is at work. One that stopped reporting is "silent"."""
     entries = ledger.entries("ranks")
     newest = sorted(entries, key=lambda name: -entries[name].modified)[:MOST_READ]
-
-    def read(name: str) -> State | None:
-        with contextlib.suppress(DamagedState):
-            return ledger.read(f"ranks/{name}")
-        return None
-
-    beats = [beat for beat in in_parallel(read, newest) if beat]
+    beats = [beat for beat in in_parallel(ledger.read_if_sound, (f"ranks/{name}" for name in newest)) if beat]
     for beat in beats:
         if beat["state"] == "running" and (time.time() - beat["time"] > _SILENT_AFTER or _has_died(beat)):
             beat["state"] = "silent"

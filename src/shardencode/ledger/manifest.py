@@ -54,7 +54,7 @@ def check_recipe(stored: State, job: Job, models: dict[str, Model] | None) -> No
     theirs = job.recipe(defaults=True) | stored["recipe"]  # An older release did not know every key.
     ours = job.recipe() | {key: f"sha256:{model.sha256}" for key, model in (models or {}).items()}
     keys = sorted(dict.fromkeys([*ours, *theirs]), key=lambda key: not key.endswith(".type"))
-    differing = [key for key in keys if _as_text(ours.get(key)) != _as_text(theirs.get(key))]
+    differing = [key for key in keys if not _same(ours.get(key), theirs.get(key))]
     if models is None:
         differing = [key for key in differing if ours.get(key) is not None or not key.startswith("encoders.")]
     if not differing:
@@ -74,8 +74,9 @@ def check_recipe(stored: State, job: Job, models: dict[str, Model] | None) -> No
     raise UsageError(f"{job.sink.store.root} was encoded with {key} = {was}, and this run has {now}.{also}\n{way_out}")
 
 
-def _as_text(value: Any) -> str:
-    return json.dumps(value, sort_keys=True)  # So that NaN equals itself.
+def _same(ours: Any, theirs: Any) -> bool:
+    """1 equals 1.0 only as a value, and NaN equals itself only as text."""
+    return bool(ours == theirs) or json.dumps(ours, sort_keys=True) == json.dumps(theirs, sort_keys=True)
 
 
 def _table(kind: str, keys: dict[str, Any]) -> dict[str, Any]:

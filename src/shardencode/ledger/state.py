@@ -71,6 +71,13 @@ class Ledger:
             )
         return dict(state)
 
+    def read_if_sound(self, path: str) -> State | None:
+        """For state that one can do without. A damaged receipt is for `verify` to report."""
+        try:
+            return self.read(path)
+        except DamagedState:
+            return None
+
     def write(self, path: str, state: State, *, only_if_new: bool = False) -> None:
         data = json.dumps({"format": FORMAT, **state}, indent=1 if path == "manifest" else None).encode()
         (self.store.write_new if only_if_new else self.store.write)(self.file(path), data)
