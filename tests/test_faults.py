@@ -12,7 +12,7 @@ import pytest
 import torch
 from support import servers
 from support.cases import tar
-from support.commands import cli, finish, start, status, until
+from support.commands import cli, finish, is_gone, start, status, until
 from support.data import data_files, members, probe, read_tar, receipts, write_shards, write_tar
 
 from shardencode.pipeline.device import Device
@@ -213,12 +213,6 @@ def test_a_rank_without_progress_exits_with_a_stack_dump(tmp_path, source, out):
     assert "no progress" in log and "probe.py" in log and "no progress" in cli("status", out).out
 
 
-def is_gone(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_a_signal_leaves_whole_files_no_worker_and_a_run_that_resumes(tmp_path, source, out, bucket, number):
     arguments = probe(source, f"{bucket.url}/out", **LARGE)
@@ -227,7 +221,7 @@ def test_a_signal_leaves_whole_files_no_worker_and_a_run_that_resumes(tmp_path, 
     workers = psutil.Process(process.pid).children()
     os.kill(process.pid, number)
     assert workers and finish(process, 10) == (-9 if number == signal.SIGKILL else 1)
-    until(lambda: all(map(is_gone, workers)), 5)
+    until(lambda: all(is_gone(worker.pid) for worker in workers), 5)
     assert list(bucket.data_files()) == ["00000.tar"]
     if number == signal.SIGKILL:
         assert "silent" in cli("status", f"{bucket.url}/out").out

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.commands import cli, finish, start, status, until
+from support.commands import cli, finish, is_gone, start, status, until
 from support.data import MODELS, data_files, probe, receipts, write_shards
 
 from shardencode.cluster.ranks import even_part
@@ -106,7 +106,7 @@ def test_a_local_launch_has_a_rank_for_each_device_and_one_display(tmp_path, sou
     family = psutil.Process(process.pid).children(recursive=True)
     os.kill(process.pid, signal.SIGTERM)
     assert finish(process, 15) == 1 and status(out)["shards"]["done"] == 1
-    until(lambda: not any(child.is_running() and child.status() != "zombie" for child in family), 10)
+    until(lambda: all(is_gone(child.pid) for child in family), 10)
     assert "All 3 shards done" in cli("launch", *arguments).out
     assert data_files(out) == data_files(tmp_path / "clean") and {r["rank"][-1] for r in receipts(out)} == {"0", "1"}
 

@@ -1,5 +1,7 @@
 """Both routes on real Slurm daemons, which tests/support/with-slurm starts."""
 
+import contextlib
+import json
 import os
 import re
 import shutil
@@ -8,8 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
-from support.commands import cli, status, until
+from support.commands import cli, is_gone, status, until
 from support.data import MODELS, PROBE, ROOT, data_files, probe, receipts, write_shards
 
 pytestmark = [
@@ -17,6 +20,7 @@ pytestmark = [
     pytest.mark.skipif("WITH_SLURM_DIR" not in os.environ, reason="Slurm is not installed, or this is not root"),
 ]
 
+CLUSTER = Path(os.environ.get("WITH_SLURM_DIR", ""))
 LAUNCH = [sys.executable, "-m", "shardencode.launch"]
 
 
@@ -44,20 +48,40 @@ def about(job):
 
 
 def outcome(job):
-    def has_ended():
-        state = about(job)["JobState"]
-        if state == "PENDING":  # Slurm holds a requeued job back for two minutes.
-            subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], capture_output=True)
-        return state in ("COMPLETED", "FAILED", "CANCELLED") and state
+    return until(lambda: (state := about(job)["JobState"]) in ("COMPLETED", "FAILED", "CANCELLED") and state, 120, 0.5)
 
-    return until(has_ended, 400, 0.5)
+
+def shorten_the_hold(job):
+    """Slurm holds a requeued job for two minutes, so that its nodes forget the credential that they revoked.
+
+    A job that starts in the very second of the revocation fails with "Job credential revoked".
+    """
+    call("scontrol", "update", f"JobId={job}", "StartTime=now+2")
+
+
+def crash_node(job, rank):
+    """Kill the job's last node. One that is only marked down returns at once, with a step that confuses Slurm."""
+    node = call("scontrol", "show", "hostnames", about(job)["NodeList"]).split()[-1]
+    task = psutil.Process(rank)
+    for process in [psutil.Process(int((CLUSTER / f"{node}.pid").read_text())), task.parent(), *task.children(), task]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    call("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")  # Slurm would notice in five minutes.
 
 
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    daemon_logs = {path: path.stat().st_size for path in CLUSTER.glob("[ns]*.log")}
     yield
+    # Shown for a failed test. A job that Slurm itself fails leaves no word in its own log.
+    print(logs(), *(path.read_bytes()[start:].decode() for path, start in sorted(daemon_logs.items())), sep="")
     call("scancel", "--user=root")
+    for node in {*call("sinfo", "--noheader", "--Node", "--states=down", "--format=%N").split()}:
+        call("slurmd", "-N", node)
+    until(
+        lambda: call("sinfo", "--noheader", "--partition=main", "--states=idle", "--format=%D").strip() == "8", 60, 0.2
+    )
 
 
 @pytest.fixture
@@ -71,8 +95,11 @@ def held(tmp_path, monkeypatch):
 
 
 def wait_until_held(out):
+    """The pid of the held rank, once rank 0 has exited."""
     until(lambda: Path("gate.waiting").exists() and status(out)["shards"]["done"] == 3, 120, 0.3)
-    return int(Path("gate.waiting").read_text())
+    (heartbeat,) = out.glob("_shardencode/ranks/*.0.json")
+    until(lambda: is_gone(json.loads(heartbeat.read_text())["pid"]))
+    return int(until(Path("gate.waiting").read_text))
 
 
 @pytest.mark.parametrize("route", ["sbatch", "launch"])
@@ -104,8 +131,8 @@ def test_the_headline_commands_with_64_ranks(tmp_path, bucket, route):
 )
 def test_a_job_comes_back_and_resumes_after_rank_0_has_finished(tmp_path, out, held, route, event):
     job = submit(route, held, 2, "--partition=gentle" if event == "grace" else "--partition=main")
-    wait_until_held(out)
-    until(lambda: "Rank 0: Encoded" in logs())
+    held_rank = wait_until_held(out)
+    assert "Rank 0: Encoded" in logs()
     if event == "requeue":
         call("scontrol", "requeue", job)
     elif event == "time":  # Slurm itself sends the signal, now that the limit is near.
@@ -113,16 +140,13 @@ def test_a_job_comes_back_and_resumes_after_rank_0_has_finished(tmp_path, out, h
     elif event in ("preempt", "grace"):
         call("sbatch", "--partition=urgent", "--nodes=8", "--exclusive", "--wrap=true")
     else:
-        node = call("scontrol", "show", "hostnames", about(job)["NodeList"]).split()[-1]
-        call("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
-    until(lambda: about(job)["Restarts"] == "1", 120, 0.5)
+        crash_node(job, held_rank)
+    until(lambda: {("Restarts", "1"), ("JobState", "PENDING")} <= about(job).items(), 180, 0.5)
     if event == "time":
-        until(lambda: about(job)["JobState"] == "PENDING", 60, 0.5)
         call("scontrol", "update", f"JobId={job}", "TimeLimit=60")
-    elif event == "node":
-        subprocess.run(["scontrol", "update", f"NodeName={node}", "State=RESUME"])  # It may be back by itself.
-    until(lambda: about(job)["JobState"] == "PENDING", 60, 0.5)
+    until(lambda: is_gone(held_rank))
     Path("gate").touch()
+    shorten_the_hold(job)
     assert outcome(job) == "COMPLETED" and data_files(out) == data_files(tmp_path / "clean")
     assert [receipt["rank"].split("-")[1] for receipt in receipts(out)] == ["0", "0", "0", "1"]
 

@@ -9,6 +9,8 @@ import sys
 import time
 from dataclasses import dataclass
 
+import psutil
+
 from shardencode.cli import console, main
 
 # Forked from a server that has imported the heavy libraries, a process starts in a tenth of a second.
@@ -70,6 +72,12 @@ def until(condition, seconds=60, pause=0.02):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(pause)
     return result
+
+
+def is_gone(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def _run(arguments, log, before, env, folder):
