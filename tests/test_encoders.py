@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 from support import models
 from support.commands import cli, finish, sets, start
-from support.data import GOLDEN, MODELS, PHOTOS, flat_png
+from support.data import GOLDEN, MODELS, PHOTOS, flat_png, receipts
 from support.hub import expect_loopback, model_handler
 from support.servers import http_server
 
@@ -131,6 +131,62 @@ def test_the_models_own_value_is_the_same_recipe_set_or_not(tmp_path):
     cli("run", *job(tmp_path, ["pooled"], "small", resolution=32, **common))
     log = cli("run", *job(tmp_path, ["pooled"], "small", **common), code=2).err
     assert "encoders.e.resolution = 32, and this run has 64" in log
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "output", "on_gpu"),
+    [
+        ("vq", lambda _: GOLDEN / "models/paella", "codes", "fp16"),
+        ("text", models.t5, "states", "tf32"),
+        ("text", models.gemma, "states", "fp16"),
+        ("image", models.clip, "pooled", "fp16"),
+        ("vae", models.vae, "mean", "tf32"),
+    ],
+)
+def test_auto_precision_keeps_its_meaning(tmp_path, kind, model, output, on_gpu):
+    """Recipes store "auto". A release that read it otherwise would mix precisions in a half-finished output."""
+    arguments = job(tmp_path, [output], type=kind, model=model(tmp_path / "model"))
+    built = job_of(parse(["run", *map(str, arguments), "--skip-upload"]))
+    prepare_dry_run(built, Range())
+    assert [built.encoders["e"]._precision_on(device) for device in ("cpu", "cuda")] == ["fp32", on_gpu]
+
+
+@pytest.mark.parametrize(("tokenizer_limit", "length"), [(40, 40), (8192, 512)])
+def test_an_unset_max_length_keeps_its_meaning(tmp_path, tokenizer_limit, length):
+    model = models.t5(tmp_path / "model")
+    transformers.AutoTokenizer.from_pretrained(model, model_max_length=tokenizer_limit).save_pretrained(model)
+    assert encoded(tmp_path, ["states"], type="text", model=model)["states"].shape[1] == length
+
+
+@pytest.mark.parametrize(("precision", "used"), [("auto", "fp32"), ("bf16", "bf16")])
+def test_a_receipt_names_the_precision_used(tmp_path, precision, used):
+    encoded(tmp_path, ["pooled"], type="image", model=models.clip(tmp_path / "model"), precision=precision)
+    assert [receipt["precision"] for receipt in receipts(tmp_path / "out")] == [{"e": used}]
+
+
+def test_a_model_of_another_kind_is_named_before_the_run(tmp_path):
+    model = models.t5(tmp_path / "model")
+    assert "is a t5 model" in cli("run", *job(tmp_path, ["pooled"], type="image", model=model), code=2).err
+    config = models.vae(tmp_path / "vae") / "config.json"
+    config.write_text(config.read_text().replace("AutoencoderKL", "VQModel"))
+    assert "is a VQModel" in cli("run", *job(tmp_path, ["mean"], type="vae", model=config.parent), code=2).err
+
+
+def test_a_resolution_that_a_vae_cannot_divide_is_refused(tmp_path):
+    model = models.vae(tmp_path / "model")
+    assert (
+        "Use a multiple of 2."
+        in cli("run", *job(tmp_path, ["mean"], type="vae", model=model, resolution=33), code=2).err
+    )
+
+
+def test_a_model_too_large_for_the_device_is_not_called_damaged(tmp_path, monkeypatch):
+    def too_large(*_, **__):
+        raise torch.OutOfMemoryError("out of memory")
+
+    arguments = job(tmp_path, ["states"], type="text", model=GOLDEN / "models/clip")
+    monkeypatch.setattr(transformers.PreTrainedModel, "to", too_large)
+    assert "the model of encoders.e does not fit on cpu" in cli("run", *arguments, code=1).err
 
 
 @pytest.mark.parametrize("revision", [{}, {"revision": "v1"}])

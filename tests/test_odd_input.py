@@ -8,6 +8,7 @@ import pickle
 import resource
 import shutil
 import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -321,3 +322,20 @@ def test_no_key_leaves_the_output_folder(tmp_path, out):
     cli("run", *probe(tmp_path / "in", out, output__type="files"))
     assert sorted(os.listdir(tmp_path)) == ["in", "out"] and len(data_files(out / "probe.colour")) == 4
     assert "key too long" in cli("status", out, "--skipped").out
+
+
+@pytest.mark.parametrize("start", [b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n"])
+def test_heic_and_jpeg_xl_are_skipped_with_the_way_out(tmp_path, start):
+    colours, receipt = encoded(tmp_path, tar([*members("a", 1), ("b.jpg", start + bytes(64)), ("b.txt", b"words")]))
+    ((key, reason),) = receipt["skipped"]
+    assert list(colours) == ["a"] and key == "b" and "convert it to JPEG or PNG" in reason
+
+
+def test_an_ascii_locale_that_cannot_spell_a_key_says_the_way_out(tmp_path, out):
+    write_tar(tmp_path / "in/0.tar", members("caf\u00e9", 1))
+    command = [sys.executable, "-m", "shardencode", "run", *map(str, probe(tmp_path / "in", out, output__type="files"))]
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    result = subprocess.run(command, capture_output=True, text=True, env=ascii_only)
+    assert result.returncode == 1 and "Set PYTHONUTF8=1" in result.stderr and "Traceback" not in result.stderr
+    subprocess.run(command, check=True, env=ascii_only | {"PYTHONUTF8": "1"})
+    assert list(out.glob("*/0/caf\u00e9.*"))

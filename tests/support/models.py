@@ -81,6 +81,11 @@ def sdxl(folder):
     )
 
 
+def vae(folder):
+    sdxl(folder)
+    return folder / "vae"
+
+
 def open_clip_model(folder, vision):
     import open_clip
     from safetensors.torch import save_file

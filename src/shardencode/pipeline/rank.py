@@ -109,6 +109,7 @@ class _Rank:
         encode = Encoding(job, device, progress.beat)
 
         about = {"rank": f"{place.attempt}.{place.rank}", "device": device.name, "workers": outcome.workers}
+        about["precision"] = {name: encoder._precision_on(device.torch.type) for name, encoder in job.encoders.items()}
         uploader = Uploader(self._prepared, halt, progress, about, self._on_end)
         keep_freed_memory()
         workers = Workers(Preparer(job), outcome.workers, halt)
