@@ -135,6 +135,40 @@ def test_a_hub_export_replaces_only_its_own_splits(tmp_path, source, out, theirs
     assert b"pictures/*" in hub.files["README.md"] and b"data/train-*" in hub.files["README.md"]
 
 
+def test_a_hub_export_hides_no_split_that_the_card_does_not_list(tmp_path, source, out):
+    cli("run", *probe(source, out))
+    hub = Hub()
+    hub.files |= {"test.csv": b"rows", ".gitattributes": b"", "banner.png": b"picture"}
+    with http_server(hub.handler) as url:
+        assert push(url, out) == 2 and "would hide test.csv in" in (tmp_path / "log").read_text()
+        del hub.files["test.csv"]
+        assert len(hub.files) == 2 and push(url, out) == 0
+
+
+def test_a_hub_export_without_splits_is_not_mixed_with_an_earlier_one(tmp_path, source, out):
+    cli("run", *probe(source, out, output__type="files"))
+    cli("run", *probe(source / "00000.tar", "smaller", output__type="files"))
+    hub = Hub()
+    with http_server(hub.handler) as url:
+        assert push(url, "smaller") == 0 and push(url, out) == 0
+        before = dict(hub.files)
+        assert push(url, "smaller") == 2 and "would be mixed" in (tmp_path / "log").read_text()
+    assert hub.files == before
+
+
+def test_a_second_export_that_stops_says_so_in_the_card_and_keeps_its_words(source, out):
+    cli("run", *probe(source, out))
+    hub = Hub()
+    with http_server(hub.handler) as url:
+        assert push(url, out) == 0
+        hub.files["README.md"] = hub.files["README.md"].replace(b"<!-- end -->", b"My words.")
+        write_tar(source / "00003.tar", members("more", 1))
+        cli("run", *probe(source, out))
+        hub.refuses_upload = lambda _: True
+        assert push(url, out) == 1
+    assert b"not finished" in hub.files["README.md"] and b"My words." in hub.files["README.md"]
+
+
 def test_a_card_edited_during_the_upload_keeps_the_edit(source, out):
     cli("run", *probe(source, out))
     hub = Hub()

@@ -2,10 +2,12 @@
 
 import os
 import shutil
+import signal
 
+import numpy as np
 import pytest
-from support.commands import cli, status
-from support.data import data_files, flat_png, members, probe, write_tar
+from support.commands import cli, finish, start, status, until
+from support.data import colour, data_files, flat_png, members, probe, read_tar, write_tar
 
 import shardencode
 from shardencode.ledger import commit
@@ -43,6 +45,65 @@ def test_repair_releases_no_tar_of_another_job(tmp_path, source, out, theirs):
     assert "is no output of this job" in cli("verify", *probe(source, out), "--adopt", "--repair", code=1).out
     cli("run", *probe(source, out), code=2)
     assert data_files(out) == {"00000.tar": other.read_bytes()}
+
+
+@pytest.mark.parametrize("theirs", ["fewer fields", "other keys, cut", "other keys, not finite"])
+def test_a_flaw_does_not_make_another_jobs_tar_ours(tmp_path, source, out, theirs):
+    cli("run", *probe(source, "sound"))
+    cli("run", *probe(source, "fewer", **{'output__fields__"probe.colour"': "probe.colour"}))
+    data = (tmp_path / ("fewer/00000.tar" if theirs == "fewer fields" else "sound/00001.tar")).read_bytes()
+    if theirs.endswith("cut"):
+        data = data[: len(data) // 2 + 100]
+    elif theirs.endswith("finite"):
+        data = data.replace(np.float32(colour(5)).tobytes(), np.float32([np.nan] * 3).tobytes())
+        assert data != (tmp_path / "sound/00001.tar").read_bytes()
+    out.mkdir()
+    (out / "00000.tar").write_bytes(data)
+    assert "is no output of this job" in cli("verify", *probe(source, out), "--adopt", "--repair", code=1).out
+    cli("run", *probe(source, out), code=2)
+    assert data_files(out) == {"00000.tar": data}
+
+
+def test_repair_releases_only_the_very_tar_that_was_found_short(tmp_path, source, out):
+    cli("run", *probe(source, "sound"))
+    out.mkdir()
+    (out / "00000.tar").write_bytes((tmp_path / "sound/00000.tar").read_bytes()[:5000])
+    assert "is short" in cli("verify", *probe(source, out), "--adopt", code=1).out
+    (out / "00000.tar").write_text("mine")
+    assert "Marked 0 shards" in cli("verify", out, "--repair", code=1).out
+    cli("run", *probe(source, out), code=2)
+    assert data_files(out) == {"00000.tar": b"mine"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_run_gives_up_the_name_it_began_and_a_killed_one_is_named(tmp_path, source, out, number):
+    held = {"PROBE_HOLD_AT": "000000", "PROBE_GATE": str(tmp_path / "gate")}
+    process = start("run", *probe(source, out), env=held)
+    until(lambda: (tmp_path / "gate.waiting").exists() and (out / "_shardencode/started/00000.json").exists())
+    os.kill(process.pid, number)
+    finish(process)
+    (out / "00000.tar").write_text("mine")
+    if number == signal.SIGTERM:
+        assert "did not write" in cli("run", *probe(source, out), code=2).err
+    else:
+        assert "Move it away to keep it" in cli("verify", *probe(source, out), "--adopt", code=1).out
+    assert data_files(out) == {"00000.tar": b"mine"}
+
+
+def test_a_failed_adoption_hides_no_input(tmp_path, source, out):
+    write_tar(source / "more/00000.tar", members("more", 1))
+    assert "Adopted 0" in cli("verify", *probe(source, source / "more"), "--adopt", code=1).out
+    assert "is not taken for input" not in cli("run", *probe(source, out)).err
+    assert list(read_tar(out / "more/00000.tar")) == ["more"]
+
+
+@pytest.mark.parametrize("edit", [('"train"', '"mine"'), ("Encoded", "Made")])
+def test_an_edited_parquet_card_stays(source, out, edit):
+    cli("run", *probe(source, out, output__type="parquet"))
+    card = (out / "README.md").read_text().replace(*edit)
+    (out / "README.md").write_text(card)
+    cli("run", *probe(source, out, output__type="parquet"))
+    assert edit[1] in card and (out / "README.md").read_text() == card
 
 
 @pytest.mark.parametrize("shard", ["new", "stale"])

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from support.commands import cli, finish, sets, start, status
-from support.data import PROBE, data_files, members, probe, read_tar, receipts, write_shards, write_tar
+from support.data import PROBE, data_files, flat_png, members, probe, read_tar, receipts, write_shards, write_tar
 
 
 def written(out):
@@ -88,6 +88,78 @@ def test_an_input_may_move_back_and_forth_but_another_is_refused(tmp_path, sourc
     for more in ([], ["--start-shard", 0]):
         assert "from another input" in cli("run", *probe(other, out, *more), code=2).err
     assert data_files(out) == before and status(out)["shards"]["done"] == 3
+
+
+def test_a_move_that_is_trusted_by_sizes_says_so_once(source, out):
+    cli("run", *probe(source, out))
+    source.rename("moved")
+    assert "3 finished shards" in cli("run", *probe("moved", out)).err
+    assert "has moved" not in cli("run", *probe("moved", out)).err
+
+
+@pytest.mark.parametrize("pattern", ["", "/00000.tar", "/{00000..00001}.tar"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_smaller_input_does_not_replace_the_first_shards(tmp_path, out, pattern, count):
+    cli("run", *probe(write_shards(tmp_path / "train", shards=5), out))
+    before, other = data_files(out), write_shards(tmp_path / "val", shards=count, each=20)
+    assert "from another input" in cli("run", *probe(f"{other}{pattern}", out), code=2).err
+    assert data_files(out) == before
+
+
+@pytest.mark.parametrize("pattern", ["", "/{00000..00001}.tar"])
+def test_an_input_repacked_into_fewer_tars_is_not_stored_twice(tmp_path, out, pattern):
+    cli("run", *probe(write_shards(tmp_path / "in", shards=3, each=12), out))
+    before = data_files(out)
+    shutil.rmtree("in")
+    write_shards(tmp_path / "in", shards=2, each=18)
+    assert "repacked" in cli("run", *probe(f"in{pattern}", out), code=2).err and data_files(out) == before
+    assert "stored twice" in cli("run", *probe(f"in{pattern}", out, input__allow_missing=True)).err
+
+
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_one_mended_tar_may_be_encoded_alone(source, out, has_moved):
+    cli("run", *probe(source, out))
+    place = source.rename(source.with_name("moved")) if has_moved else source
+    write_tar(place / "00001.tar", members("mended", 1))
+    assert "stored twice" not in cli("run", *probe(place / "00001.tar", out)).err
+    assert list(read_tar(out / "00001.tar")) == ["mended"]
+
+
+def test_a_folder_that_lost_most_pictures_keeps_its_output(tmp_path, out):
+    for name in ("in/a.png", "disk/b.png", "disk/c.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(flat_png(1))
+    (tmp_path / "in/big").symlink_to(tmp_path / "disk")
+    arguments = probe("in", out, input__type="folder", input__missing_text="empty")
+    cli("run", *arguments)
+    os.rename("disk", "unmounted")
+    log = cli("run", *arguments, code=2).err
+    assert "links to nothing: big" in log and "lacks 2 of the 3" in log and len(read_tar(out / "00000.tar")) == 3
+    cli("run", *arguments, *log.removesuffix(".\n").split()[-2:])
+    assert len(read_tar(out / "00000.tar")) == 1
+
+
+def test_a_link_to_an_absent_folder_of_tars_is_named(source, out):
+    (source / "more").symlink_to("unmounted")
+    assert "links to nothing: more" in cli("prepare", *probe(source, out)).err
+
+
+def test_a_bad_tar_that_is_left_out_has_a_way_to_a_whole_output(source, out):
+    (source / "00002.tar").write_bytes(b"junk")
+    cli("run", *probe(source, out), code=1)
+    rest = f"{source}/{{00000..00001}}.tar"
+    cli("run", *probe(rest, out))
+    for command in (["verify", out], ["export", out, "arrays"]):
+        assert "shards 2. To go without them, run it with --set input.allow_missing=true" in cli(*command, code=1).err
+    cli("run", *probe(rest, out, input__allow_missing=True))
+    cli("export", out, "arrays")
+
+
+def test_an_output_prepared_for_a_wrong_input_says_how_to_start_anew(tmp_path, source, out):
+    cli("prepare", *probe(write_shards(tmp_path / "wrong", shards=5), out))
+    assert f"delete {out}/_shardencode" in cli("run", *probe(source, out), code=2).err
+    shutil.rmtree(out / "_shardencode")
+    assert "Encoded 3 shards" in cli("run", *probe(source, out)).out
 
 
 @pytest.mark.parametrize(

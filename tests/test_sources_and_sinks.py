@@ -293,6 +293,23 @@ def test_parquet_has_one_schema_though_a_shard_is_all_null(tmp_path, out):
     assert second.to_pylist() == [{"key": "1-000000", "c": colour(1), "score": 0.5}]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "stored"),
+    [({"x": [1]}, {"x": [2.0]}, 2), ({"y": [1]}, {"x": [2]}, "2"), ({"x": [1]}, {"y": [2]}, 0)],
+)
+def test_parquet_keeps_its_schema_when_the_first_input_is_gone(tmp_path, out, first, second, stored):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "job.toml").write_text('input.type = "parquet"\noutput.type = "parquet"')
+    for shard, columns in enumerate([first, second]):
+        pq.write_table(pa.table(columns), tmp_path / f"in/{shard}.parquet")
+        cli(
+            "run", "job.toml", "--input", "in", "--output", out, "--set", "output.fields.x={value='input.x', default=0}"
+        )
+        (tmp_path / f"in/{shard}.parquet").unlink()
+    old, new = (pq.read_table(out / f"{shard}.parquet") for shard in range(2))
+    assert old.schema == new.schema and new["x"].to_pylist() == [stored]
+
+
 def passed_on(tmp_path, out, values, code=0, name="x", **settings):
     rows = [{"id": number, "x": value} for number, value in enumerate(values)]
     (tmp_path / "list.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))

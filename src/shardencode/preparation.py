@@ -16,6 +16,7 @@ from shardencode.ledger.plan import Range, number_ranges, read_plan, write_plan
 from shardencode.ledger.planning import refreshed, select
 from shardencode.ledger.state import Ledger, Receipts, State
 from shardencode.shard import Shard
+from shardencode.storage.base import STATE_FOLDER
 
 log = logging.getLogger(__name__)
 
@@ -52,13 +53,21 @@ def prepare(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = 
     elif stored and not starts_over:
         check_recipe(stored, job, None)
 
-    plan = refreshed(planned, job.source, leaving_out=ledger.store.root if adopting else None)
+    try:
+        plan = refreshed(planned, job.source, leaving_out=ledger.store.root if adopting else None)
+        selected = select(plan, asked, job.source, receipts)
+    except UsageError as error:
+        if planned and stored and stored["input"]["path"] != input_table(job)["path"] and not receipts.by_number:
+            raise UsageError(
+                f"{error}\nThis output was prepared for {stored['input']['path']}, and has no finished shard. "
+                f"To start it anew, delete {ledger.store.url(STATE_FOLDER)}."
+            ) from None
+        raise
     if not may_grow and (stored is None or len(plan) > len(planned)):
         raise UsageError(
             f"{ledger.store.root} has no plan for all of the input, and ranks that each made one could leave gaps.\n"
             "Run `shardencode prepare` with the same job first."
         )
-    selected = select(plan, asked, job.source, receipts)
     pending = [shard for shard in selected if not receipts.current(shard)]
     guards.check_names(job, plan)
     guards.refuse_other_input(job, planned, plan, receipts)

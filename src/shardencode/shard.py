@@ -26,8 +26,12 @@ class Shard:
         self.number, self.ordinal = planned.number, planned.ordinal
         if self.fingerprint == planned.fingerprint:
             self.moved_from = planned.moved_from
-        elif self.has_moved_since(planned) and self.fingerprint.split("-")[1] == planned.fingerprint.split("-")[1]:
+        elif self.has_moved_since(planned) and self.looks_like(planned):
             self.moved_from = sorted({*planned.moved_from, planned.fingerprint})
+
+    def looks_like(self, planned: "Shard") -> bool:
+        """By what survives a copy."""
+        return self.fingerprint.split("-")[1] == planned.fingerprint.split("-")[1]
 
     def was_at(self, location: str) -> bool:
         return _place(self.fingerprint) == _place(fingerprint(location, ""))

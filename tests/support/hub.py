@@ -52,7 +52,9 @@ class Hub:
         if path.endswith("/repos/create"):
             return 200, {"url": f"{url}/datasets/me/set"}
         if "/tree/" in path:
-            return 200, [self._about(name, data) for name, data in self.files.items()]
+            folders = {name.rpartition("/")[0] for name in self.files} - {""}
+            listed = [{"type": "directory", "path": name, "oid": "0" * 40} for name in folders]
+            return 200, listed + [self._about(name, data) for name, data in self.files.items()]
         if "/resolve/" in path:
             return 200, self.files["README.md"]
         if "/preupload/" in path:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from shardencode.audit.verify import checksum, row_problem
 from shardencode.errors import BadSample, ShardFailed, UsageError
-from shardencode.fields import passed_through
+from shardencode.fields import Field, passed_through
 from shardencode.ledger.commit import record_failure, write_receipt
 from shardencode.ledger.state import State
 from shardencode.preparation import Prepared
 from shardencode.sample import Record, Sample
 from shardencode.shard import Shard
-from shardencode.sinks.base import Forms, form_of
+from shardencode.sinks.base import Forms, Row, form_of
 from shardencode.sinks.members import deserialise, file_name, format_of
 from shardencode.sinks.tars import TarSink
 from shardencode.sources.base import Restart
@@ -38,17 +38,18 @@ def adopt(prepared: Prepared) -> Adoption:
     ledger, sink, result = prepared.ledger, prepared.job.sink, Adoption()
     assert ledger
     marked, listed = ledger.numbers("started"), {entry.name: entry for entry in sink.store.list()}
-    unclaimed = [s for s in prepared.pending if s.number not in marked and not prepared.receipts.of(s)]
+    in_the_way = [s for s in prepared.pending if not prepared.receipts.of(s) and sink.names_of(s)[0] in listed]
 
     def examine(shard: Shard) -> str | None:
         entry = listed[sink.names_of(shard)[0]]
+        if shard.number in marked:
+            return f"{sink.store.url(entry.name)} was released or begun, so a run replaces it. Move it away to keep it."
         try:
             write_receipt(ledger, shard, _receipt(prepared, shard, entry))
         except _Unsound as unsound:
             cause = f"{sink.store.url(entry.name)} {unsound}"
-            record_failure(
-                ledger, shard, f"{cause}.\n`verify --repair` releases it to be encoded again.", unadopted=True
-            )
+            way_out = "`verify --repair` releases it to be encoded again."
+            record_failure(ledger, shard, f"{cause}.\n{way_out}", unadopted=entry.version)
             return cause
         except _Foreign as foreign:
             return f"{sink.store.url(entry.name)} is no output of this job: {foreign}. Move it away."
@@ -56,7 +57,7 @@ def adopt(prepared: Prepared) -> Adoption:
             return f"{sink.store.url(entry.name)} could not be compared with its input: {failure}"
         return None
 
-    for refusal in in_parallel(examine, [s for s in unclaimed if sink.names_of(s)[0] in listed], 4):
+    for refusal in in_parallel(examine, in_the_way, 4):
         result.adopted += not refusal
         result.refused += [refusal] if refusal else []
     return result
@@ -69,7 +70,7 @@ def require_tars(sink: object) -> None:
 
 def _receipt(prepared: Prepared, shard: Shard, entry: Entry) -> State:
     job = prepared.job
-    keys, forms = _contents(prepared, shard, entry)
+    keys, forms, flaw = _contents(prepared, shard, entry)
     found, lost = 0, 0
     skipped: list[tuple[str, str]] = []
     seen: set[str] = set()
@@ -81,12 +82,14 @@ def _receipt(prepared: Prepared, shard: Shard, entry: Entry) -> State:
             found += 1
         elif record.key in seen:
             skipped.append((record.key, "repeated key"))
-        elif not lost and (reason := _why_bad(prepared, record)):
+        elif not lost and not flaw and (reason := _why_bad(prepared, record)):
             skipped.append((record.key, reason))
         else:
             lost += 1
     if found < len(keys):
         raise _Foreign(f"it holds {len(keys) - found:,} keys that its input does not")
+    if flaw:
+        raise _Unsound(flaw)
     if lost:
         raise _Unsound(f"is short: it has {found:,} of its input's {found + lost + len(skipped):,} samples")
     file = {"name": entry.name, "size": entry.size, "sha256": checksum(job.sink.store, entry)}
@@ -94,30 +97,44 @@ def _receipt(prepared: Prepared, shard: Shard, entry: Entry) -> State:
     return counts | {"adopted": True, "files": [file], "fields": forms, "manifest": prepared.manifest["created"]}
 
 
-def _contents(prepared: Prepared, shard: Shard, entry: Entry) -> tuple[set[str], Forms]:
-    job, keys = prepared.job, set[str]()
+def _contents(prepared: Prepared, shard: Shard, entry: Entry) -> tuple[set[str], Forms, str | None]:
+    """With the tar's first flaw, which counts only if its keys prove it to be this job's."""
+    job, keys, stored = prepared.job, set[str](), set[str]()
     assert isinstance(job.sink, TarSink)
     names = {file_name(field): field for field in job.fields}
     forms: Forms = {}
+    flaw = None
     try:
         for key, members in job.sink.members(shard, {entry.name: entry.size}):
-            if key in keys:
-                raise _Unsound(f"holds {key} twice")
             if members.keys() - names.keys():
                 raise _Foreign(f"it holds {key}.{min(members.keys() - names.keys())}, which the job does not store")
-            row = {}
-            for name in members:
-                kind = "array" if names[name].is_array else "json" if format_of(name) == "json" else "bytes"
-                row[names[name].name] = deserialise(members[name], format_of(name), {"kind": kind, "dtype": None})
-            if problem := row_problem(key, row, len(names)):
-                raise _Unsound(f"is unsound: {problem}")
-            forms = forms or _checked_forms(prepared, row, entry)
+            try:
+                row = _sound_row(key, members, names, keys)
+                forms = forms or _checked_forms(prepared, row, entry)
+            except _Unsound as unsound:
+                flaw = flaw or str(unsound)
             keys.add(key)
+            stored.update(members)
     except DamagedTar as error:
-        raise _Unsound(f"is short or damaged: {error}") from None
-    except (RuntimeError, ValueError, EOFError, pickle.UnpicklingError):
-        raise _Unsound("has a member that cannot be loaded") from None
-    return keys, forms
+        flaw = flaw or f"is short or damaged: {error}"
+    if keys and stored != names.keys():
+        raise _Foreign(f"none of its samples has {min(names.keys() - stored)}")
+    return keys, forms, flaw
+
+
+def _sound_row(key: str, members: dict[str, bytes], names: dict[str, Field], earlier: set[str]) -> Row:
+    if key in earlier:
+        raise _Unsound(f"holds {key} twice")
+    row = {}
+    for name, data in members.items():
+        kind = "array" if names[name].is_array else "json" if format_of(name) == "json" else "bytes"
+        try:
+            row[names[name].name] = deserialise(data, format_of(name), {"kind": kind, "dtype": None})
+        except (RuntimeError, ValueError, EOFError, pickle.UnpicklingError):
+            raise _Unsound("has a member that cannot be loaded") from None
+    if problem := row_problem(key, row, len(names)):
+        raise _Unsound(f"is unsound: {problem}")
+    return row
 
 
 def _checked_forms(prepared: Prepared, row: dict[str, object], entry: Entry) -> Forms:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 PREFIX = "hf://datasets/"
 _SPLIT_FILE = re.compile(r"data/(.+)-\d{5,}-of-\d{5,}\.(parquet|tar)")
+_DATA_FILE = re.compile(r"^[^.].*(/|\.(csv|tsv|txt|jsonl?|parquet|arrow|tar|zip|gz|zst)$)", re.IGNORECASE)
 _FILES_A_COMMIT = 50
 _BYTES_A_COMMIT = 8 << 30
 
@@ -38,13 +39,15 @@ def export_hub(survey: Survey, destination: str) -> list[str]:
     try:
         api.create_repo(repository, repo_type="dataset", private=True, exist_ok=True)
         tree = api.list_repo_tree(repository, repo_type="dataset", recursive=True)
-        there = {item.path: getattr(getattr(item, "lfs", None), "sha256", None) for item in tree}
+        there = {item.path: item.lfs and item.lfs.sha256 for item in tree if isinstance(item, hub.RepoFile)}
         card = _card_of(api, repository) if "README.md" in there else hub.DatasetCard("---\ntags: [shardencode]\n---\n")
         _refuse_foreign(destination, card, splits, files, there)
-        if _marker(splits) not in card.text:  # The claim comes first, so that a second try knows its own files.
+        _refuse_mixing(destination, card, splits, files, there)
+        unsent = {path: file for path, file in files.items() if there.get(path) != file["sha256"]}
+        if unsent:  # The claim comes first, so that a second try knows its own files, and readers are warned.
             _set_section(card, splits, "The upload is not finished.")
             _commit(api, repository, [hub.CommitOperationAdd("README.md", card.content.encode())], "Start an export")
-        for batch in _batches({path: file for path, file in files.items() if there.get(path) != file["sha256"]}):
+        for batch in _batches(unsent):
             with ExitStack() as stack:
                 adds = [
                     hub.CommitOperationAdd(path, _local(survey.output, file, stack)) for path, file in batch.items()
@@ -146,6 +149,23 @@ def _refuse_foreign(
         )
 
 
+def _refuse_mixing(
+    destination: str, card: Any, splits: list[str], files: Collection[str], there: Collection[str]
+) -> None:
+    """Files that stay must neither pass for part of this export, nor drop out of the dataset."""
+    others = [path for path in there if path not in files and not _split_of(path)]
+    if not splits and (left := [path for path in others if path.startswith("data/")]):
+        raise UsageError(
+            f"{destination} has {some(left, 2)}, which this output has not, and would be mixed with it.\n"
+            "Export to another dataset, or remove those first."
+        )
+    if splits and not card.data.get("configs") and (hidden := list(filter(_DATA_FILE.search, others))):
+        raise UsageError(
+            f"this export would hide {some(hidden, 2)} in {destination}, because its card lists no splits.\n"
+            "List them under `configs` in its README.md, or export to another dataset."
+        )
+
+
 def _listed_splits(card: Any) -> dict[str, Any]:
     """The paths of the default config's splits. A bare path or list of paths is `train`."""
     default: dict[str, Any] = next((c for c in card.data.get("configs") or [] if c.get("config_name") == "default"), {})
@@ -172,8 +192,11 @@ def _set_section(card: Any, splits: list[str], text: str) -> None:
     """The card keeps its own text, and the sections of other exports."""
     start, end = _marker(splits), "<!-- end -->"
     before, _, rest = card.text.partition(start)
+    old, has_end, after = rest.partition(end)
+    if not has_end or "<!-- shardencode:" in old:  # Its end was edited away, so nothing is known to be ours.
+        after = rest
     section = f"{start}\n## {', '.join(splits) or 'Data'}\n\n{text}\n{end}"
-    card.text = f"{before.rstrip()}\n\n{section}{rest.partition(end)[2]}"
+    card.text = f"{before.rstrip()}\n\n{section}{after}"
 
 
 def _recipe_text(output: Output) -> str:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from shardencode.errors import Error
 from shardencode.ledger.output import Output
+from shardencode.ledger.plan import number_ranges
 from shardencode.ledger.planning import refreshed
 from shardencode.ledger.state import ReceiptName
 from shardencode.shard import Shard
@@ -50,8 +51,15 @@ class Survey:
         self.receipts.refuse_unplanned(self.plan, self.output.root)
         if left := self.total - len(self.done):
             raise Error(
-                f"{self.output.root} is unfinished: {left:,} of {self.total:,} shards are not done. Run the job first."
+                f"{self.output.root} is unfinished: {left:,} of {self.total:,} shards are not done. "
+                f"Run the job first.{self.absence_text()}"
             )
+
+    def absence_text(self) -> str:
+        """A run would not finish these."""
+        numbers = [s.number for s in self.plan if s.absent and self.states[s.number] not in ("done", "missing")]
+        way_out = "To go without them, run it with --set input.allow_missing=true."
+        return f"\nIts input no longer has the shards {number_ranges(numbers)}. {way_out}" if numbers else ""
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:

@@ -57,8 +57,12 @@ def repair(survey: Survey, findings: Findings) -> tuple[int, int]:
     """How many shards were made pending, and how many abandoned uploads were aborted."""
     ledger, sink = survey.output.ledger, survey.output.sink
     failures = read_all(ledger, [failure_path(number) for number in survey.numbers("failed")])
-    short = {failure["shard"] for failure in failures if failure.get("unadopted")}
-    shards = [shard for shard, _ in findings.damaged] + [shard for shard in survey.plan if shard.name in short]
+    short = {failure["shard"]: failure["unadopted"] for failure in failures if "unadopted" in failure}
+    shards = [shard for shard, _ in findings.damaged]
+    for shard in survey.plan:  # Only the very file that was examined is released.
+        entry = sink.store.stat(sink.names_of(shard)[0]) if shard.name in short else None
+        if entry and entry.version == short[shard.name]:
+            shards.append(shard)
     for shard in shards:
         receipts = survey.receipts.of(shard)
         release(ledger, shard, receipts, {*owned_files(ledger, shard, receipts), *sink.names_of(shard)})

@@ -79,7 +79,7 @@ def verify(parsed: argparse.Namespace) -> int:
         print(f"Marked {count_text(released, 'shard')} pending, and aborted {count_text(aborted, 'abandoned upload')}.")
     if sound < survey.total:
         first = "Verify with --repair, then run" if findings.damaged and not parsed.repair else "Run"
-        raise Error(f"{survey.output.root} is not whole. {first} the job to finish it.")
+        raise Error(f"{survey.output.root} is not whole. {first} the job to finish it.{survey.absence_text()}")
     survey.require_finished()
     return 0
 

@@ -93,6 +93,8 @@ class ShardFiles:
         self._claimed = set(names)
         release(self._ledger, self._shard, receipts, old | self._claimed, **self._about)
         _delete(self._ledger, old)
+        if old - self._claimed:  # Another shard may take those names now.
+            release(self._ledger, self._shard, [], self._claimed, **self._about)
         self._may_unmark = True
         if names and old:
             with contextlib.suppress(Error):  # Listing uploads is a permission of its own.
@@ -130,7 +132,12 @@ class ShardFiles:
 
     def give_up(self) -> None:
         self.discard()
-        if self._ledger and self._may_unmark:
+        self.stop()
+
+    def stop(self) -> None:
+        """Leave quickly. The mark stays only if files may have been stored, for the next attempt to remove."""
+        self.abort_uploads()
+        if self._ledger and self._may_unmark and not self._small:
             self._ledger.delete(mark_path(self._shard))
 
     def _claim_and_send(self) -> None:

@@ -13,6 +13,7 @@ from shardencode.ledger.plan import number_ranges
 from shardencode.ledger.state import Ledger, Receipts
 from shardencode.shard import Shard
 from shardencode.sinks.members import file_name
+from shardencode.text import count_text
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +36,34 @@ def check_names(job: Job, plan: list[Shard]) -> None:
 
 
 def refuse_other_input(job: Job, planned: list[Shard], plan: list[Shard], receipts: Receipts) -> None:
-    """A moved input may have changed here and there. If most of it has, it is other data under the same names."""
+    """An input may change here and there. If most of it has, and it has moved or shrunk, it is other data."""
     done = {shard.number: shard for shard in planned if receipts.current(shard)}
-    changed = sum(s.number in done and s.has_moved_since(done[s.number]) and not receipts.current(s) for s in plan)
-    if changed > max(len(done) / 2, 1):
-        raise UsageError(
-            f"{job.sink.store.root} was encoded from another input: {changed:,} of its {len(done):,} finished shards "
-            f"differ in {job.source.path}, and a run would replace them.\nCorrect --input, or use another --output."
+    present = [shard for shard in plan if shard.number in done and not shard.absent]
+    absent = [shard for shard in plan if shard.number in done and shard.absent]
+    changed = sum(not shard.looks_like(done[shard.number]) for shard in present)
+    moved = [shard for shard in present if shard.has_moved_since(done[shard.number])]
+    source, root = job.source, job.sink.store.root
+    if changed > len(present) / 2:
+        differ = f"{changed:,} of the {len(present):,} finished shards that {source.path} has differ there"
+        if moved and (changed > 1 or source.has_lost(absent)):
+            raise UsageError(
+                f"{root} was encoded from another input: {differ}, and a run would replace them.\n"
+                "Correct --input, or use another --output."
+            )
+        if source.has_lost(absent) and not source.allow_missing:
+            raise UsageError(
+                f"{differ}, and others are gone. If it was repacked, samples would be stored twice in {root}.\n"
+                "Use another --output or, if no sample changed its shard, --set input.allow_missing=true."
+            )
+    if changed and source.has_lost(absent):
+        log.warning(
+            "input files have changed, and others are gone. If they were repacked, samples will be stored twice"
+        )
+    if trusted := sum(bool(receipts.current(shard)) for shard in moved):
+        log.warning(
+            "the input has moved, and %s in %s matched it by size. If it is other data, use another --output",
+            count_text(trusted, "finished shard"),
+            root,
         )
 
 
@@ -59,7 +81,8 @@ def refuse_repeats(job: Job, planned: list[Shard], plan: list[Shard], receipts: 
         if old:
             raise UsageError(
                 f"{job.source.url(shard)} takes the place of {old.name}, which is finished in {job.sink.store.root}, "
-                "so its samples would be stored twice.\nGive the earlier --input, or use another --output."
+                "so its samples would be stored twice.\n"
+                "Give the earlier --input, or use another --output. If it is other data, give it another file name."
             )
     if vanished := [shard.number for shard in gone if job.source.covers(shard)]:
         log.warning(

@@ -78,8 +78,12 @@ def _without_outputs(source: Source, leaving_out: str | None, entries: list[Entr
             output = Output(build(Location, source.access() | {"path": source.store.url(folder)}, "input"))
         except NoOutput:
             continue
-        names = {f"{folder}/{name}" for shard in output.plan for name in output.sink.names_of(shard)}
+        ledger = output.ledger
+        touched = {*ledger.receipts().by_number, *ledger.numbers("started"), *ledger.numbers("failed")}
+        names = {f"{folder}/{name}" for s in output.plan if s.number in touched for name in output.sink.names_of(s)}
         folders = tuple(f"{folder}/{name}/" for name in output.sink.folders())
-        entries = [entry for entry in entries if entry.name not in names and not entry.name.startswith(folders)]
-        log.info("what shardencode wrote in %s is not taken for input", output.root)
+        rest = [entry for entry in entries if entry.name not in names and not entry.name.startswith(folders)]
+        if len(rest) < len(entries):
+            log.info("what shardencode wrote in %s is not taken for input", output.root)
+        entries = rest
     return entries

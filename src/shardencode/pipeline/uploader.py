@@ -5,7 +5,7 @@ import importlib.metadata
 import threading
 import time
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import shardencode
@@ -18,8 +18,11 @@ from shardencode.pipeline.queues import POLL_SECONDS, Budget, Halt, Queue, Stopp
 from shardencode.pipeline.rows import Rows
 from shardencode.preparation import Prepared
 from shardencode.sample import weigh
+from shardencode.shard import Shard
 from shardencode.sinks.base import form_of, kind_of
 from shardencode.storage import WritingPool
+
+_Types = dict[str, Any]
 
 _QUEUED_BATCHES = 16
 _COMMIT_SECONDS, _ABORT_SECONDS = 2.0, 5.0
@@ -94,7 +97,7 @@ class Uploader:
         except BaseException as error:
             self._halt.set(None if isinstance(error, Stopped) else error)
             with contextlib.suppress(Error):
-                files.abort_uploads()
+                files.stop()
         finally:
             self._writers.give()
 
@@ -158,12 +161,19 @@ class Uploader:
                 run.tokens[name] += int(batch.outputs[f"{name}.length"].numpy().sum())
 
     @cached_property
-    def _column_types(self) -> dict[str, Any]:
-        """From the first readable shard of the plan, so that all ranks agree."""
-        for shard in [shard for shard in self._prepared.plan if not shard.absent][:8]:
-            with contextlib.suppress(ShardFailed):
-                return self._prepared.job.source.column_types(shard)
-        return {}
+    def _column_types(self) -> _Types:
+        """From the first readable shard of the plan, so that all ranks agree, or as finished shards have them."""
+        job, plan, receipts = self._prepared.job, self._prepared.plan, self._prepared.receipts
+        finished = [shard for shard in plan if (receipt := receipts.current(shard)) and receipt.written]
+        stated = _from_first_readable(job.source.column_types, [shard for shard in plan if not shard.absent], {})
+        return stated and _from_first_readable(partial(job.sink.column_types, stated), finished, stated)
+
+
+def _from_first_readable(read: Callable[[Shard], _Types], shards: list[Shard], otherwise: _Types) -> _Types:
+    for shard in shards[:8]:
+        with contextlib.suppress(ShardFailed):
+            return read(shard)
+    return otherwise
 
 
 def _until_end(queue: Queue[Encoded | StartOver | End]) -> Iterator[Encoded | StartOver | End]:

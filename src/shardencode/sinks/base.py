@@ -82,6 +82,10 @@ class Sink(Location):
     def key_problem(self, key: str) -> str | None:
         return None
 
+    def column_types(self, stated: dict[str, Any], finished: Shard) -> dict[str, Any]:
+        """The types that the input states, corrected to those that a finished shard was stored with."""
+        return stated
+
     def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> Writer:
         raise NotImplementedError
 

@@ -1,5 +1,6 @@
 """Parquet, with one schema for the whole job. A field named `folder/column` goes into that folder's files."""
 
+import contextlib
 import glob
 import itertools
 import json
@@ -17,13 +18,12 @@ from shardencode.fields import Field
 from shardencode.images import EXTENSIONS
 from shardencode.options import option
 from shardencode.sample import weigh
-from shardencode.shard import Shard
+from shardencode.shard import Shard, digest
 from shardencode.sinks.base import Files, Row, Schema, Sink, Stored
 from shardencode.sinks.members import json_text, json_value
 from shardencode.text import decode
 
 _ROW_GROUP_BYTES = 16 << 20
-_CARD = "---\nconfigs: {}\n---\nEncoded by shardencode.\n"
 _BINARY = {*EXTENSIONS, "image", "npy", "npz", "pth", "pt", "bin"}
 
 
@@ -66,10 +66,25 @@ class ParquetSink(Sink):
             }
             files = [{"split": split, "path": paths} for split, paths in globs.items()]
             configs.append({"config_name": folder or "default", "default": not configs, "data_files": files})
-        return {"README.md": _CARD.format(json.dumps(configs))}
+        return {"README.md": _card(json.dumps(configs))}
 
     def is_unedited(self, extra_file: bytes) -> bool:
-        return bool(re.fullmatch(_CARD.format(".*").encode(), extra_file))
+        text = extra_file.decode(errors="replace")
+        return text == _card(text.partition("configs: ")[2].partition("\n")[0])
+
+    def column_types(self, stated: dict[str, Any], finished: Shard) -> dict[str, Any]:
+        import pyarrow as pa
+
+        types = dict(stated)
+        for folder, fields in self.groups.items():
+            schema = self._schema_of(self.name(folder, finished))
+            for column, field in fields.items():
+                if field.value.startswith("input.") and not field.is_array:
+                    name = field.value.removeprefix("input.")
+                    types[name] = schema.field(column).type
+                    if types[name] == pa.string() != stated.get(name):  # As text, which takes any value.
+                        del types[name]
+        return types
 
     def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
         return _Writer(self, shard, files, column_types)
@@ -80,6 +95,15 @@ class ParquetSink(Sink):
         for index, parts in enumerate(zip(*(self._rows(folder, stored) for folder in self.groups), strict=True)):
             row = {name: value for part in parts for name, value in part.items()}
             yield row.pop("") if self.key_column else f"{stored.shard.name}-{index:06d}", row
+
+    def _schema_of(self, name: str) -> Any:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        if entry := self.store.stat(name):
+            with contextlib.suppress(pa.ArrowException):
+                return pq.read_schema(self.store.seekable(entry))
+        raise ShardFailed(f"{self.store.url(name)} is missing or damaged. Run `shardencode verify --deep --repair`.")
 
     def _rows(self, folder: str, stored: Stored) -> Iterator[Row]:
         import pyarrow.parquet as pq
@@ -158,6 +182,11 @@ class _Writer:
             ) from None
 
 
+def _card(configs: str) -> str:
+    """The digest shows whether anyone has edited the configs."""
+    return f"---\nconfigs: {configs}\n---\nEncoded by shardencode. <!-- {digest(configs)} -->\n"
+
+
 def _as_text(value: Any) -> str | None:
     if isinstance(value, bytes):
         return decode(value)[0]
@@ -171,7 +200,7 @@ def _exactly(values: list[Any], arrow_type: Any, default: Any) -> Any:
     column = pa.array(values, arrow_type)
     for given, kept in zip(values, column.to_pylist(), strict=True):
         if given != kept and given != default and repr(given) != repr(kept):  # NaN equals itself only as text.
-            raise ValueError(f"{str(given)[:40]} is no {arrow_type}, which the input's first shard has there")
+            raise ValueError(f"{str(given)[:40]} is no {arrow_type}, the type of this output's column")
     return column
 
 

@@ -63,6 +63,10 @@ class Source(Location):
         """Whether this input should hold a shard that was planned before."""
         return True
 
+    def has_lost(self, absent: list[Shard]) -> bool:
+        """Whether files of these shards are gone, and not merely left out of this run."""
+        return False
+
     def would_read(self, names: Iterable[str]) -> bool:
         """Whether files of these names in the input's folder would be taken for input."""
         return False

@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import logging
 import os
 import re
 from collections import Counter
@@ -16,6 +17,8 @@ from shardencode.shard import Shard, fingerprint
 from shardencode.sources.base import Listing, Sieve, Source
 from shardencode.storage import AccessDenied, Entry, Store, absolute, in_parallel, split
 from shardencode.storage.base import STATE_FOLDER
+
+log = logging.getLogger(__name__)
 
 _MAX_NAMES = 2_000_000
 _NUMBER = re.compile(r"(\d{1,15})(?:-of-\d+[^/]*|[^\d/]*)$")
@@ -34,6 +37,11 @@ def visible(entries: Iterable[Entry]) -> list[Entry]:
 def extension(name: str) -> str:
     base = name.rpartition("/")[2]
     return base.rpartition(".")[2].lower() if "." in base else ""
+
+
+def mention_broken_links(entries: Iterable[Entry]) -> None:
+    if names := [entry.name for entry in entries if entry.version == "broken link"]:
+        log.warning("left out, as links to nothing: %s. If that is a folder of input, mount it", some(names, 3))
 
 
 def contents_text(entries: Iterable[Entry]) -> str:
@@ -66,6 +74,10 @@ class FileSource(Source):
 
     def covers(self, shard: Shard) -> bool:
         return self._wanted(shard.part[0])
+
+    def has_lost(self, absent: list[Shard]) -> bool:
+        # A shorter set of files lacks the last, which spares a request for each.
+        return any(map(self.covers, absent)) or any(not self.store.stat(shard.part[0]) for shard in absent[-1:])
 
     def would_read(self, names: Iterable[str]) -> bool:
         return any(map(self._wanted, names))
@@ -119,6 +131,7 @@ class FileSource(Source):
             is_deep = not patterns or any("/" in pattern or "**" in pattern for pattern in patterns)
             listed = visible(without_outputs(list(self.store.list(recursive=is_deep))))
             found = [entry for entry in listed if self._wanted(entry.name)]
+            mention_broken_links(entry for entry in listed if is_deep and not self._wanted(entry.name))
             if not found:
                 raise UsageError(
                     f"no {self.suffixes[0]} file at {self.path}. {contents_text(listed)}\n"

@@ -17,7 +17,7 @@ from shardencode.run_options import RunOptions
 from shardencode.sample import Decoding
 from shardencode.sources.base import Sieve
 from shardencode.sources.documents import read_json
-from shardencode.sources.files import contents_text, extension, visible
+from shardencode.sources.files import contents_text, extension, mention_broken_links, visible
 from shardencode.sources.loose import LooseSource, Row
 from shardencode.storage import Entry, split
 
@@ -51,7 +51,8 @@ class FolderSource(LooseSource):
         images = [entry for entry in entries if extension(entry.name) in EXTENSIONS]
         if not images:
             raise self._no_image(entries)
-        self._mention_others([entry.name for entry in entries])
+        mention_broken_links(entry for entry in entries if extension(entry.name) not in (*EXTENSIONS, *_COMPANIONS))
+        self._mention_others([entry.name for entry in entries if entry.version != "broken link"])
         wanted = {*_COMPANIONS, *(name.lower().partition(".")[0] for name in (self.text, self.meta) if name)}
         beside: dict[str, dict[str, Entry]] = {}
         for entry in entries:

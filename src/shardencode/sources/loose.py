@@ -62,11 +62,13 @@ class LooseSource(Source):
                 homes[row.key] = f"{len(planned) + added // self.shard_size:05d}"
                 added += 1
             members[homes[row.key]].append(row.packed())
-        if before and (kept < before / 2 if has_moved else added and not kept):
+        is_another = has_moved or (added and not kept)
+        if kept < before / 2 and (is_another or not self.allow_missing):
+            on_purpose = "" if is_another else " If they were deleted on purpose, --set input.allow_missing=true."
             raise UsageError(
                 f"{self.path} lacks {before - kept:,} of the {before:,} samples that this output was made from, "
                 "so a run would erase them.\n"
-                "Correct --input, or use another --output."
+                f"Correct --input, or use another --output.{on_purpose}"
             )
         return Listing([self._shard(name, "\n".join(members.pop(name))) for name in list(members)])
 
