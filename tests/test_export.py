@@ -138,11 +138,12 @@ def test_a_hub_export_replaces_only_its_own_splits(tmp_path, source, out, theirs
 def test_a_hub_export_hides_no_split_that_the_card_does_not_list(tmp_path, source, out):
     cli("run", *probe(source, out))
     hub = Hub()
-    hub.files |= {"test.csv": b"rows", ".gitattributes": b"", "banner.png": b"picture"}
+    hub.files |= {"test.csv": b"rows", ".gitattributes": b"", "assets/banner.png": b"picture", "LICENSE.txt": b"words"}
+    hub.files["train/cats/1.jpg"] = b"picture"
     with http_server(hub.handler) as url:
-        assert push(url, out) == 2 and "would hide test.csv in" in (tmp_path / "log").read_text()
-        del hub.files["test.csv"]
-        assert len(hub.files) == 2 and push(url, out) == 0
+        assert push(url, out) == 2 and "would hide test.csv, train/cats/1.jpg in" in (tmp_path / "log").read_text()
+        del hub.files["test.csv"], hub.files["train/cats/1.jpg"]
+        assert len(hub.files) == 3 and push(url, out) == 0
 
 
 def test_a_hub_export_without_splits_is_not_mixed_with_an_earlier_one(tmp_path, source, out):

@@ -161,6 +161,14 @@ def test_an_old_output_inside_the_input_is_adopted_and_not_planned(source):
     assert "Encoded 1 shard" in cli("run", *probe(source, source / "encoded")).out
 
 
+def test_a_tar_in_the_way_of_an_inner_output_is_not_planned(source):
+    write_tar(source / "encoded/00002.tar", members("theirs", 1))
+    assert "0 of 3 shards" in cli("verify", *probe(source, source / "encoded"), "--adopt", code=1).out
+    cli("run", *probe(source, source / "encoded", "--start-shard", 0))
+    (source / "encoded/00002.tar").unlink()
+    assert "Encoded 2 shards" in cli("run", *probe(source, source / "encoded")).out
+
+
 def test_pictures_beside_an_inner_output_are_still_input(tmp_path, out):
     for name in ("cats/a.png", "dogs/b.png"):
         add_picture(tmp_path / "pictures" / name)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -135,8 +136,20 @@ def test_a_folder_that_lost_most_pictures_keeps_its_output(tmp_path, out):
     os.rename("disk", "unmounted")
     log = cli("run", *arguments, code=2).err
     assert "links to nothing: big" in log and "lacks 2 of the 3" in log and len(read_tar(out / "00000.tar")) == 3
+    assert "1 shard stale" in cli("verify", out, code=1).out
     cli("run", *arguments, *log.removesuffix(".\n").split()[-2:])
     assert len(read_tar(out / "00000.tar")) == 1
+
+
+def test_bad_pictures_that_failed_their_shard_may_be_deleted(tmp_path, out):
+    (tmp_path / "in").mkdir()
+    for number in range(10):
+        (tmp_path / f"in/{number}.png").write_bytes(b"junk" if number else flat_png(1))
+    arguments = probe("in", out, input__type="folder", input__missing_text="empty")
+    cli("run", *arguments, code=1)
+    for number in range(1, 10):
+        os.unlink(f"in/{number}.png")
+    assert "1 sample written" in cli("run", *arguments).out
 
 
 def test_a_link_to_an_absent_folder_of_tars_is_named(source, out):
@@ -150,7 +163,7 @@ def test_a_bad_tar_that_is_left_out_has_a_way_to_a_whole_output(source, out):
     rest = f"{source}/{{00000..00001}}.tar"
     cli("run", *probe(rest, out))
     for command in (["verify", out], ["export", out, "arrays"]):
-        assert "shards 2. To go without them, run it with --set input.allow_missing=true" in cli(*command, code=1).err
+        assert re.search("lacks the shards 2. Give one that has them .*allow_missing", cli(*command, code=1).err)
     cli("run", *probe(rest, out, input__allow_missing=True))
     cli("export", out, "arrays")
 

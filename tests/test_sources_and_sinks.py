@@ -295,7 +295,12 @@ def test_parquet_has_one_schema_though_a_shard_is_all_null(tmp_path, out):
 
 @pytest.mark.parametrize(
     ("first", "second", "stored"),
-    [({"x": [1]}, {"x": [2.0]}, 2), ({"y": [1]}, {"x": [2]}, "2"), ({"x": [1]}, {"y": [2]}, 0)],
+    [
+        ({"x": [1]}, {"x": [2.0]}, 2),
+        ({"y": [1]}, {"x": [2]}, "2"),
+        ({"x": [1]}, {"y": [2]}, 0),
+        ({"x": [None]}, {"x": ["a"]}, "a"),
+    ],
 )
 def test_parquet_keeps_its_schema_when_the_first_input_is_gone(tmp_path, out, first, second, stored):
     (tmp_path / "in").mkdir()
@@ -308,6 +313,19 @@ def test_parquet_keeps_its_schema_when_the_first_input_is_gone(tmp_path, out, fi
         (tmp_path / f"in/{shard}.parquet").unlink()
     old, new = (pq.read_table(out / f"{shard}.parquet") for shard in range(2))
     assert old.schema == new.schema and new["x"].to_pylist() == [stored]
+
+
+def test_a_damaged_parquet_output_does_not_stop_the_other_shards(tmp_path, out):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "job.toml").write_text('input.type = "parquet"\noutput = {type = "parquet", fields.x = "input.x"}')
+    for shard in range(2):
+        pq.write_table(pa.table({"x": [shard]}), tmp_path / f"in/{shard}.parquet")
+    cli("run", "job.toml", "--input", "in", "--output", out, "--start-shard", 0)
+    data = (out / "0.parquet").read_bytes()
+    footer = int.from_bytes(data[-8:-4], "little")
+    (out / "0.parquet").write_bytes(data[: -8 - footer] + bytes(footer) + data[-8:])
+    cli("run", "job.toml", "--input", "in", "--output", out)
+    assert pq.read_table(out / "1.parquet")["x"].to_pylist() == [1]
 
 
 def passed_on(tmp_path, out, values, code=0, name="x", **settings):

@@ -54,13 +54,13 @@ def prepare(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = 
         check_recipe(stored, job, None)
 
     try:
-        plan = refreshed(planned, job.source, leaving_out=ledger.store.root if adopting else None)
+        plan = refreshed(planned, job.source, ledger.store.root, adopting=adopting)
         selected = select(plan, asked, job.source, receipts)
     except UsageError as error:
         if planned and stored and stored["input"]["path"] != input_table(job)["path"] and not receipts.by_number:
             raise UsageError(
                 f"{error}\nThis output was prepared for {stored['input']['path']}, and has no finished shard. "
-                f"To start it anew, delete {ledger.store.url(STATE_FOLDER)}."
+                f"If you do mean another input, delete {ledger.store.url(STATE_FOLDER)}."
             ) from None
         raise
     if not may_grow and (stored is None or len(plan) > len(planned)):
@@ -71,6 +71,7 @@ def prepare(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = 
     pending = [shard for shard in selected if not receipts.current(shard)]
     guards.check_names(job, plan)
     guards.refuse_other_input(job, planned, plan, receipts)
+    guards.refuse_erasing(job, planned, plan, receipts)
     guards.refuse_repeats(job, planned, plan, receipts)
     if pending and not adopting:
         guards.refuse_foreign_files(job, ledger, [s for s in pending if not receipts.of(s)], is_new=not stored)

@@ -12,16 +12,19 @@ from typing import Any
 
 from shardencode.audit.survey import Survey
 from shardencode.errors import Error, UsageError, some
+from shardencode.images import EXTENSIONS
 from shardencode.ledger.output import Output
 from shardencode.sinks.parquet import ParquetSink
 from shardencode.sinks.tars import TarSink
+from shardencode.sources.files import extension
 from shardencode.storage import StoredFile, in_parallel
 
 log = logging.getLogger(__name__)
 
 PREFIX = "hf://datasets/"
 _SPLIT_FILE = re.compile(r"data/(.+)-\d{5,}-of-\d{5,}\.(parquet|tar)")
-_DATA_FILE = re.compile(r"^[^.].*(/|\.(csv|tsv|txt|jsonl?|parquet|arrow|tar|zip|gz|zst)$)", re.IGNORECASE)
+_TABLES = ("csv", "tsv", "json", "jsonl", "parquet", "arrow", "tar", "zip", "gz", "zst")
+_SPLIT_WORD = re.compile(r"(?<![a-z])(data|train(ing)?|test(ing)?|eval|dev|val(id(ation)?)?)(?![a-z])")
 _FILES_A_COMMIT = 50
 _BYTES_A_COMMIT = 8 << 30
 
@@ -159,11 +162,17 @@ def _refuse_mixing(
             f"{destination} has {some(left, 2)}, which this output has not, and would be mixed with it.\n"
             "Export to another dataset, or remove those first."
         )
-    if splits and not card.data.get("configs") and (hidden := list(filter(_DATA_FILE.search, others))):
+    if splits and not card.data.get("configs") and (hidden := list(filter(_is_data, others))):
         raise UsageError(
             f"this export would hide {some(hidden, 2)} in {destination}, because its card lists no splits.\n"
-            "List them under `configs` in its README.md, or export to another dataset."
+            "List them under `configs` in its README.md, remove them, or export to another dataset."
         )
+
+
+def _is_data(path: str) -> bool:
+    """Pictures and plain text count only where their path names a split, since a card has those too."""
+    kind = extension(path)
+    return kind in _TABLES or (kind in (*EXTENSIONS, "txt", "npy") and bool(_SPLIT_WORD.search(path.lower())))
 
 
 def _listed_splits(card: Any) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class Survey:
         self.output = output
         self.source = output.source(input_changes)
         try:
-            self.plan = refreshed(output.plan, self.source)
+            self.plan = refreshed(output.plan, self.source, output.root)
         except Error as error:
             log.warning("stale and new shards cannot be seen without the input: %s", str(error).partition("\n")[0])
             self.plan = output.plan
@@ -58,8 +58,8 @@ class Survey:
     def absence_text(self) -> str:
         """A run would not finish these."""
         numbers = [s.number for s in self.plan if s.absent and self.states[s.number] not in ("done", "missing")]
-        way_out = "To go without them, run it with --set input.allow_missing=true."
-        return f"\nIts input no longer has the shards {number_ranges(numbers)}. {way_out}" if numbers else ""
+        way_out = "Give one that has them or, to go without them, --set input.allow_missing=true."
+        return f"\nThe latest --input lacks the shards {number_ranges(numbers)}. {way_out}" if numbers else ""
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:

@@ -109,7 +109,7 @@ def _print_split(job: Job, asked: Range, ranks: int) -> int:
     ledger = Ledger(job.sink.store)
     try:
         receipts = ledger.receipts()
-        selected = select(refreshed(read_plan(ledger), job.source), asked, job.source, receipts)
+        selected = select(refreshed(read_plan(ledger), job.source, ledger.store.root), asked, job.source, receipts)
         total, pending = len(selected), [shard.number for shard in selected if not receipts.current(shard)]
     except Error as error:
         if isinstance(error, UsageError) or not job.source.named_count():

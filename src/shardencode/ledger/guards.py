@@ -67,6 +67,17 @@ def refuse_other_input(job: Job, planned: list[Shard], plan: list[Shard], receip
         )
 
 
+def refuse_erasing(job: Job, planned: list[Shard], plan: list[Shard], receipts: Receipts) -> None:
+    """A deleted image leaves the output too, and a disk that is not mounted looks like many of them."""
+    stored = {shard.number for shard in planned if any(receipt.written for receipt in receipts.of(shard))}
+    before, now = (sum(job.source.sample_count(s) for s in shards if s.number in stored) for shards in (planned, plan))
+    if now < before / 2 and not job.source.allow_missing:
+        raise UsageError(
+            f"{job.source.path} lacks {before - now:,} of the {before:,} samples that this output was made from, "
+            "so a run would erase them.\nRestore them or, if that is meant, --set input.allow_missing=true."
+        )
+
+
 def refuse_repeats(job: Job, planned: list[Shard], plan: list[Shard], receipts: Receipts) -> None:
     """A finished shard outlives its input, so that input under a new name would be stored a second time."""
     known = {shard.number for shard in planned}

@@ -20,9 +20,9 @@ from shardencode.storage.base import STATE_FOLDER
 log = logging.getLogger(__name__)
 
 
-def refreshed(planned: list[Shard], source: Source, leaving_out: str | None = None) -> list[Shard]:
-    """The plan for the input as it is now, by number. `leaving_out` is a folder that holds no input."""
-    listing = source.plan(planned, partial(_without_outputs, source, leaving_out))
+def refreshed(planned: list[Shard], source: Source, output_root: str = "", *, adopting: bool = False) -> list[Shard]:
+    """The plan for the input as it is now, by number. An output that is being adopted holds no input."""
+    listing = source.plan(planned, partial(_without_outputs, source, output_root, adopting))
     plan = {shard.name: replace(shard, absent=True) for shard in planned}
     taken = {shard.number for shard in planned}
     found = [*listing.shards, *(replace(shard, absent=True) for shard in listing.missing if shard.name not in plan)]
@@ -68,10 +68,10 @@ def select(plan: list[Shard], asked: Range, source: Source, receipts: Receipts) 
     return selected
 
 
-def _without_outputs(source: Source, leaving_out: str | None, entries: list[Entry]) -> list[Entry]:
+def _without_outputs(source: Source, own_root: str, adopting: bool, entries: list[Entry]) -> list[Entry]:
     """Less what outputs in the input's subfolders have written. Other files in those folders are still input."""
-    if leaving_out and leaving_out.startswith(f"{source.store.root}/"):
-        entries = [entry for entry in entries if not source.store.url(entry.name).startswith(f"{leaving_out}/")]
+    if adopting and own_root.startswith(f"{source.store.root}/"):
+        entries = [entry for entry in entries if not source.store.url(entry.name).startswith(f"{own_root}/")]
     marker = f"/{STATE_FOLDER}/manifest.json"
     for folder in [entry.name.removesuffix(marker) for entry in entries if entry.name.endswith(marker)]:
         try:
@@ -80,7 +80,9 @@ def _without_outputs(source: Source, leaving_out: str | None, entries: list[Entr
             continue
         ledger = output.ledger
         touched = {*ledger.receipts().by_number, *ledger.numbers("started"), *ledger.numbers("failed")}
-        names = {f"{folder}/{name}" for s in output.plan if s.number in touched for name in output.sink.names_of(s)}
+        # A file in the way of the job's own output is for the guards to name.
+        shards = [shard for shard in output.plan if shard.number in touched or output.root == own_root]
+        names = {f"{folder}/{name}" for shard in shards for name in output.sink.names_of(shard)}
         folders = tuple(f"{folder}/{name}/" for name in output.sink.folders())
         rest = [entry for entry in entries if entry.name not in names and not entry.name.startswith(folders)]
         if len(rest) < len(entries):

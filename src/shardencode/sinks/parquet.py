@@ -101,7 +101,7 @@ class ParquetSink(Sink):
         import pyarrow.parquet as pq
 
         if entry := self.store.stat(name):
-            with contextlib.suppress(pa.ArrowException):
+            with contextlib.suppress(pa.ArrowException, OSError, UnicodeDecodeError):
                 return pq.read_schema(self.store.seekable(entry))
         raise ShardFailed(f"{self.store.url(name)} is missing or damaged. Run `shardencode verify --deep --repair`.")
 
@@ -170,7 +170,7 @@ class _Writer:
                 return _to_arrow(values, self._depths.setdefault(field.name, max(row.ndim for row in values)))
             if field.value == "job.created":
                 return pa.array([datetime.fromisoformat(v).replace(tzinfo=None) for v in values], pa.timestamp("ns"))
-            if name in self._types and name not in ("key", "text", "meta", "image"):
+            if self._types.get(name, pa.null()) != pa.null() and name not in ("key", "text", "meta", "image"):
                 return _exactly(values, self._types[name], field.default)
             if name.rpartition(".")[2] in _BINARY:
                 return pa.array(values, pa.binary())
@@ -178,7 +178,7 @@ class _Writer:
         except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
             raise ShardFailed(
                 f"{field.value} in shard {self._shard.name} does not fit the column {field.name}: {error}.\n"
-                "Give the field a dtype, or use another output.type."
+                "Give the field a dtype, or use another output.type, with another --output."
             ) from None
 
 

@@ -67,6 +67,10 @@ class Source(Location):
         """Whether files of these shards are gone, and not merely left out of this run."""
         return False
 
+    def sample_count(self, shard: Shard) -> int:
+        """How many samples the plan lists for the shard; 0 if only reading can tell."""
+        return 0
+
     def would_read(self, names: Iterable[str]) -> bool:
         """Whether files of these names in the input's folder would be taken for input."""
         return False

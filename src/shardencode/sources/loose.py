@@ -62,13 +62,11 @@ class LooseSource(Source):
                 homes[row.key] = f"{len(planned) + added // self.shard_size:05d}"
                 added += 1
             members[homes[row.key]].append(row.packed())
-        is_another = has_moved or (added and not kept)
-        if kept < before / 2 and (is_another or not self.allow_missing):
-            on_purpose = "" if is_another else " If they were deleted on purpose, --set input.allow_missing=true."
+        if before and (kept < before / 2 if has_moved else added and not kept):
             raise UsageError(
                 f"{self.path} lacks {before - kept:,} of the {before:,} samples that this output was made from, "
                 "so a run would erase them.\n"
-                f"Correct --input, or use another --output.{on_purpose}"
+                "Correct --input, or use another --output."
             )
         return Listing([self._shard(name, "\n".join(members.pop(name))) for name in list(members)])
 
@@ -78,6 +76,9 @@ class LooseSource(Source):
         for done, record in enumerate(records, 1):
             record.position = done / len(rows)
             yield record
+
+    def sample_count(self, shard: Shard) -> int:
+        return len(shard.part.splitlines())
 
     @property
     def _place(self) -> str:
