@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 import uuid
 
 import pytest
@@ -35,6 +36,15 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def process_log(monkeypatch):
+    """What the test's processes printed, which pytest shows if it fails."""
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        monkeypatch.setenv("TEST_PROCESS_LOG", log.name)
+        yield
+        print(log.read(), end="")
 
 
 @pytest.fixture(scope="session")

@@ -50,8 +50,9 @@ def sets(**settings):
     return [word for key, text in texts.items() for word in ("--set", f"{key.replace('__', '.')}={text}")]
 
 
-def start(*arguments, log=os.devnull, before=None, env=()):
+def start(*arguments, log=None, before=None, env=()):
     """`before` is called in the new process."""
+    log = log or os.environ.get("TEST_PROCESS_LOG", os.devnull)
     settings = ([str(word) for word in arguments], str(log), before, {**os.environ, **dict(env)}, os.getcwd())
     process = _context.Process(target=_run, args=settings)
     process.start()
