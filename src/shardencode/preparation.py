@@ -43,7 +43,8 @@ def prepare(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = 
     if not ledger.store.remote and ledger.store.stat(""):
         raise UsageError(f"{ledger.store.root} is a file, and an output is a folder. Use another --output.")
     stored, planned, receipts = ledger.read("manifest"), read_plan(ledger), ledger.receipts()
-    if stored is None and receipts.by_number:
+    # Another run may have made the output between those reads.
+    if stored is None and receipts.by_number and (stored := ledger.read("manifest")) is None:
         raise UsageError(
             f"{ledger.url('manifest')} is gone, and with it the recipe. Restore it, or use another --output."
         )

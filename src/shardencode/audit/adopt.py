@@ -37,7 +37,8 @@ class _Foreign(Exception):
 def adopt(prepared: Prepared) -> Adoption:
     ledger, sink, result = prepared.ledger, prepared.job.sink, Adoption()
     assert ledger
-    marked, listed = ledger.numbers("started"), {entry.name: entry for entry in sink.store.list()}
+    listed = {entry.name: entry for entry in sink.store.list()}
+    marked = ledger.numbers("started")  # After the listing, since a run marks a shard before it writes the tar.
     in_the_way = [s for s in prepared.pending if not prepared.receipts.of(s) and sink.names_of(s)[0] in listed]
 
     def examine(shard: Shard) -> str | None:

@@ -104,15 +104,20 @@ def refuse_repeats(job: Job, planned: list[Shard], plan: list[Shard], receipts: 
 
 
 def refuse_foreign_files(job: Job, ledger: Ledger, shards: list[Shard], *, is_new: bool) -> None:
+    """Another run may be writing. It writes its state before its files, so the state is read after them too."""
     store = ledger.store
     marked = ledger.numbers("started")
-    names = [name for shard in shards if shard.number not in marked for name in job.sink.names_of(shard)]
+    names = {name: shard.number for shard in shards if shard.number not in marked for name in job.sink.names_of(shard)}
     if len(names) > 16:
         existing = {entry.name for entry in store.list(recursive=any("/" in name for name in names))}
         foreign = [name for name in names if name in existing]
     else:
         foreign = [name for name in names if store.stat(name)]
+    if foreign:
+        marked = ledger.numbers("started")
+        foreign = [name for name in foreign if names[name] not in marked]
     if is_new:
-        foreign += [entry.name for folder in job.sink.folders() for entry in store.list(folder)]
+        in_folders = [entry.name for folder in job.sink.folders() for entry in store.list(folder)]
+        foreign += in_folders if in_folders and not ledger.read("manifest") else []
     if foreign:
         raise not_ours(list(map(store.url, foreign)))
