@@ -28,7 +28,8 @@ os.environ.setdefault("SLURM_CONF", os.devnull)
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+    may_skip = item.get_closest_marker("gpu") or item.get_closest_marker("may_be_withheld")
+    if report.skipped and os.environ.get("CI") and not may_skip:
         report.outcome, report.longrepr = "failed", f"a skip is a failure in CI: {report.longrepr[2]}"
     return report
 

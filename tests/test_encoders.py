@@ -10,7 +10,7 @@ from PIL import Image
 from support import models
 from support.commands import cli, finish, sets, start
 from support.data import GOLDEN, MODELS, PHOTOS, flat_png, receipts
-from support.hub import expect_loopback, model_handler
+from support.hub import expect_loopback, model_handler, skip_if_withheld
 from support.servers import http_server
 
 import shardencode
@@ -201,6 +201,16 @@ def test_after_prepare_nothing_needs_the_hub(tmp_path, revision):
     assert len(shardencode.Dataset("out")) == len(NAMES)
 
 
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_refused_download_is_not_blamed_on_the_network(tmp_path, status):
+    arguments = job(tmp_path, ["pooled"], type="image", model="me/clip")
+    with http_server(model_handler(models.clip(tmp_path / "published"), status)) as url:
+        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
+        assert finish(start("run", *arguments, env=env, log="log", before=expect_loopback)) == 1
+    log = (tmp_path / "log").read_text()
+    assert f"the Hub answered {status}" in log and "HF_TOKEN" in log
+
+
 def test_a_tokenizer_may_come_from_another_place(tmp_path):
     folder = models.clip(tmp_path / "model")
     together = encoded(tmp_path, ["projected"], type="text", model=folder)["projected"]
@@ -318,11 +328,13 @@ def test_with_siglip_photographs_retrieve_their_captions(tmp_path, monkeypatch):
 
 
 @pytest.mark.hub
+@pytest.mark.may_be_withheld
 def test_latents_decode_back_to_their_pictures(tmp_path):
     import diffusers
     from PIL import ImageOps
 
     name = "stabilityai/sd-vae-ft-mse"
+    skip_if_withheld(name, "config.json", "diffusion_pytorch_model.safetensors")
     means = encoded(tmp_path, ["mean"], type="vae", model=name, resolution=96)["mean"]
     with torch.no_grad():
         decoded = diffusers.AutoencoderKL.from_pretrained(name).decode(means).sample.permute(0, 2, 3, 1) / 2 + 0.5

@@ -4,6 +4,8 @@ import base64
 import hashlib
 import json
 
+import pytest
+
 from shardencode.audit import export_hub
 from support.servers import Handler
 
@@ -14,12 +16,25 @@ def expect_loopback():
     assert constants.ENDPOINT.startswith("http://127.0.0.1:")
 
 
+def skip_if_withheld(model, *files):
+    """A mirror of the Hub may lack a model. Any other fault fails the test, and none of shardencode's can skip it."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    for file in files:
+        try:
+            get_hf_file_metadata(hf_hub_url(model, file))
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in (403, 404):
+                raise
+            pytest.skip(f"the Hub answers {error.response.status_code} for {file} of {model}")
+
+
 def commit_in_pairs():
     expect_loopback()
     export_hub._FILES_A_COMMIT = 2
 
 
-def model_handler(folder):
+def model_handler(folder, file_status=200):
     """Serves the folder as any model, at any revision."""
 
     class Serve(Handler):
@@ -27,6 +42,9 @@ def model_handler(folder):
             path = self.path.partition("?")[0]
             about = {"id": "me/model", "sha": "a" * 40, "siblings": [{"rfilename": p.name} for p in folder.iterdir()]}
             is_file = "/resolve/" in path
+            if is_file and file_status != 200:
+                self.answer(file_status, b"", {})
+                return
             data = (folder / path.rpartition("/")[2]).read_bytes() if is_file else json.dumps(about).encode()
             self.answer(200, data, {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": about["sha"]})
 
