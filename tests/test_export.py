@@ -177,3 +177,13 @@ def test_a_card_edited_during_the_upload_keeps_the_edit(source, out):
     with http_server(hub.handler) as url:
         assert push(url, out) == 0
     assert b"Meanwhile." in hub.files["README.md"] and b"not finished" not in hub.files["README.md"]
+
+
+def test_a_card_that_may_not_be_read_names_the_token(tmp_path, source, out):
+    cli("run", *probe(source, out))
+    hub = Hub()
+    hub.files["README.md"], answer = b"words", hub.answer
+    hub.answer = lambda path, *rest: (403, b"") if "/resolve/" in path else answer(path, *rest)
+    with http_server(hub.handler) as url:
+        assert push(url, out) == 1
+    assert "the Hub answered 403.\nSet HF_TOKEN" in (tmp_path / "log").read_text()

@@ -43,6 +43,13 @@ def some(items: Iterable[object], most: int = 10) -> str:
     return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
 
 
+def hub_status(error: BaseException | None) -> int | None:
+    """The Hub client wraps a refused download in the error that it raises for no connection."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or hub_status(error.__cause__)
+
+
 def need_extra(module: str, extra: str, user: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise UsageError(

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from shardencode.audit.survey import Survey
-from shardencode.errors import Error, UsageError, some
+from shardencode.errors import Error, UsageError, hub_status, some
 from shardencode.images import EXTENSIONS
 from shardencode.ledger.output import Output
 from shardencode.sinks.parquet import ParquetSink
@@ -69,7 +69,7 @@ def export_hub(survey: Survey, destination: str) -> list[str]:
     except Error:
         raise
     except Exception as error:  # The Hub client raises its own classes and those of its HTTP library.
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        status = hub_status(error)
         cause = f"the Hub answered {status}" if status else type(error).__name__
         way_out = "Set HF_TOKEN to a token that may write there" if status in (401, 403) else "Export again to resume"
         raise Error(

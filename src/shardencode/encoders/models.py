@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardencode.errors import Error, UsageError
+from shardencode.errors import Error, UsageError, hub_status
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def _from_hub(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> tu
     except Error:
         raise
     except Exception as error:  # The Hub client raises its own classes and those of its HTTP library.
-        status = _http_status(error)
+        status = hub_status(error)
         cause = f"the Hub answered {status}" if status else f"the Hub is out of reach ({type(error).__name__})"
         way_out = "Run `shardencode prepare` first, on a node with internet and the same HF_HOME"
         if status in (401, 403, 404):
@@ -124,13 +124,6 @@ def _from_hub(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> tu
         raise ModelUnavailable(
             f"cannot fetch {request.name}: there is no such folder, and {cause}.\n{way_out}; or set {key} to a folder."
         ) from None
-
-
-def _http_status(error: BaseException | None) -> int | None:
-    """The Hub client wraps a refused download in the error that it raises for no connection."""
-    if error is None:
-        return None
-    return getattr(getattr(error, "response", None), "status_code", None) or _http_status(error.__cause__)
 
 
 def _names_in(folder: Path) -> list[str]:
