@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from shardencode.audit import charts
-from shardencode.audit.status import read_all, status
+from shardencode.audit.status import status
 from shardencode.audit.survey import STATES, Survey, spread
 from shardencode.errors import BadSample, Error
 from shardencode.ledger.state import State
@@ -38,7 +38,7 @@ _STAGES = {
 
 def report(survey: Survey, label: str | None = None) -> str:
     manifest, state = survey.output.manifest, status(survey)
-    receipts = read_all(survey.output.ledger, [name.path for _, name in spread(survey.done, _MOST_RECEIPTS)])
+    receipts = survey.output.ledger.read_all([name.path for _, name in spread(survey.done, _MOST_RECEIPTS)])
     samples = state["samples"]
     scale = samples["written"] / max(sum(receipt["written"] for receipt in receipts), 1)
     part = f"From {len(receipts):,} of {len(survey.done):,} receipts." if len(receipts) < len(survey.done) else ""

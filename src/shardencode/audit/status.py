@@ -7,7 +7,7 @@ from typing import Any
 
 from shardencode.audit.survey import STATES, Survey, spread
 from shardencode.ledger.heartbeats import read_heartbeats
-from shardencode.ledger.state import Ledger, State, failure_path
+from shardencode.ledger.state import Ledger, failure_path
 from shardencode.sample import reasons
 from shardencode.storage import in_parallel
 from shardencode.text import printable, time_text
@@ -31,7 +31,7 @@ def status(survey: Survey) -> dict[str, Any]:
     ledger, names = survey.output.ledger, [name for _, name in survey.done]
     with_skips = spread([name for name in names if name.skipped], MOST_READ)
     chosen = with_skips + spread([name for name in names if not name.skipped], MOST_READ)
-    receipts = read_all(ledger, [name.path for name in chosen])
+    receipts = ledger.read_all([name.path for name in chosen])
     written, skipped = sum(name.written for name in names), sum(name.skipped for name in names)
     by_reason = sum((reasons(receipt["skipped"]) for receipt in receipts), Counter[str]())
     notes = sum((Counter(receipt["notes"]) for receipt in receipts), Counter[str]())
@@ -41,7 +41,7 @@ def status(survey: Survey) -> dict[str, Any]:
     rate = sum(rank["rate"] for rank in ranks if rank["state"] in ("running", "slow")) or None
     bytes_done = sum(shard.size for shard, _ in survey.done)
     bytes_left = sum(shard.size for shard in survey.plan if survey.states[shard.number] != "done")
-    failures = read_all(ledger, [failure_path(number) for number in survey.numbers("failed")[:MOST_READ]])
+    failures = ledger.read_all([failure_path(number) for number in survey.numbers("failed")[:MOST_READ]])
     return {
         "shards": {"total": survey.total, **{state: survey.counts[state] for state in (*STATES, "missing")}},
         "samples": {
@@ -90,10 +90,6 @@ def skipped_lines(survey: Survey) -> Iterator[str]:
     for receipt in in_parallel(survey.output.receipt, (name for _, name in survey.done if name.skipped)):
         for key, reason in receipt["skipped"]:
             yield "\t".join(map(printable, (receipt["shard"], key, reason)))
-
-
-def read_all(ledger: Ledger, paths: list[str]) -> list[State]:
-    return [state for state in in_parallel(ledger.read_if_sound, paths) if state]
 
 
 def _ranks(ledger: Ledger) -> list[dict[str, Any]]:

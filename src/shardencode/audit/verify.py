@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardencode.audit.status import read_all
 from shardencode.audit.survey import Survey
 from shardencode.ledger.commit import owned_files, release
 from shardencode.ledger.heartbeats import read_heartbeats
@@ -56,7 +55,7 @@ def verify(survey: Survey, *, deep: bool) -> Findings:
 def repair(survey: Survey, findings: Findings) -> tuple[int, int]:
     """How many shards were made pending, and how many abandoned uploads were aborted."""
     ledger, sink = survey.output.ledger, survey.output.sink
-    failures = read_all(ledger, [failure_path(number) for number in survey.numbers("failed")])
+    failures = ledger.read_all([failure_path(number) for number in survey.numbers("failed")])
     short = {failure["shard"]: failure["unadopted"] for failure in failures if "unadopted" in failure}
     shards = [shard for shard, _ in findings.damaged]
     for shard in survey.plan:  # Only the very file that was examined is released.

@@ -5,7 +5,6 @@ import socket
 import time
 
 from shardencode.ledger.state import Ledger, State
-from shardencode.storage import in_parallel
 
 INTERVAL = 30.0
 MOST_READ = 256
@@ -21,7 +20,7 @@ def read_heartbeats(ledger: Ledger) -> list[State]:
     """The ranks of the latest attempt, and any other that is at work. One that stopped reporting is "silent"."""
     entries = ledger.entries("ranks")
     newest = sorted(entries, key=lambda name: -entries[name].modified)[:MOST_READ]
-    beats = [beat for beat in in_parallel(ledger.read_if_sound, (f"ranks/{name}" for name in newest)) if beat]
+    beats = ledger.read_all([f"ranks/{name}" for name in newest])
     for beat in beats:
         if beat["state"] == "running" and (time.time() - beat["time"] > _SILENT_AFTER or _has_died(beat)):
             beat["state"] = "silent"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from shardencode.errors import Error, UsageError
 from shardencode.shard import Shard
-from shardencode.storage import Entry, Store
+from shardencode.storage import Entry, Store, in_parallel
 from shardencode.storage.base import STATE_FOLDER
 
 FORMAT = 1
@@ -77,6 +77,10 @@ class Ledger:
             return self.read(path)
         except DamagedState:
             return None
+
+    def read_all(self, paths: list[str]) -> list[State]:
+        """Those that exist and are sound."""
+        return [state for state in in_parallel(self.read_if_sound, paths) if state]
 
     def write(self, path: str, state: State, *, only_if_new: bool = False) -> None:
         data = json.dumps({"format": FORMAT, **state}, indent=1 if path == "manifest" else None).encode()
