@@ -43,19 +43,20 @@ def refuse_other_input(job: Job, planned: list[Shard], plan: list[Shard], receip
     changed = sum(not shard.looks_like(done[shard.number]) for shard in present)
     moved = [shard for shard in present if shard.has_moved_since(done[shard.number])]
     source, root = job.source, job.sink.store.root
+    has_shrunk = changed > 0 and source.has_lost(absent)  # It can cost a request, and matters only with a change.
     if changed > len(present) / 2:
         differ = f"{changed:,} of the {len(present):,} finished shards that {source.path} has differ there"
-        if moved and (changed > 1 or source.has_lost(absent)):
+        if moved and (changed > 1 or has_shrunk):
             raise UsageError(
                 f"{root} was encoded from another input: {differ}, and a run would replace them.\n"
                 "Correct --input, or use another --output."
             )
-        if source.has_lost(absent) and not source.allow_missing:
+        if has_shrunk and not source.allow_missing:
             raise UsageError(
                 f"{differ}, and others are gone. If it was repacked, samples would be stored twice in {root}.\n"
                 "Use another --output or, if no sample changed its shard, --set input.allow_missing=true."
             )
-    if changed and source.has_lost(absent):
+    if has_shrunk:
         log.warning(
             "input files have changed, and others are gone. If they were repacked, samples will be stored twice"
         )

@@ -78,10 +78,8 @@ def _without_outputs(source: Source, own_root: str, adopting: bool, entries: lis
             output = Output(build(Location, source.access() | {"path": source.store.url(folder)}, "input"))
         except NoOutput:
             continue
-        ledger = output.ledger
-        touched = {*ledger.receipts().by_number, *ledger.numbers("started"), *ledger.numbers("failed")}
         # A file in the way of the job's own output is for the guards to name.
-        shards = [shard for shard in output.plan if shard.number in touched or output.root == own_root]
+        shards = output.plan if output.root == own_root else _touched(output)
         names = {f"{folder}/{name}" for shard in shards for name in output.sink.names_of(shard)}
         folders = tuple(f"{folder}/{name}/" for name in output.sink.folders())
         rest = [entry for entry in entries if entry.name not in names and not entry.name.startswith(folders)]
@@ -89,3 +87,9 @@ def _without_outputs(source: Source, own_root: str, adopting: bool, entries: lis
             log.info("what shardencode wrote in %s is not taken for input", output.root)
         entries = rest
     return entries
+
+
+def _touched(output: Output) -> list[Shard]:
+    ledger = output.ledger
+    numbers = {*ledger.receipts().by_number, *ledger.numbers("started"), *ledger.numbers("failed")}
+    return [shard for shard in output.plan if shard.number in numbers]
