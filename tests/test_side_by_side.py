@@ -28,7 +28,7 @@ def overtake(monkeypatch, method, argument, other_run):
 def test_an_overtaken_run_goes_on(source, out, monkeypatch, division, look, sink):
     arguments = probe(source, out, output__type=sink)
     if division == "ranks":
-        cli("prepare", *(word for word in arguments if word not in ("--device", "cpu")))
+        cli("prepare", *arguments)
         ours, theirs = ["--rank", "0/2"], ["--rank", "1/2"]
     else:
         ours, theirs = ["--end-shard", 1], ["--start-shard", 2]
