@@ -40,7 +40,7 @@ def extension(name: str) -> str:
 
 
 def mention_broken_links(entries: Iterable[Entry]) -> None:
-    if names := [entry.name for entry in entries if entry.version == "broken link"]:
+    if names := [entry.name for entry in entries if entry.is_broken_link]:
         log.warning("left out, as links to nothing: %s. If that is a folder of input, mount it", some(names, 3))
 
 

@@ -52,7 +52,7 @@ class FolderSource(LooseSource):
         if not images:
             raise self._no_image(entries)
         mention_broken_links(entry for entry in entries if extension(entry.name) not in (*EXTENSIONS, *_COMPANIONS))
-        self._mention_others([entry.name for entry in entries if entry.version != "broken link"])
+        self._mention_others([entry.name for entry in entries if not entry.is_broken_link])
         wanted = {*_COMPANIONS, *(name.lower().partition(".")[0] for name in (self.text, self.meta) if name)}
         beside: dict[str, dict[str, Entry]] = {}
         for entry in entries:
@@ -67,7 +67,7 @@ class FolderSource(LooseSource):
             if self.captions and (caption := self._caption(image.name)) is not None:
                 row.fields["caption"] = caption
                 matched += 1
-            if image.version == "broken link":
+            if image.is_broken_link:
                 row.problem = "missing image: it is a link to nothing"
             yield row
         if self.captions and self._map and not matched:

@@ -11,6 +11,7 @@ from shardencode.errors import Error, ShardFailed
 from shardencode.storage.pending import Parts, PendingFile, WritingPool
 
 STATE_FOLDER = "_shardencode"
+BROKEN_LINK = "broken link"  # The version of a link to nothing.
 _BLOCK = 8 << 20
 _BLOCKS_AHEAD = 3
 
@@ -32,6 +33,10 @@ class Entry(NamedTuple):
     size: int
     version: str  # ETag or mtime
     modified: float = 0.0
+
+    @property
+    def is_broken_link(self) -> bool:
+        return self.version == BROKEN_LINK
 
 
 class Store(ABC):

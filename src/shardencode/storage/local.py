@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 from typing import IO
 
 from shardencode.errors import Error, ShardFailed
-from shardencode.storage.base import STATE_FOLDER, AccessDenied, Entry, InputChanged, Store
+from shardencode.storage.base import BROKEN_LINK, STATE_FOLDER, AccessDenied, Entry, InputChanged, Store
 
 _PARTIAL = f"{STATE_FOLDER}/partial"
 
@@ -180,5 +180,5 @@ def _entry(name: str, path: str) -> Entry | None:
         info = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         # A broken link is listed as an empty file, so that it is reported and not passed over.
-        return Entry(name, 0, "broken link") if os.path.islink(path) else None
+        return Entry(name, 0, BROKEN_LINK) if os.path.islink(path) else None
     return Entry(name, info.st_size, str(info.st_mtime_ns), info.st_mtime) if stat.S_ISREG(info.st_mode) else None
