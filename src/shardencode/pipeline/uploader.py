@@ -164,9 +164,11 @@ class Uploader:
     def _column_types(self) -> _Types:
         """From the first readable shard of the plan, so that all ranks agree, or as finished shards have them."""
         job, plan, receipts = self._prepared.job, self._prepared.plan, self._prepared.receipts
-        finished = [shard for shard in plan if (receipt := receipts.current(shard)) and receipt.written]
         stated = _from_first_readable(job.source.column_types, [shard for shard in plan if not shard.absent], {})
-        return stated and _from_first_readable(partial(job.sink.column_types, stated), finished, stated)
+        if not stated:
+            return {}
+        finished = [shard for shard in plan if (receipt := receipts.current(shard)) and receipt.written]
+        return _from_first_readable(partial(job.sink.column_types, stated), finished, stated)
 
 
 def _from_first_readable(read: Callable[[Shard], _Types], shards: list[Shard], otherwise: _Types) -> _Types:
