@@ -280,7 +280,7 @@ def on_meta(arguments):
         inputs[column] = (
             first if isinstance(first, SameAs) else torch.from_numpy(np.stack(values)) if is_array else values
         )
-    (batch,) = encode(Batch(list("012"), [], 0, inputs, 0))
+    (batch,) = encode(Batch(list("012"), [], 0, inputs))
     return inputs, {name: tuple(tensor.shape) for name, tensor in batch.outputs.items()}
 
 

@@ -29,9 +29,9 @@ from support.data import (
 from benchmarks import plain
 from benchmarks.plain import CLIP, F8, F16
 from shardencode.demo.untrained import write_vq
-from shardencode.encoders.paella import Paella
 from shardencode.encoders.vq import VqEncoder
-from shardencode.encoders.vqgan import Vqgan
+from shardencode.networks.paella import Paella
+from shardencode.networks.vqgan import Vqgan
 from shardencode.sinks.members import serialise
 
 EXPECTED = GOLDEN / "expected/00000.tar"

@@ -117,6 +117,7 @@ LAYERS = [
     {"ledger"},
     {"job"},
     {"sources", "encoders", "sinks"},
+    {"networks"},
     {"storage"},
 ]
 

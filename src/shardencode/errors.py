@@ -43,6 +43,10 @@ def some(items: Iterable[object], most: int = 10) -> str:
     return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def hub_status(error: BaseException | None) -> int | None:
     """The Hub client wraps a refused download in the error that it raises for no connection."""
     if error is None:

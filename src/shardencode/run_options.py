@@ -1,5 +1,7 @@
 """The [run] table: settings that may change between runs."""
 
+from typing import Literal
+
 from shardencode.options import Options, option
 
 
@@ -12,7 +14,8 @@ class RunOptions(Options):
     open_writers: int = option(default=4, minimum=1)
     queue_mb: int = option(default=32, minimum=1)
     compile: bool = False
-    copy_stream: bool = False
+    kernels: Literal["auto", "fused", "plain"] = "auto"
+    copy_stream: bool | None = None
     resize_on_device: bool = False
     sample_limit: int | None = option(default=None, minimum=1)
     log_seconds: float = option(default=30.0, minimum=0.1)

@@ -33,15 +33,19 @@ class Record:
 
     @property
     def nbytes(self) -> int:
-        return sum(weigh(value) for value in self.fields.values())
+        return weigh(self.fields)
 
 
 def weigh(value: Any) -> int:
     if isinstance(value, (bytes, str)):
         return len(value)
-    if isinstance(value, (dict, list)):
-        return sum(map(weigh, value.values() if isinstance(value, dict) else value))
-    return getattr(value, "nbytes", 8)
+    if not isinstance(value, (dict, list)):
+        return getattr(value, "nbytes", 8)
+    total = 0
+    for item in value.values() if isinstance(value, dict) else value:
+        kind = type(item)  # This runs for every sample, and a call for each item would be most of its time.
+        total += len(item) if kind is str or kind is bytes else 8 if kind is int or kind is float else weigh(item)
+    return total
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import bz2
 import gzip
 import io
 import lzma
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -61,10 +62,10 @@ class TarStream:
     ) -> None:
         self._file: Any = file
         self._offset = 0
-        self._max_member = max_member
-        self._max_offset = max(size * max_expansion, _FREE_EXPANSION) if max_expansion else None
+        self._max_member = math.inf if max_member is None else max_member
+        self._max_offset = max(size * max_expansion, _FREE_EXPANSION) if max_expansion else math.inf
         start = file.peek(_BLOCK)[:_BLOCK]
-        if not _is_header(start):
+        if _stated_size(start) is None:
             for magic, decompressor in _DECOMPRESSORS.items():
                 if start.startswith(magic):
                     self._file = decompressor(file)
@@ -75,8 +76,12 @@ class TarStream:
     def members(self, on_gap: Callable[[str], None] | None = None) -> Iterator[Member]:
         """With `on_gap`, a damaged header is reported there, and reading goes on at the next sound one."""
         extended: dict[bytes, bytes] = {}
-        while header := self._next_header(on_gap):
-            kind, size = header[156:157], _number(header[124:136])
+        while found := self._next_header(on_gap):
+            header, size = found
+            kind = header[156:157]
+            if kind == b"0" and not extended and size <= self._max_member and (name := _name(header))[-1:] != b"/":
+                yield Member(_text(name), size, self._data(size))  # Nearly all are such, so they are spared the rest.
+                continue
             if kind in b"xXgLK":
                 if size > _MAX_HEADER_DATA:
                     raise DamagedTar(f"the extended header before byte {self._offset:,} claims {size:,} bytes")
@@ -103,7 +108,7 @@ class TarStream:
                     more_holes = self._data(_BLOCK)[504]
                 self._skip(member.size)
                 member.problem = f"unsupported member: {member.name} is sparse or split; pack it again without"
-            elif self._max_member is not None and member.size > self._max_member:
+            elif member.size > self._max_member:
                 self._skip(member.size)
                 member.problem = f"sample too large: {member.name} has {member.size:,} bytes, over run.max_sample_mb"
             else:
@@ -112,11 +117,12 @@ class TarStream:
         if extended:
             raise DamagedTar("its last member has a long name and nothing else")
 
-    def _next_header(self, on_gap: Callable[[str], None] | None) -> bytes | None:
+    def _next_header(self, on_gap: Callable[[str], None] | None) -> tuple[bytes, int] | None:
+        """With the size that it states."""
         start = self._offset
         block = self._read(_BLOCK)
-        if _is_header(block):
-            return block
+        if (size := _stated_size(block)) is not None:
+            return block, size
         if block == _ZEROS:
             while block and not any(block):
                 block = self._read(_BLOCK)
@@ -135,9 +141,9 @@ class TarStream:
         if not on_gap:
             raise DamagedTar(cause)
         on_gap(cause)
-        while block and not _is_header(block):
+        while block and (size := _stated_size(block)) is None:
             block = self._read(_BLOCK)
-        return block or None
+        return None if size is None else (block, size)
 
     def _check_padding(self, start: int) -> None:
         # Tar pads to one record. More zeros than that is how a download into a preallocated file breaks off.
@@ -158,7 +164,8 @@ class TarStream:
             size -= len(self._data(min(size, 1 << 20)))
 
     def _read(self, size: int) -> bytes:
-        self._check_expansion(0)
+        if self._offset > self._max_offset:
+            self._check_expansion(0)
         try:
             data: bytes = self._file.read(size)
         except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
@@ -167,7 +174,7 @@ class TarStream:
         return data
 
     def _check_expansion(self, coming: int) -> None:
-        if self._max_offset is not None and self._offset + coming > self._max_offset:
+        if self._offset + coming > self._max_offset:
             raise TarTooLarge(f"it unpacks to more than {self._max_offset:,} bytes")
 
     def _pax(self, data: bytes) -> dict[bytes, bytes]:
@@ -183,17 +190,18 @@ class TarStream:
         return records
 
 
-def _is_header(block: bytes) -> bool:
+def _stated_size(block: bytes) -> int | None:
+    """None unless the block is a sound header."""
     if len(block) < _BLOCK:
-        return False
-    try:
-        stored = _number(block[148:156])
-        _number(block[124:136])
-    except ValueError:
-        return False
+        return None
+    checksum = block[148:156]
     # Adler-32's low half is one more than the sum of the bytes, which fits for 256 of them. It is faster than sum().
     total = (zlib.adler32(block[:256]) & 0xFFFF) + (zlib.adler32(block[256:]) & 0xFFFF) - 2
-    return stored == total - sum(block[148:156]) + 8 * ord(" ")
+    total += 8 * ord(" ") - sum(checksum)
+    try:
+        return _number(block[124:136]) if checksum == b"%06o\0 " % total or _number(checksum) == total else None
+    except ValueError:
+        return None
 
 
 def _number(field: bytes) -> int:

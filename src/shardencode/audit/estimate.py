@@ -45,6 +45,12 @@ def price_lines(prepared: Prepared, outcome: Outcome, nodes: int, ranks: int) ->
     busy["prepare"] /= max(outcome.workers, 1)
     shares = ", ".join(f"{stage} {min(spent / outcome.seconds, 1):.0%}" for stage, spent in busy.items())
     yield f"  limit      {_STAGES[max(busy, key=busy.__getitem__)]} (time busy: {shares})"
+    paths = {
+        name: " and ".join(sorted({run.kernels["kernels"][name] for run in runs if run.written}))
+        for name in prepared.job.encoders
+    }
+    if paths:
+        yield "  kernels    " + ", ".join(f"{name} {path}" for name, path in paths.items())
     yield from _compact_lines(prepared, outcome, by_field, scale)
     unmeasured = ["uploading", "many ranks sharing the network and the disk", "time in the queue", "loading the models"]
     if on_cpu:

@@ -21,7 +21,7 @@ from shardencode.ledger.state import State
 from shardencode.pixels import Pixels
 from shardencode.run_options import RunOptions
 from shardencode.sample import Record, Sample
-from shardencode.text import printable, size_text, time_text
+from shardencode.text import count_text, printable, size_text, time_text
 
 _MOST_RECEIPTS = 1000
 _CODE_SHARDS, _CODE_SAMPLES = 4, 500
@@ -75,6 +75,7 @@ def report(survey: Survey, label: str | None = None) -> str:
             "Skipped samples, and notes", charts.bars(skips, "{:,.0f}".format), "" if samples["exact"] else "Estimated."
         ),
         _section("Size by field", charts.bars({k: v * scale for k, v in field_bytes.most_common()}, size_text), part),
+        _section("Kernels", _kernels(receipts), part),
         _section("Codebook usage", _codebooks(survey)),
         f'<details class="wide"><summary>Recipe</summary><table>{recipe}</table></details>',
     ]
@@ -131,6 +132,21 @@ def _stages(receipts: list[State]) -> str:
             totals[_STAGES.get(stage, stage)] += seconds / (max(receipt["workers"], 1) if stage == "prepare" else 1)
     ordered = {label: totals[label] for label in _STAGES.values() if label in totals}
     return charts.bars(ordered, lambda seconds: f"{seconds:.2f}s" if seconds < 60 else time_text(seconds))
+
+
+def _kernels(receipts: list[State]) -> str:
+    """Receipts that name no kernels are from before the fused path, or adopted."""
+    shards = Counter(f"{name}, {path}" for receipt in receipts for name, path in receipt.get("kernels", {}).items())
+    checks = defaultdict[str, list[State]](list)
+    for receipt in receipts:
+        for name, check in receipt.get("spot_checks", {}).items():
+            checks[name].append(check)
+    lines = [
+        f"<p>{escape(name)}: {sum(check['samples'] for check in own):,} samples were spot-checked, and lay within "
+        f"{max(check['distance'] for check in own):.2g} of the plain path.</p>"
+        for name, own in checks.items()
+    ]
+    return charts.bars(dict(sorted(shards.items())), lambda count: count_text(int(count), "shard")) + "".join(lines)
 
 
 def _codebooks(survey: Survey) -> str:

@@ -9,8 +9,9 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
-from shardencode.encoders.paella import Paella
-from shardencode.encoders.vqgan import Vqgan
+from shardencode.networks.paella import Paella
+from shardencode.networks.plain import Plain
+from shardencode.networks.vqgan import Vqgan
 
 _SMALL_VQGAN = {"hidden_channels": 32, "channel_mult": [1, 1, 1, 1, 2], "num_res_blocks": 1, "z_channels": 16}
 _SMALL_VQGAN |= {"quantized_embed_dim": 16, "num_embeddings": 512}
@@ -35,7 +36,8 @@ def write_vq(folder: Path, config: dict[str, Any]) -> Path:
         if name.endswith("gammas"):
             parameter.normal_(std=0.5)
     # Codes near the latents, or every picture would get the same few.
-    latents = network(torch.nn.functional.interpolate(torch.rand(1, 3, 8, 8), (128, 128))).flatten(2)[0].T
+    picture = torch.nn.functional.interpolate(torch.rand(1, 3, 8, 8), (128, 128))
+    latents = network(Plain(), picture).flatten(2)[0].T
     network.codebook.copy_(latents.mean(0) + latents.std(0) * torch.randn_like(network.codebook))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from shardencode.encoders.base import Encoder
 from shardencode.encoders.models import Model, ModelRequest
-from shardencode.errors import Error, UsageError, some
+from shardencode.errors import Error, UsageError, first_line, some
 from shardencode.options import option
 from shardencode.pixels import Fit, Pixels, Resample
 from shardencode.sample import Sample
@@ -47,7 +47,7 @@ class PretrainedEncoder(Encoder):
         except (Error, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # Whatever the model's library makes of a wrong or damaged checkpoint.
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             if "Weights only load failed" in cause:
                 cause = "it holds pickled objects besides tensors, which are never loaded"
             raise Error(f"cannot load {self._files.folder}: {cause}\nCheck {self._where}.model and .type.") from None

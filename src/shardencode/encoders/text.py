@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from shardencode.encoders.base import Precision
+from shardencode.encoders.masks import build_masks_without_waiting
 from shardencode.encoders.models import TOKENIZER_FILES, Model, ModelRequest
 from shardencode.encoders.pretrained import PretrainedEncoder
 from shardencode.errors import UsageError
@@ -72,6 +73,7 @@ class TextEncoder(PretrainedEncoder):
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        build_masks_without_waiting()
         # Large models fit only with half-size weights; autocast alone would keep them in fp32.
         halves = {"fp16": torch.float16, "bf16": torch.bfloat16} if self._family != "t5" else {}
         with self._loading():

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from shardencode.encoders.fusable import FusableEncoder, Results, relative
 from shardencode.encoders.models import Model
-from shardencode.encoders.pretrained import PixelEncoder
 from shardencode.errors import UsageError, need_extra
 from shardencode.pixels import Pixels
 from shardencode.sample import Sample
@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     import torch
 
 
-class VaeEncoder(PixelEncoder):
+class VaeEncoder(FusableEncoder):
     outputs: ClassVar = ("mean", "std", "original_size", "crop_offset")
+    _compared: ClassVar = ("mean", "std")
     _weights: ClassVar = ("diffusion_pytorch_model",)
 
     def _usual_outputs(self) -> tuple[str, ...]:
@@ -48,14 +49,15 @@ class VaeEncoder(PixelEncoder):
 
     def load(self, device: "torch.device") -> None:
         import diffusers
-        import torch
+
+        from shardencode.networks.plain import layout_on
 
         diffusers.utils.logging.set_verbosity_error()
         with self._loading():
             safe = any(name.endswith(".safetensors") for name in self._files.files)
             self._network = self._from_pretrained(diffusers.AutoencoderKL, use_safetensors=safe)
         self._network.decoder = None
-        self._network.float().to(device=device, memory_format=torch.channels_last)
+        self._network.float().to(device=device, memory_format=layout_on(device))
         self._use_statistics([0.5], [0.5], device)
 
     def prepare(self, sample: Sample) -> dict[str, Any]:
@@ -67,6 +69,27 @@ class VaeEncoder(PixelEncoder):
             "crop_offset": np.array([top, left], np.int64),
         }
 
-    def encode(self, batch: dict[str, "torch.Tensor"]) -> dict[str, "torch.Tensor"]:
-        latents = self._network.encode(self._normalised(batch["pixels"])).latent_dist
+    def encode(self, batch: Results) -> Results:
+        from shardencode.networks.plain import Plain
+
+        latents = self._network.encode(Plain().enter(self._normalised(batch["pixels"]))).latent_dist
         return batch | {"mean": latents.mean, "std": latents.std}
+
+    def _fuse(self, precision: str) -> None:
+        from shardencode.networks.autoencoder_kl import AutoencoderKl
+
+        super()._fuse(precision)
+        self._described = AutoencoderKl(self._network)
+
+    def _encode_fused(self, batch: Results) -> Results:
+        from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+
+        latents = DiagonalGaussianDistribution(self._described(self._fused, self._normalised(batch["pixels"])))
+        return batch | {"mean": latents.mean, "std": latents.std}
+
+    def _distance(self, ours: Results, reference: Results) -> "torch.Tensor":
+        mean, std = (relative(ours[name] - reference[name], reference[name]) for name in self._compared)
+        return mean + std
+
+    def _inputs_of(self, pixels: "torch.Tensor") -> dict[str | None, Any]:
+        return {"pixels": pixels}

@@ -3,17 +3,20 @@
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from shardencode.encoders.base import NOT_FINITE, Precision
+from shardencode.encoders.fusable import FusableEncoder, Results, relative
 from shardencode.encoders.models import Model
-from shardencode.encoders.pretrained import PixelEncoder
 from shardencode.errors import UsageError
 from shardencode.pixels import Pixels
 
 if TYPE_CHECKING:
     import torch
 
+    from shardencode.networks.operations import Operations
 
-class VqEncoder(PixelEncoder):
+
+class VqEncoder(FusableEncoder):
     outputs: ClassVar = ("codes",)
+    _compared: ClassVar = ("codes", "latents")
 
     def _configure(self, models: dict[str, Model], wanted: set[str]) -> dict[str, Any]:
         super()._configure(models, wanted)
@@ -43,29 +46,38 @@ class VqEncoder(PixelEncoder):
     def load(self, device: "torch.device") -> None:
         import torch
 
-        from shardencode.encoders.paella import Paella
-        from shardencode.encoders.vqgan import Vqgan
+        from shardencode.networks.paella import Paella
+        from shardencode.networks.plain import Plain, layout_on
+        from shardencode.networks.vqgan import Vqgan
 
         with self._loading():
             with torch.device("meta"):
                 self._network = (Vqgan if self._config["_class_name"] == "VQGANModel" else Paella)(self._config)
             self._network.load_state_dict(self._tensors(self._network.state_dict()), assign=True)
-        self._network.eval().requires_grad_(False).to(device, torch.float32, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._codebook = self._network.codebook.detach()
-        self._half_norms = self._codebook.square().sum(1) / 2
+        self._network.eval().requires_grad_(False).to(device, torch.float32, memory_format=layout_on(device))  # type: ignore[call-overload]
+        self._codebook, self._plain = self._network.codebook.detach(), Plain()
 
-    def encode(self, batch: "torch.Tensor") -> "torch.Tensor":
-        import torch
+    def encode(self, batch: "torch.Tensor") -> Results:
+        return self._encode_with(self._plain, batch)
 
-        latents = self._network(self._images(batch)).permute(0, 2, 3, 1).flatten(1, 2)
-        rows = latents.flatten(0, 1).float()
-        # The nearest row maximises z.e - |e|^2 / 2. In fp32, and in pieces, so that the scores stay near 0.5 GB.
-        with torch.autocast(rows.device.type if not rows.is_meta else "cpu", enabled=False):
-            pieces = rows.split(max((1 << 27) // len(self._codebook), 1))
-            codes = [torch.addmm(self._half_norms, piece, self._codebook.T, beta=-1).argmax(1) for piece in pieces]
-        # An argmax hides NaN, so a sample whose latents overflowed gets codes that the writer refuses.
+    def _encode_fused(self, batch: "torch.Tensor") -> Results:
+        return self._encode_with(self._fused, batch)
+
+    def _encode_with(self, ops: "Operations[Any]", batch: "torch.Tensor") -> Results:
+        latents = self._network(ops, self._images(batch)).permute(0, 2, 3, 1).flatten(1, 2)
+        codes = ops.nearest(self._codebook, latents.flatten(0, 1)).view(len(batch), -1)
+        # A search hides NaN, so a sample whose latents overflowed gets codes that the writer refuses.
         is_finite = latents.isfinite().flatten(1).all(1, keepdim=True)
-        return torch.cat(codes).view(len(batch), -1).where(is_finite, NOT_FINITE)
+        return {"codes": codes.where(is_finite, NOT_FINITE), "latents": latents}
+
+    def _distance(self, ours: Results, reference: Results) -> "torch.Tensor":
+        # Not the share of equal codes: on a white background, one near-tie can flip most of a picture's.
+        latents, last = reference["latents"].float(), len(self._codebook) - 1
+        ours_away, best_away = (
+            (latents - self._codebook[results["codes"].clamp(0, last)]).norm(dim=-1) for results in (ours, reference)
+        )
+        distance = relative(ours["latents"] - latents, latents) + relative(ours_away - best_away, latents)
+        return distance.where(((ours["codes"] >= 0) & (ours["codes"] <= last)).all(1), float("inf"))
 
     def _tensors(self, needed: dict[str, "torch.Tensor"]) -> dict[str, "torch.Tensor"]:
         import torch

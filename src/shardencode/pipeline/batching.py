@@ -1,6 +1,7 @@
 """The second and third stages: chunks go to the workers, and come back in order as batches."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from shardencode.pipeline.reading import Chunk
 from shardencode.pipeline.workers import Ticket, Workers
 from shardencode.pixels import Deferred
 from shardencode.run_options import RunOptions
-from shardencode.sample import reasons, weigh
+from shardencode.sample import reasons
 
 
 def submit_chunks(
@@ -65,6 +66,7 @@ def collect_batches(
                         run.notes += sample.notes
                     if filling.add(sample):
                         yield filling.take()
+                filling.copy_rows()
 
 
 def _too_many_bad(run: ShardRun, options: RunOptions) -> ShardFailed | None:
@@ -80,12 +82,16 @@ def _too_many_bad(run: ShardRun, options: RunOptions) -> ShardFailed | None:
 
 
 class _Filling:
-    """A batch in the making. Arrays are copied straight into the buffers that go to the device."""
+    """A batch in the making. Arrays are copied straight into the buffers that go to the device.
+
+    That is done for many rows at once: each copy empties the processor's cache, which slows the Python after it.
+    """
 
     def __init__(self, size: int, device: Device) -> None:
         self._size, self._device = size, device
-        self._batch = Batch([], [], 0.0, {}, 0)
+        self._batch = Batch([], [], 0.0, {})
         self._arrays: dict[Column, np.ndarray] = {}
+        self._uncopied: dict[Column, list[np.ndarray]] = defaultdict(list)
 
     def add(self, sample: Ready) -> bool:
         """Returns whether the batch is full."""
@@ -95,13 +101,13 @@ class _Filling:
         for column, value in sample.inputs.items():
             if isinstance(value, SameAs):
                 batch.inputs[column] = value
-            elif isinstance(value, np.ndarray | np.number) and value.dtype.kind in "biuf":
+            elif isinstance(value, (np.ndarray, np.number)) and value.dtype.kind in "biuf":
                 if not row:
                     batch.inputs[column], self._arrays[column] = self._buffer((self._size, *value.shape), value.dtype)
                 array = self._arrays.get(column)
                 if array is None or array.shape[1:] != value.shape or array.dtype != value.dtype:
                     raise self._unlike(sample, column[0], f"a shape or dtype ({value.shape}, {value.dtype})")
-                array[row] = value
+                self._uncopied[column].append(np.asarray(value)[None])
             elif column in self._arrays:
                 raise self._unlike(sample, column[0], "a type")
             elif isinstance(value, Deferred):
@@ -113,11 +119,19 @@ class _Filling:
         batch.keys.append(sample.key)
         batch.values.append({k: v.copy() if isinstance(v, np.ndarray) else v for k, v in sample.values.items()})
         batch.position = sample.position
-        batch.nbytes += weigh(sample.values)
+        batch.value_bytes += sample.nbytes
         return row + 1 == self._size
 
+    def copy_rows(self) -> None:
+        """Call this before the added samples' arrays are overwritten."""
+        end = len(self._batch.keys)
+        for column, rows in self._uncopied.items():
+            np.concatenate(rows, out=self._arrays[column][end - len(rows) : end])
+        self._uncopied.clear()
+
     def take(self) -> Batch:
-        batch, self._batch = self._batch, Batch([], [], 0.0, {}, 0)
+        self.copy_rows()
+        batch, self._batch = self._batch, Batch([], [], 0.0, {})
         for column in self._arrays:
             batch.inputs[column] = batch.inputs[column][: len(batch.keys)]
         self._arrays = {}
@@ -126,7 +140,7 @@ class _Filling:
     def _buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, np.ndarray]:
         with self._device.explained():
             tensor = self._device.host_buffer(shape, dtype)
-        self._batch.nbytes += tensor.nbytes
+        self._batch.input_bytes += tensor.nbytes
         return tensor, tensor.numpy()
 
     def _unlike(self, sample: Ready, encoder: str, what: str) -> Error:

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardencode.errors import Error, UsageError
+from shardencode.errors import Error, UsageError, first_line
 from shardencode.pipeline.memory import Recycler
-from shardencode.run_options import RunOptions
 
 _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -22,7 +21,7 @@ class Device:
 
     def __init__(self, device: torch.device) -> None:
         self.torch = device
-        self.name = device.type
+        self.name = name_of(device)
         self._recycler = Recycler()
 
     def host_buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> torch.Tensor:
@@ -40,8 +39,8 @@ class Device:
         seconds = time.perf_counter() - self._started
         return copies, lambda: seconds
 
-    def computing(self, precision: str) -> contextlib.AbstractContextManager[Any]:
-        if precision not in _AUTOCAST:
+    def computing(self, precision: str, *, is_fused: bool) -> contextlib.AbstractContextManager[Any]:
+        if is_fused or precision not in _AUTOCAST:  # The fused path has its weights in that precision.
             return contextlib.nullcontext()
         return torch.autocast(self.torch.type, _AUTOCAST[precision])
 
@@ -54,8 +53,7 @@ class Device:
         try:
             yield
         except RuntimeError as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise Error(f"{self.name} failed: {cause}\nCheck the device; running again resumes.") from None
+            raise Error(f"{self.name} failed: {first_line(error)}\nCheck the device; running again resumes.") from None
 
 
 class _Cuda(Device):
@@ -63,7 +61,6 @@ class _Cuda(Device):
         super().__init__(device)
         torch.cuda.set_device(device)
         torch.zeros(1, device=device).item()
-        self.name = torch.cuda.get_device_name(device)
         self._compute = torch.cuda.current_stream(device)
         self._in, self._out = (torch.cuda.Stream(device) if copy_stream else self._compute for _ in range(2))
 
@@ -100,38 +97,57 @@ class _Cuda(Device):
         return copies, wait
 
     @contextlib.contextmanager
-    def computing(self, precision: str) -> Iterator[None]:
+    def computing(self, precision: str, *, is_fused: bool) -> Iterator[None]:
         # With autocast, what is left in fp32 is there for its precision, as the nearest-code search is.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
-        with super().computing(precision):
-            yield
+        # Timing cuDNN's kernels pays only for one shape, and is safe only where the results are checked.
+        was_timing = torch.backends.cudnn.benchmark
+        torch.backends.cudnn.benchmark = was_timing or is_fused
+        try:
+            with super().computing(precision, is_fused=is_fused):
+                yield
+        finally:
+            torch.backends.cudnn.benchmark = was_timing
 
     def free_memory(self) -> None:
         torch.cuda.empty_cache()
 
 
-def open_device(options: RunOptions, local_rank: int = 0, was_given_gpu: bool = False) -> Device:
+def find_device(asked: str, local_rank: int = 0, was_given_gpu: bool = False) -> torch.device:
     """With --gpus-per-task a rank sees one GPU. With --gres it sees the node's, and takes its own."""
-    if options.device in ("auto", "cuda"):
+    if asked in ("auto", "cuda"):
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        if not count and options.device == "auto" and not was_given_gpu:
-            return Device(torch.device("cpu"))
-        name = f"cuda:{local_rank % max(count, 1)}"
-    else:
-        name = options.device
+        if not count and asked == "auto" and not was_given_gpu:
+            return torch.device("cpu")
+        asked = f"cuda:{local_rank % max(count, 1)}"
     try:
-        device = torch.device(name)
+        device = torch.device(asked)
     except RuntimeError:
-        raise UsageError(f"--device {name} is unknown. Use cpu, cuda, or a GPU's number as in cuda:1.") from None
-    try:
+        raise UsageError(f"--device {asked} is unknown. Use cpu, cuda, or a GPU's number as in cuda:1.") from None
+    with _usable(device, "this rank was allocated a GPU, and " if was_given_gpu else ""):
+        name_of(device)
+    return device
+
+
+def open_device(device: torch.device, copy_stream: bool) -> Device:
+    with _usable(device):
         if device.type == "cuda":
-            return _Cuda(device, options.copy_stream)
+            return _Cuda(device, copy_stream)
         torch.zeros(1, device=device)
         return Device(device)
+
+
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+@contextlib.contextmanager
+def _usable(device: torch.device, start: str = "") -> Iterator[None]:
+    try:
+        yield
     except (RuntimeError, AssertionError, AttributeError, ImportError) as error:
-        given = "this rank was allocated a GPU, and " if was_given_gpu else ""
         raise Error(
-            f"{given}torch cannot use {name}: {str(error).strip().splitlines()[0]}\n"
+            f"{start}torch cannot use {device}: {first_line(error)}\n"
             "Check the driver and torch's build, or give --device cpu."
         ) from None
 

@@ -11,6 +11,10 @@ from shardencode.errors import ShardFailed
 from shardencode.shard import Shard
 
 
+class EncodeAgain(Exception):
+    """The shard's values are in doubt. Nothing of this attempt is kept, and the rank makes another."""
+
+
 @dataclass(eq=False)
 class ShardRun:
     """One attempt at a shard. Each stage adds its part as the shard passes."""
@@ -27,6 +31,7 @@ class ShardRun:
     tokens: Counter[str] = field(default_factory=Counter)  # By encoder, the sum of its `length` output.
     forms: dict[str, Any] = field(default_factory=dict)
     other_kinds: dict[str, dict[str, str]] = field(default_factory=dict)
+    kernels: dict[str, Any] = field(default_factory=dict)  # What ran, and its spot checks, as the receipt has them.
     failure: ShardFailed | None = None
 
     @contextmanager
@@ -61,7 +66,12 @@ class Batch:
     values: list[dict[str, Any]]  # Each sample's input fields, by field name or reference.
     position: float
     inputs: dict[tuple[str, str | None], Any]  # By encoder and the name that `prepare` gave.
-    nbytes: int
+    input_bytes: int = 0
+    value_bytes: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.input_bytes + self.value_bytes
 
 
 @dataclass

@@ -11,7 +11,7 @@ import torch
 from shardencode.errors import BadSample, Error
 from shardencode.fields import passed_through
 from shardencode.job import Job
-from shardencode.sample import Record, Sample
+from shardencode.sample import Record, Sample, weigh
 
 Column = tuple[str, str | None]
 
@@ -30,6 +30,7 @@ class Ready:
     inputs: dict[Column, Any]
     values: dict[str, Any]
     notes: Counter[str] | None
+    nbytes: int  # Of `values`. It is counted here, where there is a process for each core.
 
 
 @dataclass(slots=True)
@@ -78,7 +79,7 @@ class Preparer:
             who = f"encoders.{name}" if name else "reading"
             way_out = "To skip such a sample, raise BadSample in prepare"
             raise encoder_bug(who, f"the sample {record.key}", error, way_out) from None
-        return Ready(record.key, record.position, inputs, values, sample.notes or None)
+        return Ready(record.key, record.position, inputs, values, sample.notes or None, weigh(values))
 
 
 def encoder_bug(who: str, doing: str, error: BaseException, way_out: str) -> Error:

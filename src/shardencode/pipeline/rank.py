@@ -6,12 +6,13 @@ import sys
 import threading
 import time
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 from shardencode.errors import Error, Interrupted
 from shardencode.ledger.heartbeats import write_heartbeat
-from shardencode.pipeline.events import Batch, Begin, ShardRun
+from shardencode.pipeline.events import Batch, Begin, End, ShardRun
 from shardencode.pipeline.memory import keep_freed_memory
 from shardencode.pipeline.progress import Display, Progress, terminal_or_log
 from shardencode.pipeline.queues import Halt, Stopped, ahead
@@ -22,6 +23,10 @@ from shardencode.preparation import Prepared
 from shardencode.sample import reasons
 from shardencode.shard import Shard
 from shardencode.text import count_text
+
+if TYPE_CHECKING:
+    from shardencode.pipeline.encoding import Encoding
+    from shardencode.pipeline.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -93,20 +98,17 @@ class _Rank:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         import torch
 
-        from shardencode.pipeline.batching import collect_batches, submit_chunks
-        from shardencode.pipeline.device import open_device
-        from shardencode.pipeline.encoding import Encoding
+        from shardencode.pipeline.encoding import open_encoding
         from shardencode.pipeline.preparing import Preparer
-        from shardencode.pipeline.workers import SLOTS_A_WORKER, Workers
+        from shardencode.pipeline.workers import Workers
 
         job, halt, progress, place, outcome = self._job, self._halt, self._progress, self._place, self._outcome
         if job.run.threads:
             torch.set_num_threads(job.run.threads)
-        options = job.run if job.needs_gpu else replace(job.run, device="cpu")
-        device = open_device(options, place.local_rank, place.was_given_gpu)
+        encode = open_encoding(job, place.local_rank, place.was_given_gpu, progress.beat)
+        device = encode.device
         outcome.device, outcome.workers = device.name, self._worker_count(device.torch.type)
         log.info("encoding %s on %s", count_text(len(self._shards), "shard"), device.name)
-        encode = Encoding(job, device, progress.beat)
 
         about = {"rank": f"{place.attempt}.{place.rank}", "device": device.name, "workers": outcome.workers}
         about["precision"] = {name: encoder._precision_on(device.torch.type) for name, encoder in job.encoders.items()}
@@ -115,22 +117,9 @@ class _Rank:
         workers = Workers(Preparer(job), outcome.workers, halt)
         progress.started = time.monotonic()
         try:
-            room = job.run.queue_mb << 20
-            chunks = ahead("read", read_shards(job, self._shards), halt, _QUEUED_CHUNKS, room)
-            tickets = ahead("submit", submit_chunks(chunks, workers), halt, outcome.workers * SLOTS_A_WORKER + 2)
-            batches = collect_batches(tickets, job.run, device, progress.beat)
-            for event in ahead("batch", batches, halt, _QUEUED_BATCHES, room):
-                if isinstance(event, Begin):
-                    run = event.run
-                    uploader.begin(run)
-                elif not isinstance(event, Batch):
-                    uploader.put(event)
-                elif not run.failure:
-                    encoded = encode(event)
-                    del event
-                    while encoded:
-                        uploader.put(encoded.pop(0))
-            uploader.finish()
+            self._encode_shards(self._shards, workers, encode, uploader)
+            # The rank is on the plain path by now, so these cannot come into doubt again.
+            self._encode_shards(list(uploader.in_doubt), workers, encode, uploader)
         except Stopped:
             assert halt.cause
             raise halt.cause from None
@@ -142,6 +131,29 @@ class _Rank:
         if progress.first_batch and outcome.written > progress.first_batch[1]:
             first, count = progress.first_batch
             outcome.steady_rate = (outcome.written - count) / (progress.last_batch - first)
+
+    def _encode_shards(self, shards: list[Shard], workers: "Workers", encode: "Encoding", uploader: Uploader) -> None:
+        from shardencode.pipeline.batching import collect_batches, submit_chunks
+        from shardencode.pipeline.workers import SLOTS_A_WORKER
+
+        job, halt, room = self._job, self._halt, self._job.run.queue_mb << 20
+        chunks = ahead("read", read_shards(job, shards), halt, _QUEUED_CHUNKS, room)
+        tickets = ahead("submit", submit_chunks(chunks, workers), halt, self._outcome.workers * SLOTS_A_WORKER + 2)
+        batches = collect_batches(tickets, job.run, encode.device, self._progress.beat)
+        for event in ahead("batch", batches, halt, _QUEUED_BATCHES, room):
+            if isinstance(event, Begin):
+                run = event.run
+                uploader.begin(run, encode.begin_shard())
+            elif not isinstance(event, Batch):
+                if isinstance(event, End):
+                    encode.end_shard()
+                uploader.put(event)
+            elif not run.failure:
+                encoded = encode(event)
+                del event
+                while encoded:
+                    uploader.put(encoded.pop(0))
+        uploader.finish()
 
     def _worker_count(self, device_type: str) -> int:
         if self._job.run.workers is not None:

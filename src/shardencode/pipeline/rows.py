@@ -13,6 +13,14 @@ from shardencode.pipeline.events import Encoded
 from shardencode.sinks.base import Row
 
 
+class NotFinite(ShardFailed):
+    """An encoder's output holds NaN or infinity."""
+
+    def __init__(self, message: str, encoder: str) -> None:
+        super().__init__(message)
+        self.encoder = encoder
+
+
 class Rows:
     def __init__(self, job: Job, manifest: State) -> None:
         self._job = job
@@ -30,7 +38,8 @@ class Rows:
         def value_of(reference: str, passed: str, index: int) -> Any:
             if reference in arrays:
                 row = arrays[reference][index, ...]
-                return row[: arrays[self.lengths[reference]][index]] if reference in self.lengths else row
+                # Copied, or a writer that keeps a view of it would keep the batch's padding too.
+                return row[: arrays[self.lengths[reference]][index]].copy() if reference in self.lengths else row
             return self._constants[reference] if reference in self._constants else batch.values[index][passed]
 
         for index, key in enumerate(batch.keys):
@@ -52,9 +61,10 @@ class Rows:
         else:
             broken = (flat == NOT_FINITE).any(1) if array.dtype == np.int64 else np.zeros(1, bool)
         if broken.any():
-            raise ShardFailed(
+            raise NotFinite(
                 f"{reference} is not finite for {keys[broken.argmax()]}, stored as {array.dtype}: the precision is "
-                f'too low for this model.\nSet encoders.{name}.precision = "fp32" or "bf16", or a wider dtype.'
+                f'too low for this model.\nSet encoders.{name}.precision = "fp32" or "bf16", or a wider dtype.',
+                name,
             )
         is_main = out == encoder.outputs[0]
         wants_floats = (encoder.dtype or "").startswith("float")

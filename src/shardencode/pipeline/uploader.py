@@ -6,21 +6,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import shardencode
 from shardencode.errors import Error, ShardFailed, UsageError
 from shardencode.ledger.commit import ShardFiles, record_failure, write_receipt
 from shardencode.ledger.state import failure_path
-from shardencode.pipeline.events import Encoded, End, ShardRun, StartOver
+from shardencode.pipeline.events import EncodeAgain, Encoded, End, ShardRun, StartOver
 from shardencode.pipeline.progress import Progress
 from shardencode.pipeline.queues import POLL_SECONDS, Budget, Halt, Queue, Stopped, start, wait_for_all
-from shardencode.pipeline.rows import Rows
+from shardencode.pipeline.rows import NotFinite, Rows
 from shardencode.preparation import Prepared
 from shardencode.sample import weigh
 from shardencode.shard import Shard
 from shardencode.sinks.base import form_of, kind_of
 from shardencode.storage import WritingPool
+
+if TYPE_CHECKING:
+    from shardencode.pipeline.kernels.fused_path import ShardKernels
 
 _Types = dict[str, Any]
 
@@ -45,16 +48,17 @@ class Uploader:
         self._writers = Budget(halt, job.run.open_writers)
         self._room = Budget(halt, _QUEUED_BATCHES, job.run.queue_mb << 20)
         self._open: dict[threading.Event, ShardFiles] = {}  # By the end of the thread that owns them.
+        self.in_doubt: list[Shard] = []  # Encoded, not committed, and to be encoded again.
         self._failed_before = prepared.ledger.numbers("failed") if prepared.ledger else set()
 
-    def begin(self, run: ShardRun) -> None:
+    def begin(self, run: ShardRun, kernels: "ShardKernels") -> None:
         """Blocks while the set of open writers is full."""
         self._writers.take()
         self._queue: Queue[Encoded | StartOver | End] = Queue(self._halt, self._room)
         files = ShardFiles(self._prepared.ledger, run.shard, self._pool, self._about["rank"])
         events = _until_end(self._queue)
         self._open = self._unfinished()
-        self._open[start(f"write {run.shard.name}", lambda: self._own(run, files, events))] = files
+        self._open[start(f"write {run.shard.name}", lambda: self._own(run, files, kernels, events))] = files
 
     def put(self, event: Encoded | StartOver | End) -> None:
         self._queue.put(event, getattr(event, "nbytes", 0))
@@ -74,11 +78,20 @@ class Uploader:
     def _unfinished(self) -> dict[threading.Event, ShardFiles]:
         return {has_ended: files for has_ended, files in self._open.items() if not has_ended.is_set()}
 
-    def _own(self, run: ShardRun, files: ShardFiles, events: Iterator[Encoded | StartOver | End]) -> None:
+    def _own(
+        self, run: ShardRun, files: ShardFiles, kernels: "ShardKernels", events: Iterator[Encoded | StartOver | End]
+    ) -> None:
         ledger = self._prepared.ledger
         try:
             try:
-                self._write(run, files, events)
+                self._write(run, files, kernels, events)
+            except EncodeAgain:
+                for _ in events:
+                    pass
+                files.discard()
+                self._progress.advance(run, -run.written, 0)
+                self.in_doubt.append(run.shard)
+                return
             except ShardFailed as failure:
                 url = self._prepared.job.source.url(run.shard)
                 where = "" if url in str(failure) else f" ({url})"
@@ -101,7 +114,9 @@ class Uploader:
         finally:
             self._writers.give()
 
-    def _write(self, run: ShardRun, files: ShardFiles, events: Iterator[Encoded | StartOver | End]) -> None:
+    def _write(
+        self, run: ShardRun, files: ShardFiles, kernels: "ShardKernels", events: Iterator[Encoded | StartOver | End]
+    ) -> None:
         sink, ledger, shard = self._prepared.job.sink, self._prepared.ledger, run.shard
         began = time.time()
         files.start(sink.names_of(shard), self._prepared.receipts.of(shard))
@@ -119,11 +134,16 @@ class Uploader:
                 run.other_kinds.clear()
             elif isinstance(event, Encoded):
                 run.seconds["encode"] += event.wait()
-                with run.timing("write"):
-                    self._write_batch(run, writer, event)
+                try:
+                    with run.timing("write"):
+                        self._write_batch(run, writer, event)
+                except NotFinite as failure:
+                    kernels.doubt(failure.encoder, f"encoders.{failure.encoder} was not finite in shard {shard.name}")
+                    raise
                 self._progress.advance(run, len(event.keys), event.position)
         if run.read != run.written + len(run.skipped):
             raise Error(f"shard {shard.name}: {run.read} samples were read, and not all were written or skipped.")
+        run.kernels = kernels.confirm(shard.name)
         with run.timing("write"):
             writer.close()
         with run.timing("commit"):
@@ -133,7 +153,7 @@ class Uploader:
             return
         receipt = {"read": run.read, "written": run.written, "skipped": run.skipped, "notes": run.notes}
         receipt |= {"files": stored, "fields": run.forms, "other_kinds": run.other_kinds}
-        receipt |= {"field_bytes": run.field_bytes, "started": began}
+        receipt |= {"field_bytes": run.field_bytes, "started": began, **run.kernels}
         receipt |= {"seconds": {stage: round(seconds, 4) for stage, seconds in dict(run.seconds).items()}}
         write_receipt(
             ledger, shard, receipt | self._about | {"manifest": self._prepared.manifest["created"], **_versions()}

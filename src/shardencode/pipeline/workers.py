@@ -20,6 +20,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from shardencode.errors import Error
+from shardencode.media.buffers import joined
 from shardencode.pipeline.queues import POLL_SECONDS, Budget, Halt
 
 SLOTS_A_WORKER = 3
@@ -119,22 +120,29 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
+class _Pieces(list[Any]):
+    """A file that keeps what it is given. A pickler hands it large bytes as they are, where `dumps` would copy them."""
+
+    write = list.append
+
+
 def _send(connection: Connection, slots: list[memoryview], slot: int, value: Any) -> None:
     """Through the slot as far as it has room, and the rest through the pipe."""
     spans: list[tuple[int, int]] = []
     used = 0
 
-    def place(data: memoryview) -> bool:
+    def place(*pieces: Any) -> bool:
         nonlocal used
-        if used + len(data) > _SLOT_BYTES:
+        end = used + sum(map(len, pieces))
+        if end > _SLOT_BYTES:
             return False
-        slots[slot][used : used + len(data)] = data
-        spans.append((used, used + len(data)))
-        used += len(data) + -len(data) % _ALIGNMENT
+        joined(pieces, slots[slot][used:end])
+        spans.append((used, end))
+        used = end + -end % _ALIGNMENT
         return True
 
-    body = pickle.dumps(value, 5, buffer_callback=lambda buffer: not place(buffer.raw()))
-    connection.send((slot, spans, None if place(memoryview(body)) else body))
+    pickle.dump(value, body := _Pieces(), 5, buffer_callback=lambda buffer: not place(buffer.raw()))
+    connection.send((slot, spans, None if place(*body) else b"".join(body)))
 
 
 def _receive(connection: Connection, slots: list[memoryview], *, copy: bool) -> tuple[int, Any]:

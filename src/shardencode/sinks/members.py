@@ -32,6 +32,8 @@ def format_of(name: str) -> str:
 
 def escape(key: str, *, dots: bool) -> str:
     """A key as a relative path that stays in its folder. `dots`: and with no dot in its last part."""
+    if key.isalnum():
+        return key
     parts = _CONTROL.sub(lambda found: f"%{ord(found[0]):02X}", _ESCAPED.sub(r"%25\1", key)).split("/")
     parts = ["%2F".join(parts)] if "" in parts else parts
     parts = [part.replace(".", "%2E") if part in (".", "..") else part for part in parts]
@@ -42,13 +44,13 @@ def unescape(name: str) -> str:
     return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), name)
 
 
-def json_text(value: Any) -> str:
-    def plain(item: Any) -> Any:
-        if isinstance(item, bytes):
-            return {"$bytes": item.hex()}
-        return item.tolist() if isinstance(item, np.ndarray | np.generic) else str(item)
+def _plain(item: Any) -> Any:
+    if isinstance(item, bytes):
+        return {"$bytes": item.hex()}
+    return item.tolist() if isinstance(item, np.ndarray | np.generic) else str(item)
 
-    return json.dumps(value, default=plain)
+
+json_text = json.JSONEncoder(default=_plain).encode
 
 
 def json_value(text: str | bytes) -> Any:
@@ -56,29 +58,35 @@ def json_value(text: str | bytes) -> Any:
 
 
 def serialise(value: Any, form: str, array_name: str = "feat") -> bytes:
+    return b"".join(pieces_of(value, form, array_name))
+
+
+def pieces_of(value: Any, form: str, array_name: str = "feat") -> tuple[bytes, bytes | memoryview, bytes]:
+    """The file's start, data and end. An array's data stays a view, because a copy here would hold the GIL."""
     if isinstance(value, bytes):
-        return value
+        return b"", value, b""
     if form not in _BINARY_FORMATS:
-        return (value if isinstance(value, str) and form != "json" else json_text(value)).encode("utf-8", "replace")
+        text = value if isinstance(value, str) and form != "json" else json_text(value)
+        return b"", text.encode("utf-8", "replace"), b""
     if not isinstance(value, np.ndarray):
         raise UsageError(
             f"a .{form} file holds an array, and its field in output.fields has the value {str(value)[:40]!r}.\n"
             "Give that field a dtype, or another extension."
         )
-    data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+    data = value.ravel().data.cast("B") if value.size else b""
     if form in ("pth", "pt") and value.size:
-        before, between, middle, after = _pth_template(value.dtype.str, value.shape)
+        before, between, middle, after = _pth_template(value.dtype, value.shape)
         checksum = struct.pack("<I", zlib.crc32(data))
-        return b"".join((before, data, between, checksum, middle, checksum, after))
+        return before, data, b"".join((between, checksum, middle, checksum, after))
     if form in ("pth", "pt"):
-        return _torch_save(value)
-    npy = b"".join((npy_header(value.dtype.str, value.shape), data))
+        return b"", _torch_save(value), b""
+    npy = (npy_header(value.dtype.str, value.shape), data, b"")
     if form == "npy":
         return npy
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:  # Not np.savez_compressed, which stamps the time.
-        archive.writestr(zipfile.ZipInfo(f"{array_name}.npy"), npy, zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
+        archive.writestr(zipfile.ZipInfo(f"{array_name}.npy"), b"".join(npy), zipfile.ZIP_DEFLATED)
+    return b"", buffer.getvalue(), b""
 
 
 def deserialise(data: bytes, form: str, stored_as: dict[str, Any]) -> Any:
@@ -106,7 +114,7 @@ def npy_header(dtype: str, shape: tuple[int, ...], size: int | None = None) -> b
 
 
 @functools.lru_cache(maxsize=1024)
-def _pth_template(dtype: str, shape: tuple[int, ...]) -> tuple[bytes, bytes, bytes, bytes]:
+def _pth_template(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, bytes, bytes, bytes]:
     """What torch.save writes for such a tensor, less its data and the two copies of the data's checksum.
 
     Filling that in takes no pickling and hardly holds the GIL.

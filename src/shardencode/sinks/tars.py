@@ -1,13 +1,14 @@
 """WebDataset tar shards."""
 
-import io
 import tarfile
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from shardencode.media.buffers import LARGE
 from shardencode.shard import Shard
 from shardencode.sinks.base import Files, Row, Sink, Stored
-from shardencode.sinks.members import deserialise, escape, file_name, format_of, serialise, unescape
+from shardencode.sinks.members import deserialise, escape, file_name, format_of, pieces_of, unescape
 from shardencode.storage import PendingFile
 from shardencode.tarstream import TarStream
 
@@ -47,42 +48,46 @@ class TarSink(Sink):
 
 
 class _Writer:
-    def __init__(self, file: PendingFile, names: dict[str, str]) -> None:
-        from webdataset import TarWriter
+    """Writes the bytes that webdataset's TarWriter does with `mtime=0`, in the PAX format.
 
-        self._members = [(field, name, format_of(name)) for field, name in names.items()]
-        self._tar = TarWriter(io.BytesIO(), encoder=False, mtime=0)
-        self._tar.tarstream = _Archive(file)
-
-    def write(self, key: str, row: Row) -> None:
-        sample = {name: serialise(row[field], form) for field, name, form in self._members}
-        self._tar.write({"__key__": escape(key, dots=True), **sample})
-
-    def close(self) -> None:
-        self._tar.close()
-
-
-class _Archive:
-    """The bytes that tarfile writes in PAX format, for members that differ only in name and size.
-
-    tarfile's stream copies each member 16 kB at a time, keeps every header, and holds the GIL for long to make one.
+    That class, and tarfile below it, copy each member twice, keep every header, and hold the GIL for long to make one.
     """
 
-    def __init__(self, file: PendingFile) -> None:
+    def __init__(self, file: PendingFile, names: dict[str, str]) -> None:
         self._file = file
-        self._template, self._template_sum = b"", 0
+        self._members = sorted((name, field, format_of(name)) for field, name in names.items())
 
-    def addfile(self, info: tarfile.TarInfo, data: io.BytesIO) -> None:
-        if self._template and len(info.name) <= 100 and info.name.isascii() and info.size < 8**11:
-            name, size, old = info.name.encode().ljust(100, b"\0"), b"%011o\0" % info.size, self._template
-            checksum = b"%06o\0 " % (self._template_sum + sum(name) + sum(size))
-            self._file.write(b"".join((name, old[100:124], size, old[136:148], checksum, old[156:])))
-        else:
-            self._file.write(info.tobuf(tarfile.PAX_FORMAT, "utf-8"))
-            self._template = old = info.tobuf(tarfile.PAX_FORMAT)[-512:]
-            self._template_sum = sum(old[100:124] + old[136:148] + b" " * 8 + old[156:])
-        self._file.write(data.getvalue())
-        self._file.write(bytes(-info.size % 512))
+    def write(self, key: str, row: Row) -> None:
+        stem, small = escape(key, dots=True), list[bytes | memoryview]()
+        for name, field, form in self._members:
+            before, data, after = pieces_of(row[field], form)
+            size = len(before) + len(data) + len(after)
+            small += _header(f"{stem}.{name}", size), before
+            if len(data) >= LARGE:
+                self._file.write_lasting(b"".join(small), data)
+                small, data = [], b""
+            small += data, after, bytes(-size % 512)
+        self._file.write_lasting(b"".join(small))
 
     def close(self) -> None:
         self._file.write(bytes(1024 + -(self._file.tell() + 1024) % tarfile.RECORDSIZE))
+
+
+def _tarfile_header(name: str, size: int) -> bytes:
+    info = tarfile.TarInfo(name)
+    info.size, info.mode, info.uname, info.gname = size, 0o444, "bigdata", "bigdata"
+    return info.tobuf(tarfile.PAX_FORMAT, "utf-8")
+
+
+_BLANK = _tarfile_header("", 0)
+_MODE_AND_OWNER, _TIME, _REST = _BLANK[100:124], _BLANK[136:148], _BLANK[156:]
+_BLANK_SUM = sum(_MODE_AND_OWNER + _TIME + b" " * 8 + _REST)
+
+
+def _header(name: str, size: int) -> bytes:
+    if len(name) > 100 or not name.isascii() or size >= 8**11:
+        return _tarfile_header(name, size)
+    spelled, digits = name.encode(), b"%011o\0" % size
+    # Adler-32's low half is one more than the sum of the bytes.
+    checksum = b"%06o\0 " % (_BLANK_SUM + (zlib.adler32(spelled + digits) & 0xFFFF) - 1)
+    return b"".join((spelled.ljust(100, b"\0"), _MODE_AND_OWNER, digits, _TIME, checksum, _REST))

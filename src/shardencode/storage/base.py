@@ -8,12 +8,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, TypeVar
 
 from shardencode.errors import Error, ShardFailed
+from shardencode.media.buffers import copy_bytes
 from shardencode.storage.pending import Parts, PendingFile, WritingPool
 
 STATE_FOLDER = "_shardencode"
 BROKEN_LINK = "broken link"  # The version of a link to nothing.
 _BLOCK = 8 << 20
 _BLOCKS_AHEAD = 3
+_STREAM_BUFFER = 1 << 14  # Small, so that an image is copied once, from its block, and not through the buffer.
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -109,7 +111,7 @@ class Store(ABC):
             file.write(block)
 
     def stream(self, entry: Entry, start: int = 0, end: int | None = None) -> io.BufferedReader:
-        return io.BufferedReader(_Stream(self.blocks(entry, start, end)), 1 << 18)
+        return io.BufferedReader(_Stream(self.blocks(entry, start, end)), _STREAM_BUFFER)
 
     def seekable(self, entry: Entry) -> io.BufferedReader:
         return io.BufferedReader(_Seekable(self, entry), 1 << 20)
@@ -146,7 +148,8 @@ class _Stream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         self._rest = self._rest or memoryview(next(self._blocks, b""))
         count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        copy_bytes(buffer[:count], self._rest[:count])
+        self._rest = self._rest[count:]
         self._offset += count
         return count
 

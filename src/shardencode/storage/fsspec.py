@@ -105,13 +105,13 @@ class _Spooled:
         self._file = tempfile.NamedTemporaryFile(prefix="shardencode-")  # noqa: SIM115
         self._lock = threading.Lock()
 
-    def put(self, index: int, offset: int, data: bytes) -> None:
+    def put(self, index: int, offset: int, data: memoryview) -> None:
         with self._lock, explained("write", self._file.name):
             self._file.seek(offset)
             self._file.write(data)
             self._file.flush()
 
-    def commit(self, index: int, offset: int, data: bytes) -> None:
+    def commit(self, index: int, offset: int, data: memoryview) -> None:
         self.put(index, offset, data)
         self._publish(self._file.name)
         self._file.close()

@@ -106,7 +106,7 @@ class LocalStore(Store):
     def write_new(self, name: str, data: bytes) -> None:
         parts = self._parts(name)
         try:
-            parts.commit(0, 0, data, replace=False)
+            parts.commit(0, 0, memoryview(data), replace=False)
         finally:
             parts.abort()
 
@@ -129,7 +129,7 @@ class _LocalParts:
         self._created = False
         self._lock = threading.Lock()
 
-    def put(self, index: int, offset: int, data: bytes, sync: bool = False) -> None:
+    def put(self, index: int, offset: int, data: memoryview, sync: bool = False) -> None:
         with explained("write", self._path):
             with self._lock:
                 if not self._created:
@@ -144,7 +144,7 @@ class _LocalParts:
                     file.flush()
                     os.fsync(file.fileno())
 
-    def commit(self, index: int, offset: int, data: bytes, replace: bool = True) -> None:
+    def commit(self, index: int, offset: int, data: memoryview, replace: bool = True) -> None:
         self.put(index, offset, data, sync=True)
         with explained("write", self._path):
             os.makedirs(os.path.dirname(self._path), exist_ok=True)

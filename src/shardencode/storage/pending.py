@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NotRequired, Protocol, TypedDict, TypeVar
 
 from shardencode.errors import ShardFailed
+from shardencode.media.buffers import joined
 
 T = TypeVar("T")
 
@@ -22,9 +23,9 @@ class StoredFile(TypedDict):
 class Parts(Protocol):
     """One kind of storage's way to assemble a file from equal parts, which come in any order and from any thread."""
 
-    def put(self, index: int, offset: int, data: bytes) -> None: ...
+    def put(self, index: int, offset: int, data: memoryview) -> None: ...
 
-    def commit(self, index: int, offset: int, data: bytes) -> None:
+    def commit(self, index: int, offset: int, data: memoryview) -> None:
         """Put this part, after all others, and give the file its name."""
 
     def abort(self) -> None: ...
@@ -62,8 +63,8 @@ class PendingFile:
         self.name = name
         self._parts, self._pool, self._head = parts, pool, head
         self._part_size = pool.part_size if pool else 8 << 20
-        self._pieces: list[bytes] = []  # Joined on the pool, where that does not hold the GIL.
-        self._first = b""
+        self._pieces: list[bytes | memoryview] = []  # Joined on the pool, where that does not hold the GIL.
+        self._first = memoryview(b"")
         self._new_head: bytes | None = None
         self._index = self._size = 0
         self._hash = hashlib.sha256()
@@ -73,13 +74,18 @@ class PendingFile:
         self._aborted = False
 
     def write(self, data: Any) -> int:
-        rest, start = bytes(data), self._size
-        while len(rest) > (room := (self._index + 1) * self._part_size - self._size):
-            self._pieces.append(rest[:room])
-            self._size, rest = self._size + room, rest[room:]
-            self._send()
-        self._pieces.append(rest)
-        self._size += len(rest)
+        return self.write_lasting(bytes(data))
+
+    def write_lasting(self, *pieces: bytes | memoryview) -> int:
+        """Without a copy, for bytes that will not change."""
+        start = self._size
+        for rest in pieces:
+            while len(rest) > (room := (self._index + 1) * self._part_size - self._size):
+                self._pieces.append(memoryview(rest)[:room])
+                self._size, rest = self._size + room, memoryview(rest)[room:]
+                self._send()
+            self._pieces.append(rest)
+            self._size += len(rest)
         return self._size - start
 
     def tell(self) -> int:
@@ -98,13 +104,13 @@ class PendingFile:
             self._send()
         self._wait(everything=True)
         if self._head:
-            head = self._new_head or self._first[: self._head]
-            index, last, unhashed = 0, head + self._first[self._head :], head
+            unhashed = self._new_head or self._first[: self._head]
+            index, last = 0, joined([unhashed, self._first[self._head :]])
         else:
-            index, last = self._index, b"".join(self._pieces)
+            index, last = self._index, joined(self._pieces)
             unhashed = last
         self._hash.update(unhashed)
-        self._pieces, self._first = [], b""
+        self._pieces, self._first = [], memoryview(b"")
         self._parts.commit(index, index * self._part_size, last)
         stored = StoredFile(name=self.name, size=self._size, sha256=self._hash.hexdigest())
         if self._head:
@@ -125,11 +131,11 @@ class PendingFile:
 
         def send() -> None:
             try:
-                data = b"".join(pieces)
+                data = joined(pieces)
                 pieces.clear()
                 # Hashing here keeps it off the one thread that serialises the shard.
                 before.wait()
-                self._hash.update(memoryview(data)[self._head if is_held_back else 0 :])
+                self._hash.update(data[self._head if is_held_back else 0 :])
             finally:
                 hashed.set()
             if is_held_back:
@@ -153,7 +159,7 @@ class PendingFile:
 class Discarded:
     """The parts of a dry run."""
 
-    def put(self, index: int, offset: int, data: bytes) -> None:
+    def put(self, index: int, offset: int, data: memoryview) -> None:
         pass
 
     commit = put

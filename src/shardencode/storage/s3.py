@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from shardencode.errors import Error, ShardFailed
+from shardencode.media.buffers import ViewReader
 from shardencode.storage.base import Entry, InputChanged, Store
 from shardencode.storage.s3_client import Client, Refused
 
@@ -60,7 +61,7 @@ class S3Store(Store):
                 # Not every store honours If-Match.
                 if answer["ETag"].strip('"') != entry.version or answer["ContentLength"] != end - offset:
                     raise InputChanged(self.url(entry.name))
-                for piece in body.iter_chunks(1 << 18):
+                for piece in body.iter_chunks(1 << 20):
                     pieces.append(piece)
                     offset += len(piece)
 
@@ -112,7 +113,7 @@ class _Upload:
         self._ended = False
         self._lock = threading.Lock()
 
-    def put(self, index: int, offset: int, data: bytes) -> None:
+    def put(self, index: int, offset: int, data: memoryview) -> None:
         if index >= _MAX_PARTS:
             raise ShardFailed(f"{self._url} needs more than S3's {_MAX_PARTS:,} parts. Raise output.part_mb.")
         with self._lock:
@@ -120,11 +121,11 @@ class _Upload:
                 raise ShardFailed(f"the upload to {self._url} was aborted. Run again to finish it.")
             if self._id is None:
                 self._id = self._call("create_multipart_upload")["UploadId"]
-        self._etags[index + 1] = self._call("upload_part", UploadId=self._id, PartNumber=index + 1, Body=data)["ETag"]
+        self._etags[index + 1] = self._send("upload_part", data, UploadId=self._id, PartNumber=index + 1)["ETag"]
 
-    def commit(self, index: int, offset: int, data: bytes) -> None:
+    def commit(self, index: int, offset: int, data: memoryview) -> None:
         if self._id is None:
-            self._call("put_object", Body=data)
+            self._send("put_object", data)
         else:
             self.put(index, offset, data)
             parts = [{"PartNumber": number, "ETag": etag} for number, etag in sorted(self._etags.items())]
@@ -144,6 +145,12 @@ class _Upload:
             was_ended, self._ended = self._ended, True
             if not was_ended and self._id is not None:
                 self._call("abort_multipart_upload", UploadId=self._id)
+
+    def _send(self, operation: str, data: memoryview, **arguments: Any) -> Any:
+        def attempt() -> Any:
+            return self._client.request(operation, **self._target, **arguments, Body=ViewReader(data))
+
+        return self._client.retrying(f"write {self._url}", attempt)
 
     def _call(self, operation: str, **arguments: Any) -> Any:
         return self._client.call(f"write {self._url}", operation, **self._target, **arguments)

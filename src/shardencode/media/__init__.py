@@ -1,0 +1,1 @@
+"""Images, tars and arrays as bytes."""

@@ -1,0 +1,43 @@
+"""Moving many bytes without holding the GIL, which all of a rank's threads share."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+
+LARGE = 1 << 15  # Fewer bytes are copied in less time than it takes to hand the GIL over.
+
+
+def copy_bytes(target: memoryview, source: memoryview) -> None:
+    if len(source) < LARGE:
+        target[:] = source
+    else:
+        np.asarray(target)[:] = source
+
+
+def joined(pieces: Sequence[bytes | memoryview], into: memoryview | None = None) -> memoryview:
+    """`bytes.join` holds the GIL if one piece is a view."""
+    arrays = [np.frombuffer(piece, np.uint8) for piece in pieces or [b""]]
+    return np.concatenate(arrays, out=None if into is None else np.asarray(into)).data
+
+
+class ViewReader(io.RawIOBase):
+    """A file whose `read` gives views. BytesIO would copy each piece."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._offset = data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._offset = offset + (0, self._offset, len(self._data))[whence]
+        return self._offset
+
+    def read(self, size: int = -1) -> memoryview:
+        piece = self._data[self._offset :][: size if size >= 0 else None]
+        self._offset += len(piece)
+        return piece
