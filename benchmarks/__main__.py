@@ -12,6 +12,8 @@ NAMES = (
     "main_job",
     "no_models",
     "serial",
+    "released",
+    "traffic",
     "latency",
     "peer",
     "compact",

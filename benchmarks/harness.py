@@ -13,10 +13,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shardencode.cli.arguments import job_of
+from shardencode.cli.arguments import job_of, range_of
 from shardencode.cli.parser import parse
 from shardencode.cli.running import alone
-from shardencode.ledger.plan import Range
 from shardencode.pipeline.rank import Outcome, run_rank
 from shardencode.preparation import prepare
 
@@ -51,10 +50,10 @@ def in_child(function: Callable[..., T], *arguments: Any, seconds: float | None 
 
 def run_job(arguments: Sequence[Any], before: Callable[[], None] | None = None) -> Outcome:
     """`shardencode run` into an empty output. `Outcome.seconds` starts when the models are loaded."""
-    job = job_of(parse(["run", *map(str, arguments)]))
+    job = job_of(parsed := parse(["run", *map(str, arguments)]))
     if "://" not in job.sink.path:
         shutil.rmtree(job.sink.path, ignore_errors=True)
-    prepared = prepare(job, Range())
+    prepared = prepare(job, range_of(parsed))
     if before:
         before()
     outcome = run_rank(prepared, prepared.pending, alone(), lambda *_: None)

@@ -87,13 +87,13 @@ def job_without_models(source: Any, output: Any, *more: str) -> list[Any]:
     return main_job(source, output, {}, *(f"encoders.{n}.type={STAND_INS}:{c}" for n, c in classes.items()), *more)
 
 
-def stacked(tar: Path) -> dict[str, Any]:
-    """Each tensor field of an output tar, in the order of the keys."""
+def stacked(tar: Path, count: int | None = None) -> dict[str, Any]:
+    """Each tensor field of the main job's tar, in the order of the keys. `count` takes only the first samples."""
     import torch
 
     fields: dict[str, list[Any]] = {}
     with tarfile.open(tar) as archive:
-        for member in sorted(archive, key=lambda member: member.name):
+        for member in sorted(archive, key=lambda member: member.name)[: count and 4 * count]:
             if member.name.endswith(".pth") and (file := archive.extractfile(member)):
                 fields.setdefault(member.name.partition(".")[2], []).append(torch.load(io.BytesIO(file.read())))
     return {name: torch.stack(rows) for name, rows in fields.items()}

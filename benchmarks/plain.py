@@ -45,6 +45,8 @@ class Quantiser:
         latents = self.vqgan(images) if is_vqgan else self.paella(images)
         codebook = self.w["quantize.embedding.weight" if is_vqgan else "vquantizer.codebook.weight"]
         rows = latents.permute(0, 2, 3, 1).reshape(-1, codebook.shape[1])
+        if not is_vqgan:  # As open-muse does. Autocast runs this in fp32, and VQGAN's product in fp16.
+            return torch.cdist(rows, codebook).argmin(1).view(len(images), -1)
         squares = rows.pow(2).sum(1, keepdim=True) + codebook.pow(2).sum(1)
         return torch.addmm(squares, rows, codebook.T, alpha=-2).argmin(1).view(len(images), -1)
 
@@ -109,7 +111,7 @@ class Quantiser:
         return F.batch_norm(self.conv(f"{last}.0", x), *statistics)
 
 
-def real_models(models: dict[str, Path], device: str) -> Encode:
+def real_models(models: dict[str, Path], device: str, in_fp32: bool = False) -> Encode:
     import transformers
 
     f16, f8 = Quantiser(models["f16"], device), Quantiser(models["f8"], device)
@@ -118,10 +120,11 @@ def real_models(models: dict[str, Path], device: str) -> Encode:
 
     def encode(images: Tensor, captions: list[str]) -> tuple[Tensor, Tensor, Tensor, list[int]]:
         tokens = tokenizer(captions, padding="max_length", truncation=True, return_tensors="pt")
-        if device != "cpu":
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+        is_fast = device != "cpu" and not in_fp32
+        # The script leaves its text encoder in fp32. TF32 only makes this baseline faster.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = is_fast
         states = clip(tokens.input_ids.to(device)).last_hidden_state
-        with torch.autocast("cuda", enabled=device != "cpu"):
+        with torch.autocast("cuda", enabled=is_fast):
             return f16(images), f8(images), states, tokens.attention_mask.sum(1).tolist()
 
     return encode

@@ -6,13 +6,14 @@ import sys
 import threading
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
-from benchmarks import inputs
-from benchmarks.harness import in_child, judge, run_job
+from benchmarks import inputs, released
+from benchmarks.harness import alternate, judge, run_job
 from benchmarks.s3 import bucket_with
 
-SHARDS, EACH, SPY_RATE = 3, 960, 500
+SHARDS, EACH, SPY_RATE, ROUNDS = 3, 960, 500, 5
 
 
 def run_without_preemption(spy: int) -> None:
@@ -63,14 +64,21 @@ def measure(arguments: list[str], record: Path) -> tuple[dict[str, float], float
 
 
 def run(folder: Path) -> bool:
-    shards, rounds = inputs.write_shards(folder / "in", SHARDS, EACH), []
-    for _ in range(3):
+    shards, release = inputs.write_shards(folder / "in", SHARDS, EACH), released.check_out(folder)
+    threads: list[dict[str, float]] = []
+
+    def held(tree: Path) -> float:
         with bucket_with(shards) as access:
             more = [*access, "run.device=cpu", "run.workers=1", "run.threads=1"]
             job = inputs.job_without_models("s3://ready/in", "s3://ready/out", *more)
-            rounds.append(in_child(measure, job, folder / "stacks"))
-    on_disk = inputs.job_without_models(folder / "in", folder / "out", *more[2:])
-    held = [in_child(measure, on_disk, folder / "stacks")[1] for _ in range(3)]
-    judge("ms with the GIL, from disk to disk", held, most=0.5)
-    holds = [judge(f"ms on the {stage} thread", [r[0][stage] for r in rounds], most=0.5) for stage in rounds[0][0]]
-    return judge("ms with the GIL, all threads together", [r[1] for r in rounds], most=0.5) and all(holds)
+            measuring = f"harness.in_child(serial.measure, job, pathlib.Path({str(folder / 'stacks')!r}))"
+            by_thread, milliseconds = released.call_in(tree, measuring, job)
+        if tree != release:
+            threads.append(by_thread)
+        return milliseconds
+
+    ours, theirs = alternate(partial(held, released.ROOT), partial(held, release), rounds=ROUNDS)
+    for stage in threads[0]:
+        judge(f"ms on the {stage} thread", [each[stage] for each in threads])
+    judge("ms with the GIL, all threads together", ours), judge("the same in the first release", theirs)
+    return judge("ratio", [a / b for a, b in zip(ours, theirs, strict=True)], most=0.75)

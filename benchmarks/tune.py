@@ -1,90 +1,145 @@
-"""Run the GPU tests, then find this card's best settings for the main job. Offline, within eight minutes.
+"""Measure the main job on this card, beside the script's method. Offline, within eight minutes."""
 
-With --small it tries the same settings on whatever device there is, with small models, to check this script.
-"""
-
-import subprocess
+import argparse
+import importlib.metadata
+import os
+import re
+import shutil
+import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks import inputs
+from benchmarks import inputs, models_alone, plain
 from benchmarks.harness import hardware, in_child, run_job
 from benchmarks.main_job import plain_rate
+from benchmarks.models_alone import Measured, Values
 from shardencode.demo.untrained import write_small_models
 
-BUDGET_SECONDS = 460
+BUDGET_SECONDS = 450
 GFLOP_A_SAMPLE = 217 + 22 + 12
-# Each is kept if it beats the best so far. Compiling comes last, because it may take all the time that is left.
-TRIALS = [
-    ["run.copy_stream=true"],
-    ["run.resize_on_device=true"],
-    ["run.batch_size=64"],
-    [f"encoders.{name}.precision=bf16" for name in ("f16", "f8")],
-    ["encoders.clip.precision=fp16"],
-    ["run.compile=true"],
-]
+SHARD = 10_000  # As COYO's and LAION's are, at most.
+# The least share of equal codes and the largest error of the states that are still rounding.
+LEAST_EQUAL, LARGEST_ERROR = 0.5, 0.05
+WAYS = {"plain": 'run.kernels = "plain"', "auto": "the defaults"}
 
 
-def matmul_tflops() -> float:
-    matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
-    for _ in range(2):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(50):
-            matrix @ matrix
-        torch.cuda.synchronize()
-    return 50 * 2 * 8192**3 / (time.perf_counter() - start) / 1e12
+class Tuning:
+    """The steps of the measurement. One that fails or is out of time leaves a gap in the table, and says why."""
 
+    def __init__(self, folder: Path, is_small: bool, batch: int) -> None:
+        self._folder, self._deadline = folder, time.monotonic() + BUDGET_SECONDS
+        self._device, self._batch = "cuda" if torch.cuda.is_available() else "cpu", batch
+        self._seconds = 0.01 if is_small else 2.0  # Of a round with the models alone.
+        self._models = write_small_models(folder) if is_small else inputs.full_size_models(folder)
+        self.problems: list[str] = []
+        self._exact = self._step("fp32", models_alone.in_fp32, self._models, batch, self._device)
+        self._peak = self._step("the matrix rate", models_alone.matrix_tflops) if self._device == "cuda" else None
+        self.lines = [
+            "| What | samples/s | Times the script's | Of the matrix rate | f16 and f8 codes as in fp32 | Text error |",
+            "|---|---|---|---|---|---|",
+        ]
+        self.notes = [f"The matrix rate is {self._peak:.0f} TFLOP/s in fp16."] if self._peak else []
 
-def tune(folder: Path, is_small: bool, deadline: float) -> None:
-    device, each = "cuda" if torch.cuda.is_available() else "cpu", 4 if is_small else 1600
-    models = write_small_models(folder) if is_small else inputs.full_size_models(folder)
-    shards = inputs.write_shards(folder / "in", 2, each)
+    def models(self) -> Measured | None:
+        """Returns the run with the defaults."""
+        script = self._step(
+            "the script's models", models_alone.script, self._models, self._batch, self._device, self._seconds
+        )
+        base = statistics.median(script.rates) if script else None
+        if script:
+            self._row("Models alone, the script's method", script.rates, base, script.values)
+        for kernels, label in WAYS.items():
+            if ours := self._step(f"models alone, {label}", models_alone.ours, self._job(kernels), self._seconds):
+                self._row(f"Models alone, {label}", ours.rates, base, ours.values)
+        return ours
 
-    def rate_with(settings: list[str]) -> float:
-        job = inputs.main_job(folder / "in", folder / "out", models, *settings)
+    def whole_job(self, rate: float) -> None:
+        """Both sides are timed from the first read to the last closed file, with the models loaded."""
+        each = max(min(round(5 * self._seconds * rate), SHARD), self._batch)
+        few = inputs.write_shards(self._folder / "few", 1, max(each // 6, self._batch))
+        arguments = (few, max(each // 6, self._batch), self._folder / "out", self._models, self._batch, self._device)
+        if base := self._step("the script's whole job", plain_rate, *arguments):
+            self._row("Whole job, the script's method", [base], base, self._stored())
+        inputs.write_shards(self._folder / "in", 3, each)
+        for kernels, label in WAYS.items():
+            shards = ["--end-shard", 0] if kernels == "plain" else []
+            if outcome := self._step(f"whole job, {label}", run_job, [*self._job(kernels), *shards]):
+                self._row(f"Whole job, {label}", [outcome.written / outcome.seconds], base, self._stored())
+                workers = outcome.workers
+                self.notes += [f"The whole job had {workers} workers, and shards of {each:,}."] * (kernels == "auto")
+
+    def _job(self, kernels: str) -> list[Any]:
+        settings = (f"run.kernels={kernels}", f"run.batch_size={self._batch}")
+        return inputs.main_job(self._folder / "in", self._folder / "out", self._models, *settings)
+
+    def _stored(self) -> Values:
+        fields = inputs.stacked(self._folder / "out/00000.tar", models_alone.COMPARED)
+        shutil.rmtree(self._folder / "out")
+        return models_alone.first_values([fields[name] for name in (plain.F16, plain.F8, plain.CLIP)])
+
+    def _step(self, label: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        print(f"measuring {label}", file=sys.stderr, flush=True)
         try:
-            outcome = in_child(run_job, job, seconds=deadline - time.monotonic())
+            return in_child(function, *arguments, seconds=self._deadline - time.monotonic())
         except Exception as error:
             cause = "out of time" if isinstance(error, TimeoutError) else str(error).partition("\n")[0]
-            print(f"   not measured  {' '.join(settings)}: {cause}", flush=True)
-            return 0
-        rate = outcome.steady_rate or outcome.written / outcome.seconds
-        print(f"{rate:13,.1f}/s  {' '.join(settings) or 'the defaults'}", flush=True)
-        return rate
+            self.problems.append(f"Not measured: {label} ({cause}).")
+            return None
 
-    best, best_rate = [], rate_with([])
-    try:
-        plain = in_child(plain_rate, shards[:1], each, folder / "plain", models, 160, device, seconds=90)
-        print(f"{plain:13,.1f}/s  the plain implementation", flush=True)
-    except (torch.OutOfMemoryError, TimeoutError):
-        plain = 0
-        print("   not measured  the plain implementation: too large or too slow for this card")
-    peak = in_child(matmul_tflops) if device == "cuda" and not is_small else 0
-    for trial in TRIALS[: -1 if is_small else None]:
-        if (rate := rate_with(best + trial)) > 1.02 * best_rate:
-            best, best_rate = best + trial, rate
-    print(f"\nBest: {best_rate:,.1f} samples/s" + (f", {best_rate / plain:.2f} times the plain one" if plain else ""))
-    if peak:
-        print(f"That is {best_rate * GFLOP_A_SAMPLE / 1000 / peak:.0%} of a matrix product's {peak:.0f} TFLOP/s.")
-    print(f"Settings: {' '.join(inputs.settings(*best)) or 'the defaults'}")
-    print("A precision changes values, and is part of the recipe. The keys of [run] are not.")
+    def _row(self, label: str, rates: list[float], base: float | None, values: Values) -> None:
+        rate = statistics.median(rates)
+        cells = [label, f"{rate:,.0f}" + (f" ({min(rates):,.0f} to {max(rates):,.0f})" if rates[1:] else "")]
+        cells += [
+            f"{rate / base:.2f}" if base else "",
+            f"{rate * GFLOP_A_SAMPLE / 1e3 / self._peak:.0%}" if self._peak else "",
+        ]
+        if self._exact:
+            pairs = [(ours[: len(exact)], exact[: len(ours)]) for ours, exact in zip(values, self._exact, strict=True)]
+            f16, f8 = ((ours == exact).mean() for ours, exact in pairs[:2])
+            error = abs(pairs[2][0] - pairs[2][1]).max()
+            cells += [f"{f16:.1%}, {f8:.1%}", f"{error:.0e}"]
+            if not (min(f16, f8) >= LEAST_EQUAL and error <= LARGEST_ERROR):
+                self.problems.append(f"WRONG VALUES: {label}.")
+        self.lines.append(f"| {' | '.join(cells)} |")
+
+
+def details(ours: Measured) -> list[str]:
+    ran = ", ".join(f"{name} {path}" for name, path in ours.kernels.items())
+    lines = [f"The defaults ran {ran}. The self-check, loading and the first batch took {ours.start_seconds:.0f} s."]
+    if ours.costliest:
+        lines += [f"Spot checks take {ours.spot_check_share:.2%} of the GPU's time for a shard of {SHARD:,}.", ""]
+        lines += ["| Costliest kernels | Of the GPU's time |", "|---|---|"]
+        lines += [
+            f"| `{re.sub(r'^void |at::native::', '', name)[:90]}` | {share:.1%} |" for name, share in ours.costliest
+        ]
+    return lines
 
 
 def main() -> int:
-    deadline, is_small = time.monotonic() + BUDGET_SECONDS, "--small" in sys.argv
-    if not is_small and not torch.cuda.is_available():
-        print("torch finds no GPU here, so there is nothing to tune. `make bench` runs on a CPU.", file=sys.stderr)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch-size", type=int, default=160, help="the script needs about 30 GB for 160")
+    parser.add_argument("--small", action="store_true", help="check this script with small models, on any device")
+    asked = parser.parse_args()
+    if not asked.small and not torch.cuda.is_available():
+        print("torch finds no GPU here, so there is nothing to measure. `make bench` runs on a CPU.", file=sys.stderr)
         return 2
-    print(hardware(), flush=True)
-    tests = subprocess.run([sys.executable, "-m", "pytest", "-q", Path(__file__).parents[1] / "tests/test_gpu.py"])
     with tempfile.TemporaryDirectory() as folder:
-        tune(Path(folder), is_small, deadline)
-    return tests.returncode
+        os.environ |= {"TMPDIR": folder, "HF_HUB_OFFLINE": "1"}  # So that no earlier self-check's verdict is used.
+        tuning = Tuning(Path(folder), asked.small, asked.batch_size)
+        ours = tuning.models()
+        tuning.whole_job(statistics.median(ours.rates) if ours else 100)
+    versions = ", ".join(
+        f"{d.name} {d.version}" for d in importlib.metadata.distributions() if d.name in ("triton", "transformers")
+    )
+    print(f"{hardware()}, {versions}. Batch {asked.batch_size}, random weights.\n")
+    print("\n".join([*tuning.lines, "", *tuning.problems, *tuning.notes, *(details(ours) if ours else ())]))
+    return bool(tuning.problems)
 
 
 if __name__ == "__main__":

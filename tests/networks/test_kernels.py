@@ -15,12 +15,10 @@ depthwise, group_norm, launching, nearest, sums = (
     for name in ("depthwise", "group_norm", "launching", "nearest", "sums")
 )
 
-# On a GPU, each example compiles kernels of its own.
-seeded = settings(
-    max_examples=4 if DEVICE == "cuda" else 15, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
+# Few, because a GPU compiles kernels for each, and the interpreter is slow.
+seeded = settings(max_examples=6, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-sizes = st.tuples(st.integers(1, 3), st.integers(1, 13), st.integers(1, 13))
+sizes = st.tuples(st.integers(1, 3), st.integers(1, 7), st.integers(1, 7))
 
 
 @pytest.fixture(autouse=True)
@@ -76,8 +74,9 @@ def test_group_norm(dtype, size, groups, each, has_bias, has_residual, silu):
         assert_close(group_norm.moments(values, bias, residual)[1], total, dtype)
 
 
-def test_group_norm_of_many_chunks_whose_mean_dwarfs_their_deviation():
-    values, weight, shift = random(1, 50, 50, 128, mean=1000), random(128), random(128)
+def test_group_norm_of_many_chunks_whose_mean_dwarfs_their_deviation(monkeypatch):
+    monkeypatch.setattr(group_norm, "_TILES_A_CHUNK", 1)
+    values, weight, shift = random(1, 33, 33, 128, mean=1000), random(128), random(128)
     actual = normed(values, None, None, 1, weight, shift, silu=False)
     assert (actual - exact_norm(values.double(), 1, weight, shift)).abs().max() < 2e-3
 

@@ -57,6 +57,11 @@ def gemma(folder):
     return text_model(folder, transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**TEXT, **settings)))
 
 
+def llama(folder):
+    torch.manual_seed(0)
+    return text_model(folder, transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT)))
+
+
 def t5(folder):
     torch.manual_seed(0)
     config = transformers.T5Config(vocab_size=514, d_model=32, d_kv=8, d_ff=64, num_layers=3, num_heads=4)

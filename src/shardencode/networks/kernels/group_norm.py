@@ -9,6 +9,7 @@ from shardencode.networks.kernels import launching
 from shardencode.networks.kernels.sums import load_sum, place
 
 _TILES_A_CHUNK = 32
+_CHUNKS_A_STEP = 64
 
 
 def moments(values: Tensor, bias: Tensor | None, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -17,13 +18,13 @@ def moments(values: Tensor, bias: Tensor | None, residual: Tensor | None) -> tup
     With a residual they describe the whole sum, which is returned too. Without, they describe `values` alone.
     """
     count, height, width, channels = values.shape
-    rows, columns = launching.tile(channels)
-    chunks = triton.cdiv(height * width, _chunk(channels))
+    rows, columns = launching.tile(height * width, channels)
+    chunks = triton.cdiv(height * width, _chunk(values))
     found = values.new_empty((count, chunks, 2, channels), dtype=torch.float32)
     total = None if residual is None else torch.empty_like(values)
     arguments = (values, None if residual is None else bias, residual, total, found, height * width)
     programs = count * chunks * triton.cdiv(channels, columns)
-    launching.launch(norm_moments, programs, *arguments, C=channels, CHUNK=_chunk(channels), BP=rows, BC=columns)
+    launching.launch(norm_moments, programs, *arguments, C=channels, CHUNK=_chunk(values), BP=rows, BC=columns)
     return found, total
 
 
@@ -34,23 +35,25 @@ def affine(
     count, height, width, channels = values.shape
     result, size = found.new_empty((count, 2, channels)), channels // groups
     columns = triton.next_power_of_2(size)
+    together = min(max(launching.TILE // _CHUNKS_A_STEP // columns, 1), triton.next_power_of_2(groups))
     arguments = (found, bias, weight, shift, result, height * width, eps)
-    constants = {"C": channels, "D": size, "CHUNK": _chunk(channels), "BK": max(512 // columns, 1), "BD": columns}
-    launching.launch(norm_affine, count * groups, *arguments, **constants)
+    constants = {"C": channels, "D": size, "CHUNK": _chunk(values), "BK": _CHUNKS_A_STEP, "BG": together, "BD": columns}
+    launching.launch(norm_affine, count * triton.cdiv(groups, together), *arguments, **constants)
     return result
 
 
 def apply(values: Tensor, scale_and_shift: Tensor, *, silu: bool) -> Tensor:
     count, height, width, channels = values.shape
-    result, (rows, columns) = torch.empty_like(values), launching.tile(channels)
+    result, (rows, columns) = torch.empty_like(values), launching.tile(height * width, channels)
     programs = count * triton.cdiv(height * width, 2 * rows) * triton.cdiv(channels, columns)
     arguments = (values, scale_and_shift, result, height * width)
     launching.launch(norm_apply, programs, *arguments, SILU=silu, C=channels, BP=2 * rows, BC=columns)
     return result
 
 
-def _chunk(channels: int) -> int:
-    return _TILES_A_CHUNK * launching.tile(channels)[0]
+def _chunk(values: Tensor) -> int:
+    _, height, width, channels = values.shape
+    return _TILES_A_CHUNK * launching.tile(height * width, channels)[0]
 
 
 @triton.jit
@@ -102,32 +105,35 @@ def norm_affine(
     D: tl.constexpr,
     CHUNK: tl.constexpr,
     BK: tl.constexpr,
+    BG: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
-    """A program takes one group of D channels of one image."""
-    image, chunks = (tl.program_id(0) // (C // D)).to(tl.int64), tl.cdiv(pixels, CHUNK)
-    c, in_group = tl.program_id(0) % (C // D) * D + tl.arange(0, BD), tl.arange(0, BD) < D
-    lacking = tl.zeros((BD,), tl.float32)
+    """A program takes BG of one image's groups, which have D channels each."""
+    across: tl.constexpr = (C // D + BG - 1) // BG
+    image, chunks = (tl.program_id(0) // across).to(tl.int64), tl.cdiv(pixels, CHUNK)
+    c = (tl.program_id(0) % across * BG + tl.arange(0, BG))[:, None] * D + tl.arange(0, BD)[None, :]
+    exists = (c < C) & (tl.arange(0, BD) < D)[None, :]
+    lacking = tl.zeros((BG, BD), tl.float32)
     if bias is not None:
-        lacking = tl.load(bias + c, in_group, 0.0)
+        lacking = tl.load(bias + c, exists, 0.0)
     found += image * chunks * 2 * C
-    pivot = tl.sum(tl.load(found + c, in_group, 0.0) + lacking) / D
-    sums, squares = tl.zeros((BK, BD), tl.float32), tl.zeros((BK, BD), tl.float32)
+    pivot = tl.sum(tl.load(found + c, exists, 0.0) + lacking, 1)[:, None] / D
+    sums, squares = tl.zeros((BK, BG, BD), tl.float32), tl.zeros((BK, BG, BD), tl.float32)
     at = 0
     while at < chunks:
-        chunk = at + tl.arange(0, BK)
-        source, inside = found + (chunk[:, None] * 2 * C + c[None, :]), (chunk < chunks)[:, None] & in_group[None, :]
-        count = tl.where(inside, tl.minimum(pixels - chunk * CHUNK, CHUNK)[:, None], 0).to(tl.float32)
-        deviation = tl.load(source, inside, 0.0) + lacking[None, :] - pivot
+        chunk = at + tl.arange(0, BK)[:, None, None]
+        source, inside = found + (chunk * 2 * C + c[None, :, :]), (chunk < chunks) & exists[None, :, :]
+        count = tl.where(inside, tl.minimum(pixels - chunk * CHUNK, CHUNK), 0).to(tl.float32)
+        deviation = tl.load(source, inside, 0.0) + (lacking - pivot)[None, :, :]
         sums += count * deviation
         squares += count * deviation * deviation + tl.load(source + C, inside, 0.0)
         at += BK
-    deviation = tl.sum(sums) / pixels / D
-    variance = tl.maximum(tl.sum(squares) / pixels / D - deviation * deviation, 0.0)
-    scale = tl.load(weight + c, in_group, 0.0) / tl.sqrt(variance + eps)
+    offset = tl.sum(tl.sum(sums, 0), 1)[:, None] / pixels / D
+    variance = tl.maximum(tl.sum(tl.sum(squares, 0), 1)[:, None] / pixels / D - offset * offset, 0.0)
+    scale = tl.load(weight + c, exists, 0.0) / tl.sqrt(variance + eps)
     target = out + image * 2 * C + c
-    tl.store(target, scale, in_group)
-    tl.store(target + C, tl.load(shift + c, in_group, 0.0) + (lacking - pivot - deviation) * scale, in_group)
+    tl.store(target, scale, exists)
+    tl.store(target + C, tl.load(shift + c, exists, 0.0) + (lacking - pivot - offset) * scale, exists)
 
 
 @triton.jit

@@ -10,10 +10,10 @@ TILE = 1 << 17 if triton.knobs.runtime.interpret else GPU_TILE
 _WIDEST = 128
 
 
-def tile(width: int) -> tuple[int, int]:
+def tile(pixels: int, width: int) -> tuple[int, int]:
     """A tile's pixels and channels, for kernels that treat each channel alone."""
     channels = min(triton.next_power_of_2(width), _WIDEST)
-    return TILE // channels, channels
+    return min(TILE // channels, triton.next_power_of_2(pixels)), channels
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:

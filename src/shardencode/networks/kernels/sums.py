@@ -11,7 +11,7 @@ def add(values: Tensor, bias: Tensor | None, residual: Tensor | None, pad: int =
     """`pad` is the number of rows of zeros below, and of columns on the right."""
     count, height, width, channels = values.shape
     total = values.new_empty((count, height + pad, width + pad, channels))
-    rows, columns = launching.tile(channels)
+    rows, columns = launching.tile(height * width, channels)
     programs = count * triton.cdiv((height + pad) * (width + pad), rows) * triton.cdiv(channels, columns)
     launching.launch(
         add_and_pad, programs, values, bias, residual, total, height, width, PAD=pad, C=channels, BP=rows, BC=columns

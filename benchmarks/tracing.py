@@ -1,0 +1,108 @@
+"""The full-size main job on fake CUDA tensors, which have shapes, dtypes and layouts, and need no GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks import inputs
+from shardencode.encoders.vq import VqEncoder
+from shardencode.networks.kernels import launching
+from shardencode.networks.paella import Paella
+from shardencode.networks.vqgan import Vqgan
+
+BATCH = 160
+
+
+@dataclass(frozen=True)
+class Step:
+    """One of torch's operations, or one of our kernels."""
+
+    name: str
+    tensors: list[torch.Tensor]  # Read or written.
+    launch: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None  # Our kernel, its arguments and its constants.
+
+    @property
+    def nbytes(self) -> int:
+        """Each tensor once, less what it only repeats by broadcasting."""
+        real = (torch.Size(n for n, step in zip(t.shape, t.stride(), strict=True) if step) for t in self.tensors)
+        return sum(shape.numel() * tensor.element_size() for shape, tensor in zip(real, self.tensors, strict=True))
+
+
+def trace_vq(name: str, dtype: str = "fp16") -> list[Step]:
+    """The second batch, when the weights have been prepared."""
+    with torch.device("meta"):
+        network = {"vqgan": Vqgan, "paella": Paella}[name](inputs.config(name))
+    encoder, codes = VqEncoder(model=name), network.codebook.shape
+    with _recording() as steps:
+        encoder._network = _on_fake_gpu(network)
+        encoder._codebook = torch.empty(codes, device="cuda")
+        encoder._fuse(dtype)
+        for _ in range(2):
+            pixels = torch.empty(BATCH, 256, 256, 3, device="cuda")
+            steps.clear()
+            encoder._encode_fused(pixels)
+    return steps
+
+
+def trace_clip() -> list[Step]:
+    with torch.device("meta"):
+        network = transformers.CLIPTextModel(transformers.CLIPTextConfig(**inputs.config("clip")))
+    with _recording() as steps:
+        _on_fake_gpu(network)(input_ids=torch.empty(BATCH, 77, dtype=torch.long, device="cuda"))
+    return steps
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), settings=None):
+        result, name = operation(*arguments, **(settings or {})), operation.overloadpacket.__name__
+        written = _tensors(result)
+        if written and not operation.is_view and "empty" not in name and name != "_unsafe_view":
+            read = written if name == "embedding" else _tensors((arguments, settings))  # That reads only some rows.
+            self.steps.append(Step(name, read + written))
+        return result
+
+    def launch(self, kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+        self.steps.append(Step(kernel.__name__, _tensors(arguments), (kernel, arguments, constants)))
+
+    def attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        """torch would ask the card which of its kernels to use. None of them stores the scores."""
+        self.steps.append(Step("attention", [query, key, value, result := torch.empty_like(query)]))
+        return result
+
+
+@contextmanager
+def _recording() -> Iterator[list[Step]]:
+    recorder = _Recorder()
+    with (
+        mock.patch.object(launching, "launch", recorder.launch),
+        mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", recorder.attend),
+        FakeTensorMode(),
+        torch.no_grad(),
+        recorder,
+    ):
+        yield recorder.steps
+
+
+def _on_fake_gpu(network: torch.nn.Module) -> torch.nn.Module:
+    for module in network.modules():
+        for table in (module._parameters, module._buffers):
+            table.update(
+                {n: torch.empty(t.shape, dtype=t.dtype, device="cuda") for n, t in table.items() if t is not None}
+            )
+    return network.eval()
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
