@@ -12,7 +12,7 @@ from shardencode.encoders.fusable import FusableEncoder, Results
 from shardencode.errors import first_line
 from shardencode.pipeline.events import EncodeAgain
 from shardencode.pipeline.kernels.choice import refusal
-from shardencode.pipeline.kernels.self_check import fused_runner
+from shardencode.pipeline.kernels.self_check import fused_runner, pictures
 from shardencode.pipeline.runner import EncoderFailed, Inputs, Runner
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,16 @@ class FusedPath:
             size = min(runner.size, _SPOT_SAMPLES)
             spot = replace(runner, encode=encoder.encode, wanted=encoder._compared, size=size, has_one_shape=True)
             self.encoders[name] = _Paths(encoder, fused_runner(runner), spot, limit)
+        for name, paths in self.encoders.items():
+            self._warm_up(name, paths)
+
+    def encode(self, name: str, inputs: Inputs, keys: list[str]) -> Results | None:
+        """None for an encoder that is on the plain path."""
+        try:
+            return paths.fused(inputs, keys) if (paths := self.encoders.get(name)) else None
+        except EncoderFailed as failure:
+            self.leave(f"encoders.{name} failed on the fused path ({first_line(failure.__cause__ or failure)})")
+            return None
 
     def leave(self, cause: str) -> None:
         """Safe from any thread."""
@@ -51,6 +61,15 @@ class FusedPath:
         if self.encoders:
             self.encoders = {}
             log.warning("this rank stays on the plain path, and encodes its open shards again: %s", cause)
+
+    @torch.inference_mode()
+    def _warm_up(self, name: str, paths: _Paths) -> None:
+        """cuDNN times its kernels in the first batch. That belongs to loading, and not to the first shard's rate."""
+        device, keys = paths.fused.device, ["the warm-up"]
+        with device.explained():
+            inputs = paths.encoder._inputs_of(pictures(1, paths.encoder._pixels.resolution, device.torch))
+            self.encode(name, inputs, keys)
+            paths.plain(inputs, keys)
 
 
 @dataclass
@@ -92,12 +111,8 @@ class ShardKernels:
 
     def encode_fused(self, name: str, inputs: Inputs, keys: list[str]) -> Results | None:
         """None for an encoder that is on the plain path."""
-        if (paths := self._path.encoders.get(name)) is None:
-            return None
-        try:
-            results = paths.fused(inputs, keys)
-        except EncoderFailed as failure:
-            self._path.leave(f"encoders.{name} failed on the fused path ({first_line(failure.__cause__ or failure)})")
+        paths = self._path.encoders.get(name)
+        if paths is None or (results := self._path.encode(name, inputs, keys)) is None:
             return None
         checks = self._checks.setdefault(name, _Checks(paths))
         start = random.randrange(max(len(keys) - _SPOT_SAMPLES, 0) + 1)

@@ -1,0 +1,216 @@
+"""`run.kernels`, through the command line: what runs, what is stored, and what the rank says."""
+
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from support.cases import picture, saved
+from support.commands import cli, sets
+from support.data import GOLDEN, MODELS, data_files, read_tar, receipts, write_tar
+from support.kernels import DEVICE, needs_kernels
+
+from benchmarks import plain
+from shardencode.demo.untrained import write_vq
+from shardencode.pipeline.kernels import verdicts
+
+pytestmark = needs_kernels
+faults = pytest.importorskip("support.kernel_faults")
+
+SHARDS, EACH, SIDE = 3, 3, 16
+FROM_THE_MIDDLE_OF_SHARD_1 = range(1 + EACH + 1, 100)  # Batch 0 is the warm-up.
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_verdicts(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    config = {"_class_name": "PaellaVQModel", "levels": 1, "c_hidden": 16, "codebook_size": 64}
+    return write_vq(tmp_path_factory.mktemp("paella"), config)
+
+
+@pytest.fixture
+def run(tmp_path, model):
+    """Runs a small job, one sample a batch."""
+    for shard in range(SHARDS):
+        numbers = range(shard * EACH, (shard + 1) * EACH)
+        write_tar(tmp_path / f"in/{shard}.tar", [(f"{n}.png", saved(picture(n, (SIDE, SIDE)))) for n in numbers])
+    encoder = f'[encoders.e]\ntype = "vq"\nmodel = "{model}"\nresolution = {SIDE}\nprecision = "fp32"\n'
+    Path("job.toml").write_text(encoder)
+    start = ["run", "job.toml", "--input", "in", "--device", DEVICE, "--batch-size", 1]
+    return lambda *more, output="out", code=0: cli(*start, "--output", output, *more, code=code)
+
+
+@pytest.fixture
+def in_self_check(tmp_path, monkeypatch):
+    """The child process finds a sitecustomize module. The interpreter is slow, so the plain path is delayed to lose."""
+
+    def install(fault, plain_delay=0):
+        (tmp_path / "site").mkdir(exist_ok=True)
+        code = f"from support.kernel_faults import in_self_check\nin_self_check({fault!r}, {plain_delay})"
+        (tmp_path / "site/sitecustomize.py").write_text(code)
+        monkeypatch.syspath_prepend(tmp_path / "site")
+
+    return install
+
+
+@pytest.fixture
+def passes_self_check(monkeypatch):
+    """For tests of what follows it, which need no process."""
+    monkeypatch.setattr(verdicts, "_check_in_child", lambda *_: verdicts.Verdict(None, 0, 0, 2, 1))
+
+
+def assert_right(model, paths):
+    script, torch.backends.cudnn.allow_tf32 = plain.Quantiser(model), False
+    for shard, receipt in enumerate(receipts(Path("out"))):
+        samples = read_tar(Path(f"out/{shard}.tar"))
+        assert list(samples) == [str(shard * EACH + at) for at in range(EACH)]
+        for key, sample in samples.items():
+            expected = script(plain.preprocess(picture(int(key), (SIDE, SIDE)).convert("RGB"), SIDE)[None])[0]
+            assert len(expected.unique()) > 3 and (sample["e.codes.npy"] == expected.numpy()).mean() > 0.98
+        assert receipt["kernels"]["e"] in paths[shard].split("|")
+        assert bool(receipt["spot_checks"]) == (receipt["kernels"]["e"] == "fused")
+    assert len(receipts(Path("out"))) == SHARDS and "sound" in cli("verify", "out", "--deep").out
+
+
+def the_warning(result):
+    (line,) = (line for line in result.err.splitlines() if line.startswith("warning"))
+    return line
+
+
+def test_auto_takes_sound_and_faster_kernels_and_checks_them_once(run, model, in_self_check):
+    in_self_check("sound", plain_delay=3 if DEVICE == "cpu" else 0.05)
+    log = run().err
+    assert "checking the fused path" in log and "encoders.e takes the fused path" in log
+    assert_right(model, ["fused"] * SHARDS)
+    check = receipts(Path("out"))[0]["spot_checks"]["e"]
+    assert check["samples"] == 1 and 0 < check["distance"] < check["limit"] and check["equal"] > 0.98
+
+    dry = run("--skip-upload")
+    assert "checking" not in dry.err and "kernels    e fused" in dry.out
+    cli("report", "out")
+    page = Path("shardencode-report.html").read_text()
+    assert "e, fused" in page and "3 samples were spot-checked" in page
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("wrong", "the fused results were 0.0"),
+        ("crashes", "crashed with SIGSEGV" if DEVICE == "cpu" else "illegal memory access"),
+        ("raises", "its self-check failed (Failed to find C compiler.)"),
+    ],
+)
+def test_auto_goes_on_without_kernels_that_fail_the_self_check(run, model, in_self_check, fault, cause):
+    in_self_check(fault)
+    assert cause in the_warning(run())
+    assert_right(model, ["plain"] * SHARDS)
+
+
+def test_slow_kernels_run_only_when_asked_for(run, model, in_self_check):
+    in_self_check("slow")
+    assert "was not 10% faster" in the_warning(run())
+    assert_right(model, ["plain"] * SHARDS)
+    run("--end-shard", 0, *sets(run__kernels="fused"), output="forced")
+    assert receipts(Path("forced"))[0]["kernels"] == {"e": "fused"}
+
+
+def test_without_triton_auto_says_so_and_fused_fails(run, model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    refused = run(*sets(run__kernels="fused"), code=1).err
+    assert "Triton cannot be imported" in refused and 'Set run.kernels = "auto"' in refused
+    assert not data_files(Path("out"))
+    assert "Triton cannot be imported" in the_warning(run())
+    assert_right(model, ["plain"] * SHARDS)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("wrong", "in shard 1, a spot check of encoders.e"),
+        ("wrong_search", "in shard 1, a spot check of encoders.e"),
+        ("not_finite", "encoders.e was not finite in shard"),
+        ("raises", "encoders.e failed on the fused path (Failed to find C compiler.)"),
+    ],
+)
+def test_a_shard_in_which_a_kernel_goes_wrong_is_encoded_again(
+    run, model, passes_self_check, monkeypatch, fault, cause
+):
+    monkeypatch.setattr(faults.launching, "launch", faults.faulty_launch(fault, FROM_THE_MIDDLE_OF_SHARD_1))
+    result = run(*sets(run__open_writers=1))
+    assert cause in the_warning(result) and "3 shards" in result.out and "9 samples written" in result.out
+    assert_right(model, ["fused", "plain", "plain"])
+
+
+def test_fused_fails_and_keeps_nothing_of_a_shard_that_disagrees(run, passes_self_check, monkeypatch):
+    monkeypatch.setattr(faults.launching, "launch", faults.faulty_launch("wrong", FROM_THE_MIDDLE_OF_SHARD_1))
+    assert "a spot check" in run(*sets(run__kernels="fused", run__open_writers=1), code=1).err
+    assert list(data_files(Path("out"))) == ["0.tar"] and len(receipts(Path("out"))) == 1
+
+
+def test_a_fault_that_passes_is_caught_in_a_long_shard(run, model, passes_self_check, monkeypatch):
+    monkeypatch.setattr(faults.launching, "launch", faults.faulty_launch("wrong", [1]))
+    monkeypatch.setattr("shardencode.pipeline.kernels.fused_path._SPOT_INTERVAL", 1)
+    assert "in shard 0" in the_warning(run(*sets(run__open_writers=1)))
+    assert_right(model, ["plain"] * SHARDS)
+
+
+def test_ranks_that_start_together_share_a_failed_check_and_a_later_one_tries_again(monkeypatch):
+    checks = []
+
+    def fail_slowly(*_):
+        checks.append(os.getpid())
+        verdicts.time.sleep(0.5)
+        return verdicts.Verdict("no compiler")
+
+    monkeypatch.setattr(verdicts, "_key", lambda *_: "key")
+    monkeypatch.setattr(verdicts, "_check_in_child", fail_slowly)
+    with ThreadPoolExecutor(4) as ranks:
+        found = list(ranks.map(lambda _: verdicts.verdict_on(None, "", float).failure, range(4)))
+    assert found == ["no compiler"] * 4 and len(checks) == 1
+    verdicts.time.sleep(0.05)
+    verdicts.verdict_on(None, "", float)
+    assert len(checks) == 2
+
+
+def test_another_shape_or_network_is_checked_anew(run, tmp_path, monkeypatch):
+    checked = []
+    monkeypatch.setattr(verdicts, "_check_in_child", lambda *_: checked.append(1) or verdicts.Verdict(None, 0, 0, 1, 2))
+    other = write_vq(tmp_path / "other", {"_class_name": "PaellaVQModel", "levels": 1, "c_hidden": 8})
+    changes = [[], ["--resolution", 8], sets(encoders__e__precision="tf32"), sets(encoders__e__model=other), []]
+    for change in changes:
+        run("--skip-upload", *change)
+    assert len(checked) == 4
+
+
+def test_the_main_job_gives_the_plain_paths_values_on_photographs(passes_self_check):
+    job = ["run", "coyo", "--input", GOLDEN / "input", *MODELS, "--device", DEVICE, "--resolution", 32]
+    job += sets(encoders__f16__batch_size=8, encoders__f8__batch_size=8)
+    job += sets(encoders__f16__precision="fp32", encoders__f8__precision="fp32")
+    for kernels in ("fused", "plain"):
+        cli(*job, "--output", kernels, *sets(run__kernels=kernels))
+    assert receipts(Path("fused"))[0]["kernels"] == {"f16": "fused", "f8": "fused", "clip": "plain"}
+    for name in (plain.F16, plain.F8):
+        ours, theirs = (
+            torch.stack([s[name] for s in read_tar(Path(k, "00000.tar")).values()]) for k in ("fused", "plain")
+        )
+        assert (ours == theirs).float().mean() >= 0.99 and len(theirs.unique()) > 3
+
+
+def test_a_vae_passes_the_self_check_and_stores_diffusers_latents(run):
+    diffusers = pytest.importorskip("diffusers")
+    torch.manual_seed(0)
+    vae = diffusers.AutoencoderKL(block_out_channels=[8], norm_num_groups=2).eval().requires_grad_(False)
+    vae.save_pretrained("vae")
+    run("--end-shard", 0, *sets(encoders__e__type="vae", encoders__e__model="vae", run__kernels="fused"))
+    assert receipts(Path("out"))[0]["kernels"] == {"e": "fused"}
+    stored = read_tar(Path("out/0.tar"))["2"]
+    expected = vae.encode(plain.preprocess(picture(2, (SIDE, SIDE)).convert("RGB"), SIDE)[None] * 2 - 1).latent_dist
+    for name, value in (("e.mean.npy", expected.mean), ("e.std.npy", expected.std)):
+        torch.testing.assert_close(torch.from_numpy(stored[name]), value[0], atol=1e-4, rtol=0)

@@ -1,0 +1,67 @@
+"""Faults for the fused path, in a test's own process and in the self-check's."""
+
+import os
+import signal
+import time
+
+import torch
+
+from shardencode.networks.kernels import launching
+from shardencode.networks.plain import Plain
+
+REAL_LAUNCH, REAL_NEAREST = launching.launch, Plain.nearest
+
+
+def wrong(kernel, arguments):
+    if kernel.__name__ == "mix_depthwise":
+        arguments[5].mul_(1.05)
+
+
+def wrong_search(kernel, arguments):
+    if kernel.__name__ == "nearest_code":
+        arguments[3][::3] = 7
+
+
+def not_finite(kernel, arguments):
+    if kernel.__name__ == "mix_depthwise":
+        arguments[5].fill_(float("nan"))
+
+
+def crashes(kernel, arguments):
+    if arguments[0].is_cuda:  # A real illegal address.
+        REAL_LAUNCH(kernel, 1 << 24, *arguments[:3], 1 << 30, **arguments[-1])
+        torch.cuda.synchronize()
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+def raises(kernel, arguments):
+    raise RuntimeError("Failed to find C compiler.\nmore lines")
+
+
+def slow(kernel, arguments):
+    time.sleep(0.05)
+
+
+def sound(kernel, arguments):
+    pass
+
+
+def faulty_launch(fault, in_batches=range(100)):
+    batches = 0
+
+    def launch(kernel, programs, *arguments, **constants):
+        nonlocal batches
+        REAL_LAUNCH(kernel, programs, *arguments, **constants)
+        if batches in in_batches:
+            globals()[fault](kernel, [*arguments, constants])
+        batches += kernel.__name__ == "nearest_code"
+
+    return launch
+
+
+def in_self_check(fault, plain_delay):
+    def nearest(*arguments):
+        time.sleep(plain_delay)
+        return REAL_NEAREST(*arguments)
+
+    launching.launch, Plain.nearest = faulty_launch(fault), nearest
