@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# For compute nodes, which may be offline: nothing is installed, and without .venv it is the active environment.
+AS_IT_IS := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+OLDEST := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 huggingface-hub==1.33.0 webdataset==0.2.48
 
-.PHONY: install demo test lint bench bench-all tune
+.PHONY: install demo test test-oldest test-gpu lint bench bench-all tune
 
 install: .venv/installed
 
@@ -9,8 +12,17 @@ demo: .venv/installed
 	$(BIN)/shardencode demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 -m 'not slurm'
+	$(BIN)/pytest -n 2 -m 'not slurm and not kernels'
+	TRITON_INTERPRET=1 $(BIN)/pytest -n 2 -m kernels tests/networks
 	tests/support/with-slurm $(BIN)/pytest -m slurm
+
+# No plugins, because the newer Hub client announces one that the older lacks.
+test-oldest: .venv/oldest/installed
+	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest tests/test_main_job.py -k 'scripts_output or multipart and not seaweed'
+
+test-gpu:
+	$(AS_IT_IS) -m pytest -m 'gpu or kernels' tests/test_gpu.py tests/networks
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -23,8 +35,8 @@ bench: .venv/installed
 bench-all: .venv/installed-dev
 	$(BIN)/python -m benchmarks
 
-tune: .venv/installed-dev
-	$(BIN)/python -m benchmarks.tune
+tune:
+	$(AS_IT_IS) -m benchmarks.tune
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "shardencode needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -37,3 +49,10 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[dev]'
 	@touch $@ .venv/installed
+
+# Laid over .venv, whose CUDA libraries it borrows. The older Hub client needs httpx.
+.venv/oldest/installed: .venv/installed-dev
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --no-deps --target $(@D) $(OLDEST) httpx httpcore
+	ln -s $(CURDIR)/.venv/lib/python*/site-packages/nvidia $(@D)/
+	@touch $@

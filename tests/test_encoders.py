@@ -303,6 +303,12 @@ def test_image_encoders_never_wait_for_the_device(tmp_path, family):
     assert len(shape) == 4 and shape[0] == 3
 
 
+@pytest.mark.parametrize("family", ["t5", "gemma", "llama"])
+def test_text_encoders_with_a_mask_never_wait_for_the_device(tmp_path, family):
+    model = getattr(models, family)(tmp_path / "model")
+    assert on_meta(job(tmp_path, ["states"], type="text", model=model))[1]["e.states"] == (3, 77, 32)
+
+
 SIGLIP = "google/siglip-base-patch16-224"
 
 

@@ -42,7 +42,6 @@ def forbid_synchronising():
     encode = Encoding.__call__
 
     def strictly(self, batch):
-        encode(self, batch)  # The first call lets cuDNN time its kernels.
         torch.cuda.set_sync_debug_mode("error")
         try:
             return encode(self, batch)

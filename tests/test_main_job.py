@@ -209,12 +209,19 @@ def test_s3_to_s3_with_a_multipart_upload(request, tmp_path, server):
     assert status(f"{bucket.url}/golden")["samples"]["written"] == 8
 
 
+def test_the_fused_path_is_refused_where_it_cannot_run(source, out):
+    fused = sets(run__kernels="fused")
+    assert "it needs an NVIDIA GPU" in coyo(out, "--device", "cpu", *fused, source=source, code=1).err
+    assert "this job has none" in cli("run", *probe(source, "other", *fused), code=2).err
+
+
 def test_a_receipt_accounts_for_the_shard(source, out):
-    coyo(out, "--resolution", 16, "--start-shard", 1, source=source)
+    coyo(out, "--resolution", 16, "--start-shard", 1, "--device", "cpu", source=source)
     (receipt,) = receipts(out)
     assert (receipt["shard"], receipt["read"], receipt["written"], receipt["skipped"]) == ("00001", 5, 5, [])
     assert receipt["files"][0]["size"] == (out / "00001.tar").stat().st_size
     assert receipt["input"]["size"] == (source / "00001.tar").stat().st_size
+    assert receipt["kernels"] == {"f16": "plain", "f8": "plain", "clip": "plain"}
     assert receipt["versions"]["torch"] == importlib.metadata.version("torch")
 
 

@@ -172,5 +172,6 @@ def test_tuning_needs_neither_s3_nor_slurm_packages(tmp_path):
     for name in ("boto3", "botocore", "s3fs", "moto", "submitit"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('not installed')")
     env = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    shown = call(sys.executable, "-m", "benchmarks.tune", "--small", cwd=ROOT, env=env)
-    assert "times the plain one" in shown and "Settings:" in shown and "not measured" not in shown
+    shown = call(sys.executable, "-m", "benchmarks.tune", "--small", "--batch-size", 1, cwd=ROOT, env=env)
+    rows = [line for line in shown.splitlines() if line.startswith(("| Models alone", "| Whole job"))]
+    assert len(rows) == 6 and all("100.0%, 100.0%" in row for row in rows) and "Not measured" not in shown
