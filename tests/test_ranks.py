@@ -71,8 +71,8 @@ def test_a_shell_on_one_task_of_many_does_all_the_work(source, out, monkeypatch)
 def test_a_rank_takes_its_own_gpu(monkeypatch, visible, local_rank, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
-    monkeypatch.setattr(device, "_Cuda", lambda chosen, _: str(chosen))
-    assert device.open_device(RunOptions(), local_rank) == expected
+    monkeypatch.setattr(torch.cuda, "get_device_name", str)
+    assert str(device.find_device(RunOptions().device, local_rank)) == expected
 
 
 def test_a_dry_launch_prints_the_script_and_the_split_and_starts_nothing(source, out):
