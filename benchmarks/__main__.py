@@ -19,6 +19,8 @@ NAMES = (
     "compact",
     "memory",
     "bookkeeping",
+    "taking_over",
+    "many_ranks",
     "csv_chunks",
     "export",
 )

@@ -12,7 +12,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from benchmarks import inputs
 from benchmarks.harness import judge, timed
 from shardencode.ledger.plan import read_plan
-from shardencode.ledger.state import Ledger, ReceiptName, mark_path
+from shardencode.ledger.records import ReceiptName, build_receipt
+from shardencode.ledger.state import Ledger, commit_path, encoded
 from shardencode.storage import Location
 from tests.support.servers import Handler, http_server
 
@@ -38,12 +39,13 @@ def job(root: object, *more: str) -> list[object]:
 
 def pretend_progress(out: Path) -> None:
     ledger = Ledger(Location(path=str(out)).store)
-    receipt = {"format": 1, "read": 10_000, "written": 9_997, "skipped": [["k", "undecodable image"]] * 3, "notes": {}}
-    for name in ("receipts", "started"):
+    manifest, counts = ledger.manifest(), {"written": 9_997, "skipped": [("k", "undecodable image")] * 3}
+    for name in ("receipts", "commits"):
         (out / "_shardencode" / name).mkdir()
     for shard in read_plan(ledger)[:DONE]:
-        Path(ledger.url(ReceiptName(shard.number, shard.fingerprint, 9_997, 3).path)).write_text(json.dumps(receipt))
-        Path(ledger.url(mark_path(shard))).touch()
+        receipt = build_receipt(shard, manifest, **counts, notes={}, files=[], fields={}, checksum="", details={})
+        Path(ledger.url(ReceiptName(shard.number, shard.fingerprint, 9_997, 3).path)).write_bytes(encoded(receipt))
+        Path(ledger.url(commit_path(shard.number, 1))).touch()
         (out / f"{shard.name}.tar").touch()
 
 

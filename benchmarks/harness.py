@@ -17,7 +17,8 @@ from shardencode.cli.arguments import job_of, range_of
 from shardencode.cli.parser import parse
 from shardencode.cli.running import alone
 from shardencode.pipeline.rank import Outcome, run_rank
-from shardencode.preparation import prepare
+from shardencode.pipeline.work import Work
+from shardencode.planning.preparation import prepare
 
 T = TypeVar("T")
 
@@ -56,7 +57,7 @@ def run_job(arguments: Sequence[Any], before: Callable[[], None] | None = None) 
     prepared = prepare(job, range_of(parsed))
     if before:
         before()
-    outcome = run_rank(prepared, prepared.pending, alone(), lambda *_: None)
+    outcome = run_rank(Work(prepared, prepared.pending, alone()), lambda *_: None)
     assert outcome.written and not outcome.failed and not outcome.skipped, outcome
     return outcome
 

@@ -19,7 +19,7 @@ from shardencode.cli.parser import parse
 from shardencode.pipeline.batching import _Filling
 from shardencode.pipeline.encoding import open_encoding
 from shardencode.pipeline.preparing import Preparer
-from shardencode.preparation import _configure
+from shardencode.planning.preparation import _configure
 from shardencode.sample import Record
 
 Values = tuple[np.ndarray, np.ndarray, np.ndarray]  # f16 codes, f8 codes and text states, of the first samples.

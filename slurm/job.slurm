@@ -5,8 +5,8 @@
 #SBATCH --requeue --signal=B:USR1@60 --open-mode=append
 set -euo pipefail
 
-# sbatch runs a copy of the script, so ask Slurm where the original is.
-original=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=\(.*\/slurm\/[^/ ]*\.slurm\).*/\1/p')
+# sbatch runs a copy of the script, so ask Slurm where the original is. A job array has a line for each element.
+original=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=\(.*\/slurm\/[^/ ]*\.slurm\).*/\1/p' | sed -n 1p)
 checkout=$(dirname "${original:-slurm/.}")/..
 
 for python in python3 python "$checkout/.venv/bin/python"; do

@@ -6,5 +6,5 @@
 set -euo pipefail
 
 # sbatch runs a copy of this file, so ask Slurm where the original is.
-original=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=\(.*\/laion_5\.slurm\).*/\1/p')
+original=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=\(.*\/laion_5\.slurm\).*/\1/p' | sed -n 1p)
 exec bash "$(dirname "${original:-slurm/.}")/job.slurm" laion_5 "$@"

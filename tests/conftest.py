@@ -97,6 +97,15 @@ def seaweed_bucket(seaweed_url, monkeypatch):
 
 
 @pytest.fixture
+def place(request, out, monkeypatch):
+    """An output's location, for the parameter "folder" or "seaweed". There a new bucket would cost seconds."""
+    if request.param == "folder":
+        return str(out)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", request.getfixturevalue("seaweed_url"))
+    return f"s3://ready/{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
 def proxy(bucket, monkeypatch):
     with servers.Proxy(bucket.endpoint) as running:
         monkeypatch.setenv("AWS_ENDPOINT_URL", running.url)

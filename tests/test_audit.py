@@ -1,14 +1,17 @@
+import functools
 import html
+import json
 import os
 import re
 import shutil
 import subprocess
 import tarfile
 import time
+from pathlib import Path
 
 import pytest
 from support.cases import tar
-from support.commands import cli, status
+from support.commands import cli, finish, start, status, until
 from support.data import GOLDEN_MODELS, MODELS, data_files, flat_png, members, probe, receipts, write_shards, write_tar
 
 from benchmarks import plain
@@ -145,3 +148,76 @@ def test_one_failure_shows_among_75000_shards():
     drawn = charts.shard_map({number: "failed" if number == 51_234 else "done" for number in range(75_000)})
     ((first, last),) = re.findall(r'class="failed" title="shards (\d+) to (\d+)', drawn)
     assert int(first) <= 51_234 <= int(last) and len(drawn) < 200_000
+
+
+@pytest.mark.parametrize("key", ["files", "written", "skipped", "fields", "input"])
+def test_a_receipt_that_lacks_a_key_is_named_and_repaired(source, out, key):
+    write_tar(source / "00000.tar", [*members("a", 1), ("b.png", b"junk"), ("b.txt", b"")])
+    cli("run", *probe(source, out))
+    path = min(out.glob("_shardencode/receipts/*"))
+    path.write_text(json.dumps({name: value for name, value in json.loads(path.read_text()).items() if name != key}))
+    for command in (["status", out, "--skipped"], ["export", out, "arrays"]):
+        assert f"{path} is damaged: it lacks the key {key}" in cli(*command, code=1).err
+    assert status(out)["shards"]["done"] == 3 and cli("report", out).out
+    assert "shard 0 is damaged" in cli("verify", out, "--repair", code=1).out
+    assert "Encoded 1 shard" in cli("run", *probe(source, out)).out
+    cli("verify", out, "--deep")
+
+
+def set_the_clock_back():
+    time.time = lambda real=time.time: real() - 3600
+
+
+def test_repair_leaves_the_upload_of_a_live_rank_whose_clock_differs(source, bucket):
+    arguments = probe(source, f"{bucket.url}/out", encoders__probe__filler=700_000, output__part_mb=5)
+    held = {"PROBE_HOLD_AT": "000004", "PROBE_GATE": "gate"}
+    rank = start("run", *arguments, "--start-shard", 0, before=set_the_clock_back, env=held)
+    until(bucket.open_uploads)
+    assert "ranks are at work" in cli("verify", f"{bucket.url}/out", "--repair", code=1).err and bucket.open_uploads()
+    Path("gate").touch()
+    assert finish(rank) == 0 and list(bucket.data_files()) == ["00000.tar"]
+
+
+_TEXT_ONLY = """
+import numpy, shardencode
+
+class Letters(shardencode.Encoder):
+    outputs = ("count",)
+
+    def prepare(self, sample):
+        if sample.text == "rejected":
+            raise shardencode.BadSample("not wanted")
+        return numpy.array(len(sample.text))
+
+    def encode(self, batch):
+        return batch
+"""
+
+
+def test_adoption_asks_a_users_own_encoder_which_samples_may_be_absent(tmp_path, out):
+    def write_input(*captions):
+        for shard, texts in enumerate(captions):
+            write_tar(tmp_path / f"in/{shard}.tar", [(f"{at}.txt", text) for at, text in enumerate(texts)])
+
+    Path("letters.py").write_text(_TEXT_ONLY)
+    arguments = probe("in", out, encoders__probe__type="letters.py:Letters")
+    write_input([b"a"], [b"a"])
+    cli("run", *arguments)
+    shutil.rmtree(out / "_shardencode")
+    write_input([b"a", b"rejected"], [b"a", b"lost"])
+    adoption = cli("verify", *arguments, "--adopt", code=1).out
+    assert "Adopted 1 tar" in adoption and "1.tar is short: it has 1 of its input's 2" in adoption
+
+
+def test_the_state_that_the_files_sink_writes_grows_with_its_files_and_no_faster(tmp_path, monkeypatch):
+    def counting(ledger, path, state, original, **more):
+        written[-1] += len(json.dumps(state))
+        return original(ledger, path, state, **more)
+
+    written = []
+    for name in ("write", "write_new"):
+        monkeypatch.setattr(Ledger, name, functools.partialmethod(counting, original=getattr(Ledger, name)))
+    for each in (100, 400):
+        written.append(0)
+        cli("run", *probe(write_shards(tmp_path / f"in{each}", 1, each), f"out{each}", output__type="files"))
+    assert 2 < written[1] / written[0] < 4.1

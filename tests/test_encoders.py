@@ -21,7 +21,7 @@ from shardencode.pipeline.device import Device
 from shardencode.pipeline.encoding import Encoding
 from shardencode.pipeline.events import Batch
 from shardencode.pipeline.preparing import Preparer, SameAs
-from shardencode.preparation import prepare_dry_run
+from shardencode.planning.preparation import prepare_dry_run
 from shardencode.sample import Record
 
 CAPTIONS = json.loads((PHOTOS / "captions.json").read_text())

@@ -12,11 +12,11 @@ import pytest
 import torch
 from support import servers
 from support.cases import tar
-from support.commands import cli, finish, is_gone, start, status, until
+from support.commands import cli, die_at_step, finish, is_gone, start, status, until
 from support.data import data_files, members, probe, read_tar, receipts, write_shards, write_tar
 
+from shardencode.cli import running
 from shardencode.pipeline.device import Device
-from shardencode.storage import local
 
 LARGE = {"encoders__probe__filler": 700_000, "output__part_mb": 5}  # 2.8 MB a sample, so uploads are multipart.
 
@@ -147,7 +147,7 @@ def test_a_web_server_is_an_input(source, out):
 
 @pytest.mark.parametrize(
     ("variable", "message"),
-    [("BUG_AT", "KeyError: 'a bug in prepare'"), ("ENCODE_BUG_AT", "a bug in encode"), ("CRASH_AT", "SIGKILL")],
+    [("BUG_AT", "KeyError: 'a bug in prepare'"), ("ENCODE_BUG_AT", "a bug in encode")],
 )
 def test_a_bug_stops_the_rank_and_is_no_bad_sample(source, out, monkeypatch, variable, message):
     monkeypatch.setenv(f"PROBE_{variable}", "000009")
@@ -232,6 +232,19 @@ def test_a_signal_leaves_whole_files_no_worker_and_a_run_that_resumes(tmp_path, 
     assert bucket.data_files() == data_files(out)
 
 
+def be_stopped_while_making_a_class():
+    class Stopper:
+        def __set_name__(self, *_):
+            signal.raise_signal(signal.SIGTERM)
+
+    running.job_of = lambda _: type("Imported", (), {"attribute": Stopper()})
+
+
+def test_a_signal_during_an_import_gives_no_traceback(tmp_path, source, out):
+    assert finish(start("run", *probe(source, out), log="log", before=be_stopped_while_making_a_class)) == 1
+    assert (tmp_path / "log").read_text().startswith("error: stopped by SIGTERM")
+
+
 def test_sigterm_aborts_an_upload_whose_id_is_still_on_its_way(source, bucket, proxy):
     proxy.rule = lambda request: time.sleep(3) if request.path.endswith("?uploads") else None
     process = start("run", *probe(source, f"{bucket.url}/out", "--start-shard", 0, **LARGE))
@@ -247,24 +260,6 @@ def test_sigterm_ends_a_rank_whose_storage_hangs(source, bucket, proxy):
     until(lambda: any(is_shard(request, "PUT", "out") for request in proxy.requests))
     process.terminate()
     assert finish(process, 12) == 1 and not bucket.open_uploads()
-
-
-def die_at_step(step):
-    """Be killed just before or after one of the steps by which anything reaches the disk."""
-    steps = itertools.count()
-
-    def deadly(function):
-        def call(*arguments, **settings):
-            if next(steps) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-            result = function(*arguments, **settings)
-            if next(steps) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return result
-
-        return call
-
-    local._LocalParts.put, os.replace, os.unlink = map(deadly, (local._LocalParts.put, os.replace, os.unlink))
 
 
 def assert_only_whole_files(out, clean):

@@ -10,7 +10,6 @@ from support.commands import cli, finish, start, status, until
 from support.data import colour, data_files, flat_png, members, probe, read_tar, write_tar
 
 import shardencode
-from shardencode.ledger import commit
 
 FOLDER_TO_FILES = {"input__type": "folder", "input__missing_text": "empty", "output__type": "files"}
 FOLDER_TO_FILES |= {"output__fields__colour": "probe.colour"}
@@ -76,17 +75,14 @@ def test_repair_releases_only_the_very_tar_that_was_found_short(tmp_path, source
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_run_gives_up_the_name_it_began_and_a_killed_one_is_named(tmp_path, source, out, number):
+def test_a_stopped_or_killed_run_has_no_claim_on_the_name_it_began(tmp_path, source, out, number):
     held = {"PROBE_HOLD_AT": "000000", "PROBE_GATE": str(tmp_path / "gate")}
     process = start("run", *probe(source, out), env=held)
-    until(lambda: (tmp_path / "gate.waiting").exists() and (out / "_shardencode/started/00000.json").exists())
+    until(lambda: (tmp_path / "gate.waiting").exists() and list(out.glob("_shardencode/working/00000.*")))
     os.kill(process.pid, number)
     finish(process)
     (out / "00000.tar").write_text("mine")
-    if number == signal.SIGTERM:
-        assert "did not write" in cli("run", *probe(source, out), code=2).err
-    else:
-        assert "Move it away to keep it" in cli("verify", *probe(source, out), "--adopt", code=1).out
+    assert "did not write" in cli("run", *probe(source, out), code=2).err
     assert data_files(out) == {"00000.tar": b"mine"}
 
 
@@ -134,12 +130,11 @@ def test_new_settings_inherit_no_claim_from_a_failed_first_try(tmp_path, out):
 
 
 @pytest.mark.parametrize("filler", [0, 2], ids=["resuming", "starting over"])
-def test_the_files_of_a_cut_off_attempt_are_ours_to_remove(source, out, monkeypatch, filler):
-    monkeypatch.setattr(commit, "_FILES_A_CLAIM", 1)
+def test_a_cut_off_attempt_leaves_no_file_in_the_way(source, out, monkeypatch, filler):
     monkeypatch.setenv("PROBE_ENCODE_BUG_AT", "000004")
     monkeypatch.setenv("PROBE_SECONDS", "0.2")
     cli("run", *probe(source, out, output__type="files", run__batch_size=1), code=1)
-    assert data_files(out)
+    assert not data_files(out)
     monkeypatch.delenv("PROBE_ENCODE_BUG_AT")
     monkeypatch.delenv("PROBE_SECONDS")
     write_tar(source / "00000.tar", [*members("000001", 1), *members("000004", 4)])

@@ -240,7 +240,8 @@ def test_a_csv_that_shrinks_takes_its_last_chunk_along(tmp_path):
     chunks(tmp_path, TEXT.encode())
     (tmp_path / "imagenet_data/imagenet_train.CSV").write_text("".join(TEXT.splitlines(True)[:4]))
     assert status("csv_chunks")["shards"]["stale"] == 1
-    cli("run", "csv_chunks", *sets(input__shard_size=4))
+    assert "input.allow_missing" in cli("run", "csv_chunks", *sets(input__shard_size=4), code=1).err
+    cli("run", "csv_chunks", *sets(input__shard_size=4, input__allow_missing=True))
     assert [path.name for path in tmp_path.glob("*/train_chunk*")] == ["train_chunk_001.csv"]
 
 

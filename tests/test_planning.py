@@ -130,12 +130,13 @@ def test_a_folder_that_lost_most_pictures_keeps_its_output(tmp_path, out):
     for name in ("in/a.png", "disk/b.png", "disk/c.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(flat_png(1))
-    (tmp_path / "in/big").symlink_to(tmp_path / "disk")
+    os.rename("disk", "in/big")
     arguments = probe("in", out, input__type="folder", input__missing_text="empty")
     cli("run", *arguments)
-    os.rename("disk", "unmounted")
+    os.rename("in/big", "unmounted")
+    os.mkdir("in/big")  # An empty mount point cannot be told from a folder whose pictures were deleted.
     log = cli("run", *arguments, code=2).err
-    assert "links to nothing: big" in log and "lacks 2 of the 3" in log and len(read_tar(out / "00000.tar")) == 3
+    assert "lacks 2 of the 3" in log and len(read_tar(out / "00000.tar")) == 3
     assert "1 shard stale" in cli("verify", out, code=1).out
     cli("run", *arguments, *log.removesuffix(".\n").split()[-2:])
     assert len(read_tar(out / "00000.tar")) == 1
@@ -335,7 +336,9 @@ def test_a_whole_number_is_the_same_setting_as_its_float(tmp_path, source, out):
     assert "Nothing to encode" in cli("run", *again).out
 
 
-def test_a_damaged_mark_does_not_block_its_shard(source, out):
+@pytest.mark.parametrize("name", ["started/00001", "commits/00001.1"])
+def test_a_damaged_mark_or_commit_does_not_block_its_shard(source, out, name):
     cli("run", *probe(source, out, "--start-shard", 0))
-    (out / "_shardencode/started/00001.json").write_text("{")
+    (out / "_shardencode/started").mkdir()
+    (out / f"_shardencode/{name}.json").write_text("{")
     assert "Encoded 2 shards" in cli("run", *probe(source, out)).out

@@ -1,3 +1,4 @@
+import errno
 import os
 import pty
 import signal
@@ -10,10 +11,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.commands import cli, finish, is_gone, start, status, until
+from support.commands import cli, finish, is_gone, start, status, task_of_step, until
 from support.data import MODELS, data_files, probe, receipts, write_shards
 
-from shardencode.cluster.ranks import even_part
+from shardencode.cluster.split import even_part
 from shardencode.ledger.plan import Range
 from shardencode.pipeline import device
 from shardencode.run_options import RunOptions
@@ -28,13 +29,16 @@ def test_the_split_is_whole_contiguous_and_even(pending, start, length, ranks):
     assert max(map(len, parts)) - min(map(len, parts)) <= 1
 
 
-def as_task(monkeypatch, rank, ranks, job=1, **more):
-    names = {"JOB_ID": job, "STEP_ID": 0, "PROCID": rank, "NTASKS": ranks, "STEP_NUM_TASKS": ranks, **more}
-    for name, value in names.items():
-        monkeypatch.setenv(f"SLURM_{name}", str(value))
+def as_task(monkeypatch, rank, ranks, **more):
+    for name, value in task_of_step(rank, ranks, **more).items():
+        monkeypatch.setenv(name, value)
 
 
-def test_late_ranks_split_the_list_that_rank_0_published(tmp_path, out, monkeypatch):
+def test_without_hard_links_late_ranks_split_the_list_that_rank_0_published(tmp_path, out, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
     source = write_shards(tmp_path / "in", shards=7, each=1)
     cli("run", *probe(source, out, "--start-shard", 1, "--end-shard", 2))
     for rank in (0, 2, 1):

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import pty
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -13,7 +15,9 @@ from pathlib import Path
 import psutil
 import pytest
 from support.commands import cli, is_gone, status, until
-from support.data import MODELS, PROBE, ROOT, data_files, probe, receipts, write_shards
+from support.data import MODELS, PROBE, ROOT, colour, data_files, probe, receipts, write_shards
+
+import shardencode
 
 pytestmark = [
     pytest.mark.slurm,
@@ -86,12 +90,15 @@ def environment(monkeypatch):
 
 @pytest.fixture
 def held(tmp_path, monkeypatch):
-    """Four shards, whose last waits in its second batch until the gate exists."""
+    """Four shards, whose last waits in its second batch until the gate exists.
+
+    Through fsspec there are no conditional writes, so rank 0 ends with its own part and does not take over.
+    """
     source = write_shards(tmp_path / "in", shards=4, each=6)
     cli("run", *probe(source, tmp_path / "clean"))
     monkeypatch.setenv("PROBE_HOLD_AT", "000023")
     monkeypatch.setenv("PROBE_GATE", str(tmp_path / "gate"))
-    return probe(source, tmp_path / "out", "--device", "cpu")
+    return probe(source, f"local://{tmp_path}/out", "--device", "cpu")
 
 
 def wait_until_held(out):
@@ -115,7 +122,7 @@ def test_the_headline_commands_with_64_ranks(tmp_path, bucket, route):
     else:
         assert "All 3 shards done" in call(*LAUNCH, "--dataset", "laion_5", "--nodes", 8, *job, "--wait")
     assert bucket.data_files() == data_files(tmp_path / "clean")
-    assert (logs().count("Encoded 1 shard"), logs().count("no shard is left")) == (3, 61)
+    assert sum(map(int, re.findall(r"Encoded (\d) shard", logs()))) == 3 and logs().count("no shard is left") == 61
 
 
 @pytest.mark.parametrize(
@@ -152,7 +159,7 @@ def test_a_job_comes_back_and_resumes_after_rank_0_has_finished(tmp_path, out, h
 
 
 @pytest.mark.parametrize("route", ["sbatch", "launch"])
-def test_a_killed_rank_fails_the_job_and_a_relaunch_of_another_size_ends_it(tmp_path, out, held, route, monkeypatch):
+def test_on_the_even_split_a_killed_rank_fails_the_job_and_a_relaunch_ends_it(tmp_path, out, held, route, monkeypatch):
     monkeypatch.setenv("PROBE_HOLD_AT", "000005 000017")
     job = submit(route, held)
     until(lambda: Path("gate.waiting").exists() and len(Path("gate.waiting").read_text().split()) == 2, 120)
@@ -163,6 +170,75 @@ def test_a_killed_rank_fails_the_job_and_a_relaunch_of_another_size_ends_it(tmp_
     assert outcome(job) == "FAILED" and status(out)["shards"]["done"] == 2
     assert outcome(submit(route, held, 3)) == "COMPLETED" and data_files(out) == data_files(tmp_path / "clean")
     assert len({receipt["rank"] for receipt in receipts(out)}) == 3
+
+
+@pytest.fixture
+def equal_shards(tmp_path, out, monkeypatch):
+    """64 of four batches each. The ranks start together, as they do where each has its own cores."""
+    monkeypatch.setenv("PROBE_SECONDS", "0.06")
+    monkeypatch.setenv("PROBE_RANKS", "4")
+    source = write_shards(tmp_path / "in", shards=64, each=4)
+    return probe(source, out, "--device", "cpu", run__batch_size=1, run__workers=0)
+
+
+def assert_all_64_are_right(out):
+    assert [sample["probe.colour"].tolist() for sample in shardencode.Dataset(out)] == [colour(n) for n in range(256)]
+    cli("verify", out, "--deep")
+
+
+def test_a_rank_that_is_4_times_slower_does_9_shards_or_fewer(out, equal_shards, monkeypatch):
+    monkeypatch.setenv("PROBE_SLOW_RANK", "2")
+    assert outcome(submit("sbatch", equal_shards, 4)) == "COMPLETED"
+    assert 1 <= sum(receipt["rank"].endswith(".2") for receipt in receipts(out)) <= 9
+    assert_all_64_are_right(out)
+
+
+@pytest.mark.parametrize(("route", "rank"), [("sbatch", 3), ("launch", 0)])
+def test_the_job_finishes_the_shards_of_a_killed_rank_and_names_it(out, equal_shards, monkeypatch, route, rank):
+    monkeypatch.setenv("PROBE_HOLD_AT", f"{64 * rank + 6:06d}")
+    monkeypatch.setenv("PROBE_HOLD_RANK", str(rank))
+    monkeypatch.setenv("PROBE_GATE", "gate")
+    job = submit(route, equal_shards, 4)
+    os.kill(int(until(lambda: Path("gate.waiting").exists() and Path("gate.waiting").read_text(), 120)), signal.SIGKILL)
+    assert outcome(job) == "COMPLETED" and re.findall(r"rank (\d) on \S+ died", logs()) == [str(rank)]
+    assert f"repeating shard {16 * rank + 1}," in logs()
+    assert_all_64_are_right(out)
+
+
+def test_jobs_and_steps_from_an_interactive_shell_share_their_shards(source):
+    def run(output):
+        return shlex.join(map(str, probe(source, output, "--device", "cpu")))
+
+    Path("session").write_text(f"""
+        [ $SLURM_PROCID = 0 ] || exit 0 # The other tasks have no terminal, so their shells end at once.
+        shardencode run {run("shell")}
+        srun --overlap --ntasks=2 shardencode run {run("step")}
+        sbatch --wait --nodes=2 --ntasks=2 --ntasks-per-node=1 {ROOT}/slurm/job.slurm {run("job")}
+        sbatch --wait --ntasks=2 --wrap={shlex.quote(f"shardencode run {run('no-srun')}")} || echo $? >refused
+    """)
+    terminal = pty.openpty()
+    shell = ["srun", "--pty", "--ntasks=2", "bash", "-e", "session"]
+    code = subprocess.run(shell, stdin=terminal[1], stdout=terminal[1], stderr=terminal[1], timeout=200).returncode
+    assert code == 0, os.read(terminal[0], 1 << 16).decode()
+    for output, ranks in (("shell", 1), ("step", 2), ("job", 2)):
+        beats = [json.loads(path.read_text()) for path in Path(output).glob("_shardencode/ranks/*")]
+        lists = [json.loads(path.read_text()) for path in Path(output).glob("_shardencode/attempts/*[!g].json")]
+        assert len({beat["attempt"] for beat in beats}) == 1 and sum(beat["done"] for beat in beats) == 3
+        assert [published["ranks"] for published in lists] == [2] * (ranks - 1)
+    assert Path("refused").read_text() == "2\n" and "without srun" in logs()
+
+
+def test_an_element_of_an_array_requeues_only_itself(source, monkeypatch):
+    monkeypatch.setenv("PROBE_HOLD_AT", "000000")
+    monkeypatch.setenv("PROBE_GATE", "gate")
+    arguments = shlex.join(map(str, probe(source, "out", "--device", "cpu")))
+    script = f"exec bash {ROOT}/slurm/job.slurm {arguments} --output out$SLURM_ARRAY_TASK_ID"
+    job = call("sbatch", "--parsable", "--array=0-1", "--requeue", f"--wrap={script}").strip()
+    until(lambda: Path("gate.waiting").exists() and len(Path("gate.waiting").read_text().split()) == 2, 120)
+    assert about(f"{job}_1")["JobId"] == job  # To scontrol, that id means the whole array.
+    call("scancel", "--batch", "--signal=USR1", f"{job}_1")
+    until(lambda: about(f"{job}_1")["Restarts"] == "1", 30, 0.2)
+    assert {("Restarts", "0"), ("JobState", "RUNNING")} <= about(f"{job}_0").items()
 
 
 def test_a_queued_launch_blocks_another_and_keeps_the_job_as_submitted(tmp_path, source, out):

@@ -15,6 +15,7 @@ EXTENSIONS = (
 )
 # Not EPS, which Pillow hands to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "QOI", "TGA")
+_MOST_BYTES_A_PIXEL = 32  # That any decoder needs while it works.
 _ORIENTATION = 0x0112
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -43,6 +44,7 @@ def decode_image(data: bytes, *, orient: bool, on_white: bool, max_pixels: int, 
         raise BadSample("empty image: the file has no bytes")
     # Pillow refuses at twice this, also for frames that are larger than the file's header says.
     Image.MAX_IMAGE_PIXELS = (max_pixels + 1) // 2
+    size = _webp_size(data)
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
         size = image.size
@@ -62,6 +64,8 @@ def decode_image(data: bytes, *, orient: bool, on_white: bool, max_pixels: int, 
     except (BadSample, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise nearly anything on damaged data.
+        # Most report a lack of memory as damage too. This raises MemoryError if that may be the cause.
+        np.empty(min(size[0] * size[1], max_pixels) * _MOST_BYTES_A_PIXEL, np.uint8)
         raise BadSample(f"undecodable image: {error}") from None
     if turn is not None:
         turned = image.transpose(turn)
@@ -69,9 +73,20 @@ def decode_image(data: bytes, *, orient: bool, on_white: bool, max_pixels: int, 
     return Decoded(image, size)
 
 
+def _webp_size(data: bytes) -> tuple[int, int]:
+    """From its header, or zeros. Pillow takes memory for all of a WebP image before it tells the size."""
+    # By the first chunk: where the width is, its bits, and the bits from there to the height.
+    layouts = {b"WEBPVP8 ": (26, 14, 16), b"WEBPVP8L": (21, 14, 14), b"WEBPVP8X": (24, 24, 24)}
+    start, bits, step = layouts.get(data[8:16], (0, 0, 0))
+    both = int.from_bytes(data[start : start + 6], "little")
+    return both % (1 << bits), (both >> step) % (1 << bits)
+
+
 def _turn(image: Image.Image) -> Image.Transpose | None:
     try:
         return _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+    except MemoryError:
+        raise
     except Exception:  # Garbled EXIF says nothing against the pixels.
         return None
 

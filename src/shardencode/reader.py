@@ -12,9 +12,9 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardencode.errors import Error, UsageError, suggest
-from shardencode.ledger.output import Output
-from shardencode.ledger.state import ReceiptName
+from shardencode.ledger.records import ReceiptName
 from shardencode.options import build
+from shardencode.planning.output import Output
 from shardencode.shard import Shard
 from shardencode.storage import Location, absolute
 

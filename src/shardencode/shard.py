@@ -15,7 +15,7 @@ class Shard:
     split: str = "train"
     ordinal: int = 1  # Its place among the shards of its split.
     absent: bool = False  # Planned once, and not in the input now.
-    moved_from: list[str] = field(default_factory=list)  # The fingerprints of the same input in earlier places.
+    moved_from: list[str] = field(default_factory=list)  # Earlier fingerprints of the same input.
 
     def matches(self, encoded_from: str) -> bool:
         """Whether output made from the input with that fingerprint is current."""
@@ -26,12 +26,12 @@ class Shard:
         self.number, self.ordinal = planned.number, planned.ordinal
         if self.fingerprint == planned.fingerprint:
             self.moved_from = planned.moved_from
-        elif self.has_moved_since(planned) and self.looks_like(planned):
+        elif self.has_moved_since(planned) and self.looks_like(planned.fingerprint):
             self.moved_from = sorted({*planned.moved_from, planned.fingerprint})
 
-    def looks_like(self, planned: "Shard") -> bool:
-        """By what survives a copy."""
-        return self.fingerprint.split("-")[1] == planned.fingerprint.split("-")[1]
+    def looks_like(self, other: str) -> bool:
+        """The input with that fingerprint, by what survives a copy."""
+        return self.fingerprint.split("-")[1] == other.split("-")[1]
 
     def was_at(self, location: str) -> bool:
         return _place(self.fingerprint) == _place(fingerprint(location, ""))

@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import re
+import signal
 from collections.abc import Iterator
 from typing import Any
 
@@ -89,3 +90,8 @@ def time_text(seconds: float) -> str:
 
 def count_text(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def ending_text(exit_code: int) -> str:
+    """How a process ended, from the code that Python gives for it."""
+    return f"exit code {exit_code}" if exit_code >= 0 else signal.Signals(-exit_code).name

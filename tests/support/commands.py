@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import itertools
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ from dataclasses import dataclass
 import psutil
 
 from shardencode.cli import console, main
+from shardencode.storage import local
+from shardencode.storage.s3_client import Client
 
 # Forked from a server that has imported the heavy libraries, a process starts in a tenth of a second.
 _context = multiprocessing.get_context("forkserver")
@@ -73,6 +77,35 @@ def until(condition, seconds=60, pause=0.02):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(pause)
     return result
+
+
+def die_at_step(step):
+    """Be killed just before or after one of the steps by which anything reaches the storage."""
+    steps = itertools.count()
+
+    def deadly(function):
+        def call(*arguments, **settings):
+            if next(steps) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            result = function(*arguments, **settings)
+            if next(steps) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return result
+
+        return call
+
+    local._LocalParts.put = deadly(local._LocalParts.put)
+    os.replace, os.link, os.unlink = map(deadly, (os.replace, os.link, os.unlink))
+    reading, writing = Client.request, deadly(Client.request)
+    Client.request = lambda client, operation, **more: (
+        reading if operation.startswith(("get", "head", "list")) else writing
+    )(client, operation, **more)
+
+
+def task_of_step(rank, ranks, job=1, **more):
+    """The variables that Slurm gives a task."""
+    names = {"JOB_ID": job, "STEP_ID": 0, "PROCID": rank, "NTASKS": ranks, "STEP_NUM_TASKS": ranks, **more}
+    return {f"SLURM_{name}": str(value) for name, value in names.items()}
 
 
 def is_gone(pid):

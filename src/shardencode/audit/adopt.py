@@ -1,29 +1,34 @@
 """Take over the tars that another program wrote for the same job."""
 
 import pickle
+import threading
 from collections import Counter
 from dataclasses import dataclass, field
 
-from shardencode.audit.verify import checksum, row_problem
-from shardencode.errors import BadSample, ShardFailed, UsageError
+from shardencode.audit.verify import row_problem
+from shardencode.errors import BadSample, Error, ShardFailed, UsageError
 from shardencode.fields import Field, passed_through
-from shardencode.ledger.commit import record_failure, write_receipt
-from shardencode.ledger.state import State
-from shardencode.preparation import Prepared
-from shardencode.sample import Record, Sample
+from shardencode.job import Job
+from shardencode.ledger.commit import record_failure
+from shardencode.ledger.draft import Draft, DraftFiles, Overtaken
+from shardencode.ledger.records import Receipt, build_receipt
+from shardencode.planning.preparation import Prepared
+from shardencode.sample import Record, Sample, new_checksum
 from shardencode.shard import Shard
 from shardencode.sinks.base import Forms, Row, form_of
 from shardencode.sinks.members import deserialise, file_name, format_of
 from shardencode.sinks.tars import TarSink
 from shardencode.sources.base import Restart
-from shardencode.storage import Entry, in_parallel
+from shardencode.storage import Entry, StoredFile, WritingPool, in_parallel
 from shardencode.tarstream import DamagedTar
 
 
 @dataclass
 class Adoption:
-    adopted: int = 0
-    refused: list[str] = field(default_factory=list)
+    """What came of the tars that were in the way."""
+
+    adopted: int = 0  # How many have a receipt now.
+    refused: list[str] = field(default_factory=list)  # Why each other has none.
 
 
 class _Unsound(Exception):
@@ -38,7 +43,8 @@ def adopt(prepared: Prepared) -> Adoption:
     ledger, sink, result = prepared.ledger, prepared.job.sink, Adoption()
     assert ledger
     listed = {entry.name: entry for entry in sink.store.list()}
-    marked = ledger.numbers("started")  # After the listing, since a run marks a shard before it writes the tar.
+    marked = ledger.owners()  # After the listing, since a run records that before it publishes the tar.
+    judge, pool = _Judge(prepared.job), WritingPool(1, sink.part_mb << 20)
     in_the_way = [s for s in prepared.pending if not prepared.receipts.of(s) and sink.names_of(s)[0] in listed]
 
     def examine(shard: Shard) -> str | None:
@@ -46,7 +52,14 @@ def adopt(prepared: Prepared) -> Adoption:
         if shard.number in marked:
             return f"{sink.store.url(entry.name)} was released or begun, so a run replaces it. Move it away to keep it."
         try:
-            write_receipt(ledger, shard, _receipt(prepared, shard, entry))
+            receipt = _receipt(prepared, shard, entry, judge)
+            draft = Draft(ledger, shard, [], "adopt", 0)
+            try:
+                draft.commit(DraftFiles(ledger, pool), lambda _: receipt)
+            finally:
+                draft.end()
+        except Overtaken:
+            return f"{sink.store.url(entry.name)} was finished by another run meanwhile."
         except _Unsound as unsound:
             cause = f"{sink.store.url(entry.name)} {unsound}"
             way_out = "`verify --repair` releases it to be encoded again."
@@ -69,21 +82,23 @@ def require_tars(sink: object) -> None:
         raise UsageError("--adopt takes over tar shards only. Move the existing files away, or use another --output.")
 
 
-def _receipt(prepared: Prepared, shard: Shard, entry: Entry) -> State:
+def _receipt(prepared: Prepared, shard: Shard, entry: Entry, judge: "_Judge") -> Receipt:
     job = prepared.job
     keys, forms, flaw = _contents(prepared, shard, entry)
     found, lost = 0, 0
     skipped: list[tuple[str, str]] = []
-    seen: set[str] = set()
+    seen, checksum = set[str](), new_checksum()
     for record in job.source.read(shard, job.run, Counter()):
         if isinstance(record, Restart):
-            found, lost, skipped, seen = 0, 0, [], set()
-        elif record.key in keys and record.key not in seen:
+            found, lost, skipped, seen, checksum = 0, 0, [], set(), new_checksum()
+            continue
+        checksum.update(record.checksum())
+        if record.key in keys and record.key not in seen:
             seen.add(record.key)
             found += 1
         elif record.key in seen:
             skipped.append((record.key, "repeated key"))
-        elif not lost and not flaw and (reason := _why_bad(prepared, record)):
+        elif not lost and not flaw and (reason := judge.why_bad(record)):
             skipped.append((record.key, reason))
         else:
             lost += 1
@@ -93,9 +108,17 @@ def _receipt(prepared: Prepared, shard: Shard, entry: Entry) -> State:
         raise _Unsound(flaw)
     if lost:
         raise _Unsound(f"is short: it has {found:,} of its input's {found + lost + len(skipped):,} samples")
-    file = {"name": entry.name, "size": entry.size, "sha256": checksum(job.sink.store, entry)}
-    counts = {"read": found + len(skipped), "written": found, "skipped": skipped, "notes": {}}
-    return counts | {"adopted": True, "files": [file], "fields": forms, "manifest": prepared.manifest["created"]}
+    return build_receipt(
+        shard,
+        prepared.manifest,
+        written=found,
+        skipped=skipped,
+        notes={},
+        files=[StoredFile(name=entry.name, size=entry.size, sha256=job.sink.store.checksum(entry))],
+        fields=forms,
+        checksum=checksum.hexdigest(),
+        details={"adopted": True},
+    )
 
 
 def _contents(prepared: Prepared, shard: Shard, entry: Entry) -> tuple[set[str], Forms, str | None]:
@@ -151,16 +174,44 @@ def _checked_forms(prepared: Prepared, row: dict[str, object], entry: Entry) -> 
     return forms
 
 
-def _why_bad(prepared: Prepared, record: Record) -> str | None:
+class _Judge:
     """The other program may rightly have dropped a sample that this one would skip too."""
-    job = prepared.job
-    sample = Sample(record, job.source.decoding(job.run))
-    try:
-        for encoder in job.encoders.values():
-            getattr(sample, "text" if encoder._image_side() == 0 else "image")
-        for stored in job.fields:
-            if stored.value.startswith("input."):
-                passed_through(sample, stored.value, stored.dtype, stored.default)
-    except BadSample as bad:
-        return record.problem or str(bad)
-    return record.problem
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._loaded, self._lock = job, set[str](), threading.Lock()
+
+    def why_bad(self, record: Record) -> str | None:
+        job = self._job
+        if record.problem:
+            return record.problem
+        sample = Sample(record, job.source.decoding(job.run))
+        try:
+            for name, encoder in job.encoders.items():
+                if name in job.code_hashes:
+                    self._prepare(name, sample)
+                else:
+                    getattr(sample, "text" if encoder._image_side() == 0 else "image")
+            for stored in job.fields:
+                if stored.value.startswith("input."):
+                    passed_through(sample, stored.value, stored.dtype, stored.default)
+        except BadSample as bad:
+            return str(bad) or "rejected by an encoder"
+        except MemoryError:
+            raise ShardFailed(f"there was too little memory for the sample {record.key}.") from None
+        return None
+
+    def _prepare(self, name: str, sample: Sample) -> None:
+        """Only a user's own encoder knows what it needs of a sample, and it may need its model to tell."""
+        import torch
+
+        encoder = self._job.encoders[name]
+        try:
+            with self._lock:
+                if name not in self._loaded:
+                    encoder.load(torch.device("cpu"))
+                    self._loaded.add(name)
+                encoder.prepare(sample)
+        except (BadSample, Error, MemoryError):
+            raise
+        except Exception as error:
+            raise ShardFailed(f"encoders.{name} failed on the sample {sample.key}: {error!r}") from None

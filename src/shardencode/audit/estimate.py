@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardencode.pipeline.rank import Outcome
-from shardencode.preparation import Prepared
+from shardencode.planning.preparation import Prepared
 from shardencode.text import count_text, size_text, time_text
 
 _STAGES = {

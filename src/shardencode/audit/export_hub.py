@@ -13,7 +13,7 @@ from typing import Any
 from shardencode.audit.survey import Survey
 from shardencode.errors import Error, UsageError, hub_status, some
 from shardencode.images import EXTENSIONS
-from shardencode.ledger.output import Output
+from shardencode.planning.output import Output
 from shardencode.sinks.parquet import ParquetSink
 from shardencode.sinks.tars import TarSink
 from shardencode.sources.files import extension

@@ -15,8 +15,9 @@ import numpy as np
 
 from shardencode.audit.survey import Survey
 from shardencode.errors import Error, UsageError
-from shardencode.ledger.output import stored
-from shardencode.ledger.state import FORMAT, State
+from shardencode.ledger.records import Receipt
+from shardencode.ledger.state import FORMAT
+from shardencode.planning.output import stored
 from shardencode.shard import Shard, digest
 from shardencode.sinks.base import row_bytes
 from shardencode.sinks.columns import field_stem
@@ -74,7 +75,7 @@ class _Export:
             self._partial(_KEYS).unlink()
         return finals
 
-    def _starting_state(self, finals: list[Path]) -> State:
+    def _starting_state(self, finals: list[Path]) -> dict[str, Any]:
         self._folder.mkdir(parents=True, exist_ok=True)
         path = self._folder / _STATE
         state = json.loads(path.read_bytes()) if path.exists() else {}
@@ -111,7 +112,7 @@ class _Export:
                 f"the export needs {size_text(needed)}, and {self._folder} has {size_text(free)} free. Make room."
             )
 
-    def _copy(self, state: State) -> None:
+    def _copy(self, state: dict[str, Any]) -> None:
         with ExitStack() as stack:
             files: dict[str, BinaryIO] = {}
             for file_name, offset in state["offsets"].items():
@@ -153,7 +154,7 @@ class _Export:
             file.seek(0)
             file.write(npy_header(np.dtype(form["dtype"]).str, shape, HEADER_SIZE))
 
-    def _append(self, shard: Shard, receipt: State, files: dict[str, Any]) -> Iterator[str]:
+    def _append(self, shard: Shard, receipt: Receipt, files: dict[str, Any]) -> Iterator[str]:
         sink = self._output.sink
         if isinstance(sink, NpySink) and all(receipt["fields"][name] == form for name, form in self._arrays.items()):
             parts = stored(shard, receipt)
@@ -184,7 +185,7 @@ class _Export:
             os.fsync(file.fileno())
         self._save(shards, offsets)
 
-    def _save(self, shards: int, offsets: dict[str, int]) -> State:
+    def _save(self, shards: int, offsets: dict[str, int]) -> dict[str, Any]:
         state = {"format": FORMAT, "manifest": self._output.manifest["created"], "identity": self._identity}
         state |= {"shards": shards, "offsets": offsets}
         with self._partial("state").open("w") as file:

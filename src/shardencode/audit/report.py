@@ -17,7 +17,7 @@ from shardencode.audit import charts
 from shardencode.audit.status import status
 from shardencode.audit.survey import STATES, Survey, spread
 from shardencode.errors import BadSample, Error
-from shardencode.ledger.state import State
+from shardencode.ledger.records import Receipt
 from shardencode.pixels import Pixels
 from shardencode.run_options import RunOptions
 from shardencode.sample import Record, Sample
@@ -38,7 +38,7 @@ _STAGES = {
 
 def report(survey: Survey, label: str | None = None) -> str:
     manifest, state = survey.output.manifest, status(survey)
-    receipts = survey.output.ledger.read_all([name.path for _, name in spread(survey.done, _MOST_RECEIPTS)])
+    receipts = survey.output.ledger.read_all([name.path for _, name in spread(survey.done, _MOST_RECEIPTS)], Receipt)
     samples = state["samples"]
     scale = samples["written"] / max(sum(receipt["written"] for receipt in receipts), 1)
     part = f"From {len(receipts):,} of {len(survey.done):,} receipts." if len(receipts) < len(survey.done) else ""
@@ -93,7 +93,7 @@ def _section(title: str, content: str, note: str = "", wide: bool = False) -> st
     return f'<section class="{"wide" if wide else ""}"><h2>{title}</h2>{inner}</section>'
 
 
-def _over_time(survey: Survey, receipts: list[State]) -> str:
+def _over_time(survey: Survey, receipts: list[Receipt]) -> str:
     """Each shard's samples, spread over the time in which it was written."""
     timed = [r for r in receipts if "started" in r and r["finished"] > r["started"]]
     if not timed:
@@ -110,7 +110,7 @@ def _over_time(survey: Survey, receipts: list[State]) -> str:
     return charts.columns(rates, f"peak {rates.max():,.1f} samples/s", start, f"{time_text(last - first)} later")
 
 
-def _by_rank(receipts: list[State]) -> str:
+def _by_rank(receipts: list[Receipt]) -> str:
     samples, seconds = Counter[str](), defaultdict[str, float](float)
     for receipt in receipts:
         if "seconds" in receipt:
@@ -125,7 +125,7 @@ def _by_rank(receipts: list[State]) -> str:
     return charts.columns(list(rates.values()), top, f"slowest: {slowest}, {rate:,.1f}/s", "fastest")
 
 
-def _stages(receipts: list[State]) -> str:
+def _stages(receipts: list[Receipt]) -> str:
     totals = defaultdict[str, float](float)
     for receipt in receipts:
         for stage, seconds in receipt.get("seconds", {}).items():
@@ -134,10 +134,10 @@ def _stages(receipts: list[State]) -> str:
     return charts.bars(ordered, lambda seconds: f"{seconds:.2f}s" if seconds < 60 else time_text(seconds))
 
 
-def _kernels(receipts: list[State]) -> str:
+def _kernels(receipts: list[Receipt]) -> str:
     """Receipts that name no kernels are from before the fused path, or adopted."""
     shards = Counter(f"{name}, {path}" for receipt in receipts for name, path in receipt.get("kernels", {}).items())
-    checks = defaultdict[str, list[State]](list)
+    checks = defaultdict[str, list[dict[str, Any]]](list)
     for receipt in receipts:
         for name, check in receipt.get("spot_checks", {}).items():
             checks[name].append(check)

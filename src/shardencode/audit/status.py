@@ -7,6 +7,7 @@ from typing import Any
 
 from shardencode.audit.survey import STATES, Survey, spread
 from shardencode.ledger.heartbeats import read_heartbeats
+from shardencode.ledger.records import Failure, Receipt
 from shardencode.ledger.state import Ledger, failure_path
 from shardencode.sample import reasons
 from shardencode.storage import in_parallel
@@ -31,7 +32,7 @@ def status(survey: Survey) -> dict[str, Any]:
     ledger, names = survey.output.ledger, [name for _, name in survey.done]
     with_skips = spread([name for name in names if name.skipped], MOST_READ)
     chosen = with_skips + spread([name for name in names if not name.skipped], MOST_READ)
-    receipts = ledger.read_all([name.path for name in chosen])
+    receipts = ledger.read_all([name.path for name in chosen], Receipt)
     written, skipped = sum(name.written for name in names), sum(name.skipped for name in names)
     by_reason = sum((reasons(receipt["skipped"]) for receipt in receipts), Counter[str]())
     notes = sum((Counter(receipt["notes"]) for receipt in receipts), Counter[str]())
@@ -41,7 +42,8 @@ def status(survey: Survey) -> dict[str, Any]:
     rate = sum(rank["rate"] for rank in ranks if rank["state"] in ("running", "slow")) or None
     bytes_done = sum(shard.size for shard, _ in survey.done)
     bytes_left = sum(shard.size for shard in survey.plan if survey.states[shard.number] != "done")
-    failures = ledger.read_all([failure_path(number) for number in survey.numbers("failed")[:MOST_READ]])
+    failed = [*survey.numbers("failed"), *(number for number in survey.numbers("stale") if number in survey.failed)]
+    failures = ledger.read_all([failure_path(number) for number in failed[:MOST_READ]], Failure)
     return {
         "shards": {"total": survey.total, **{state: survey.counts[state] for state in (*STATES, "missing")}},
         "samples": {

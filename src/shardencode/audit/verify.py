@@ -1,6 +1,5 @@
 """Check each finished shard against its receipt, and release the damaged ones."""
 
-import hashlib
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,43 +7,48 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardencode.audit.survey import Survey
-from shardencode.ledger.commit import owned_files, release
-from shardencode.ledger.heartbeats import read_heartbeats
-from shardencode.ledger.output import Output, stored
-from shardencode.ledger.state import DamagedState, ReceiptName, State, failure_path
+from shardencode.ledger.commit import for_each, standing
+from shardencode.ledger.heartbeats import at_work
+from shardencode.ledger.marks import delete_mark, read_marks
+from shardencode.ledger.records import Failure, Receipt, ReceiptName
+from shardencode.ledger.state import DamagedState, failure_path
+from shardencode.planning.output import Output, stored
 from shardencode.sample import reasons
 from shardencode.shard import Shard
 from shardencode.sinks.base import Row
-from shardencode.storage import Entry, Store, StoredFile, in_parallel
+from shardencode.storage import Entry, in_parallel
+from shardencode.storage.base import STATE_FOLDER
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Findings:
-    damaged: list[tuple[Shard, str]] = field(default_factory=list)
-    written: int = 0
-    skipped: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)
-    size: int = 0
+    """The counts are over the sound shards."""
+
+    damaged: list[tuple[Shard, str]] = field(default_factory=list)  # Each with its first problem.
+    written: int = 0  # Samples.
+    skipped: Counter[str] = field(default_factory=Counter)  # By reason.
+    notes: Counter[str] = field(default_factory=Counter)  # By note.
+    size: int = 0  # Bytes.
 
 
 def verify(survey: Survey, *, deep: bool) -> Findings:
     output, findings = survey.output, Findings()
     listed = {entry.name: entry for entry in output.sink.store.list()}
 
-    def check(done: tuple[Shard, ReceiptName]) -> tuple[Shard, State, str | None]:
+    def check(done: tuple[Shard, ReceiptName]) -> tuple[Shard, Receipt | None, str | None]:
         shard, name = done
         try:
             receipt = output.receipt(name)
             return shard, receipt, _problem(output, shard, receipt, name, listed, deep)
         except (DamagedState, KeyError, TypeError):
-            return shard, {}, f"its receipt {output.ledger.url(name.path)} is damaged"
+            return shard, None, f"its receipt {output.ledger.url(name.path)} is damaged"
 
     for shard, receipt, problem in in_parallel(check, survey.done, 4 if deep else 16):
         if problem:
             findings.damaged.append((shard, problem))
-        else:
+        elif receipt:
             findings.written += receipt["written"]
             findings.skipped += reasons(receipt["skipped"])
             findings.notes += Counter(receipt["notes"])
@@ -55,53 +59,65 @@ def verify(survey: Survey, *, deep: bool) -> Findings:
 def repair(survey: Survey, findings: Findings) -> tuple[int, int]:
     """How many shards were made pending, and how many abandoned uploads were aborted."""
     ledger, sink = survey.output.ledger, survey.output.sink
-    failures = ledger.read_all([failure_path(number) for number in survey.numbers("failed")])
+    failures = ledger.read_all([failure_path(number) for number in survey.numbers("failed")], Failure)
     short = {failure["shard"]: failure["unadopted"] for failure in failures if "unadopted" in failure}
     shards = [shard for shard, _ in findings.damaged]
     for shard in survey.plan:  # Only the very file that was examined is released.
         entry = sink.store.stat(sink.names_of(shard)[0]) if shard.name in short else None
         if entry and entry.version == short[shard.name]:
             shards.append(shard)
+    released = 0
     for shard in shards:
-        receipts = survey.receipts.of(shard)
-        release(ledger, shard, receipts, {*owned_files(ledger, shard, receipts), *sink.names_of(shard)})
-        ledger.delete(failure_path(shard.number))
-    if any(beat["state"] == "running" for beat in read_heartbeats(ledger)):
+        examined = survey.receipts.of(shard)
+        now = standing(ledger, shard.number, examined)
+        # A run may have replaced the shard since.
+        if {name.path for name in now.receipts} <= {name.path for name in examined}:
+            released += now.change(files={*now.owned(), *sink.names_of(shard)})
+            ledger.delete(failure_path(shard.number))
+    if at_work(ledger):
         log.warning("ranks are at work, so open uploads are left alone. Repair again when they have ended")
-        return len(shards), 0
-    names = [name for shard in survey.plan for name in sink.names_of(shard)]
-    return len(shards), ledger.store.abort_abandoned(names, idle=True)
+        return released, 0
+    return released, _abort_abandoned(survey)
 
 
-def checksum(store: Store, entry: Entry, head: int = 0) -> str:
-    digest = hashlib.sha256()
-    for start, end in ((head, entry.size), (0, head)):
-        for block in store.blocks(entry, start, end):
-            digest.update(block)
-    return digest.hexdigest()
+def _abort_abandoned(survey: Survey) -> int:
+    """A rank that only seemed dead must not publish half of its files, so each one with a mark is defeated first."""
+    ledger, sink = survey.output.ledger, survey.output.sink
+    unpublished, marks = list(ledger.store.unpublished()), read_marks(ledger)
+    for mark in marks:
+        while (
+            now := standing(ledger, mark.number, survey.receipts.by_number.get(mark.number, []))
+        ).generation < mark.generation:
+            now.change(files=now.owned(), keep_receipts=True)
+        delete_mark(ledger, mark)
+    # Other programs may be uploading to the same prefix.
+    names = {name for shard in survey.plan for name in sink.names_of(shard)}
+    folders = tuple(f"{folder}/" for folder in (*sink.folders(), STATE_FOLDER))
+    ours = [each for each in unpublished if each.name is None or each.name in names or each.name.startswith(folders)]
+    for_each(ledger.store.discard, ours)
+    return len(ours)
 
 
 def _problem(
-    output: Output, shard: Shard, receipt: State, name: ReceiptName, listed: dict[str, Entry], deep: bool
+    output: Output, shard: Shard, receipt: Receipt, name: ReceiptName, listed: dict[str, Entry], deep: bool
 ) -> str | None:
     store = output.sink.store
-    files: list[StoredFile] = receipt["files"]
     if (receipt["written"], receipt["read"] - receipt["written"]) != (name.written, len(receipt["skipped"])):
         return "the counts in its receipt do not add up"
     if receipt["manifest"] != output.manifest["created"]:
         return "it was encoded under another manifest"
-    for file in files:
+    for file in receipt["files"]:
         entry = listed.get(file["name"]) or store.stat(file["name"])
         if entry is None:
             return f"{store.url(file['name'])} is missing"
         if entry.size != file["size"]:
             return f"{store.url(entry.name)} has {entry.size:,} bytes, and its receipt says {file['size']:,}"
-        if deep and checksum(store, entry, file.get("head", 0)) != file["sha256"]:
+        if deep and store.checksum(entry, file.get("head", 0)) != file["sha256"]:
             return f"{store.url(entry.name)} has a wrong checksum"
     return _content_problem(output, shard, receipt) if deep else None
 
 
-def _content_problem(output: Output, shard: Shard, receipt: State) -> str | None:
+def _content_problem(output: Output, shard: Shard, receipt: Receipt) -> str | None:
     count = 0
     for key, row in output.sink.read(stored(shard, receipt)):
         count += 1

@@ -8,15 +8,16 @@ import tarfile
 from importlib import resources
 from pathlib import Path
 
-from shardencode import preparation
 from shardencode.audit.report import report
 from shardencode.audit.survey import Survey
 from shardencode.cli import running
+from shardencode.cluster.sharing import work_of
 from shardencode.encoders.models import ModelUnavailable
 from shardencode.job import Job, build_job
 from shardencode.jobfile import read_job_file
-from shardencode.ledger.output import Output
 from shardencode.ledger.plan import Range
+from shardencode.planning import preparation
+from shardencode.planning.output import Output
 from shardencode.storage.local import explained
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def demo(parsed: argparse.Namespace) -> int:
         print(label := _UNTRAINED)
         models = write_small_models(_FOLDER / "untrained-models")
         prepared = preparation.prepare(_job("output-untrained", models), Range())
-    running.encode(prepared, running.alone())
+    running.encode(work_of(prepared, running.alone()))
 
     survey, out = Survey(Output(prepared.job.sink), {}), prepared.job.sink.path
     shard, receipt = survey.done[0]

@@ -4,7 +4,6 @@ import argparse
 import json
 from pathlib import Path
 
-from shardencode import preparation
 from shardencode.audit import status as statuses
 from shardencode.audit import verify as checks
 from shardencode.audit.adopt import adopt, require_tars
@@ -17,9 +16,12 @@ from shardencode.cli.running import print_counts
 from shardencode.errors import Error, UsageError, suggest
 from shardencode.job import build_source
 from shardencode.jobfile import is_job, shipped_jobs
-from shardencode.ledger.output import NoOutput, Output
+from shardencode.ledger.marks import finish_commits
 from shardencode.ledger.plan import Range, number_ranges
-from shardencode.ledger.planning import refreshed
+from shardencode.ledger.state import Receipts
+from shardencode.planning import preparation
+from shardencode.planning.changes import compare
+from shardencode.planning.output import NoOutput, Output
 from shardencode.storage import absolute
 from shardencode.storage.local import explained
 from shardencode.text import count_text, printable, size_text
@@ -51,7 +53,7 @@ def status(parsed: argparse.Namespace) -> int:
     if survey:
         state = statuses.status(survey)
     else:
-        state = statuses.not_started(len(refreshed([], build_source(job_file_of(parsed)))))
+        state = statuses.not_started(len(compare([], build_source(job_file_of(parsed)), Receipts()).plan))
     print(json.dumps(state, indent=1) if parsed.json else "\n".join(statuses.status_lines(state)))
     return 0
 
@@ -59,7 +61,11 @@ def status(parsed: argparse.Namespace) -> int:
 def verify(parsed: argparse.Namespace) -> int:
     if parsed.adopt:
         _adopt(parsed)
-    survey = _survey(parsed)
+    location, input_changes = output_of(parsed)
+    output = Output(location)
+    if parsed.repair:
+        finish_commits(output.ledger)
+    survey = Survey(output, input_changes, reads_all_touched=parsed.deep)
     findings = checks.verify(survey, deep=parsed.deep)
     for shard, problem in findings.damaged:
         print(f"shard {shard.number} is damaged: {printable(problem)}")

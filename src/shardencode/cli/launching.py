@@ -6,22 +6,26 @@ import shutil
 import signal
 import time
 
-from shardencode import preparation
 from shardencode.cli import running
 from shardencode.cli.arguments import job_of, range_of
 from shardencode.cli.process import guarded, label_lines, leave
 from shardencode.cluster import claims, srun, submit
+from shardencode.cluster.conclusion import conclude, undone
 from shardencode.cluster.local import local_devices, run_ranks
-from shardencode.cluster.ranks import even_part, slurm_place
+from shardencode.cluster.ranks import new_attempt, slurm_place
+from shardencode.cluster.sharing import work_of
+from shardencode.cluster.split import even_part
 from shardencode.errors import Error, Interrupted, UsageError
 from shardencode.job import Job, build_job
 from shardencode.jobfile import JobFile
 from shardencode.ledger.plan import Range, number_ranges, read_plan
-from shardencode.ledger.planning import refreshed, select
 from shardencode.ledger.state import Ledger
 from shardencode.pipeline.progress import Display
-from shardencode.pipeline.rank import Place
-from shardencode.preparation import Prepared
+from shardencode.pipeline.work import Place
+from shardencode.planning import preparation
+from shardencode.planning.changes import compare
+from shardencode.planning.preparation import Prepared
+from shardencode.planning.selection import select
 from shardencode.text import count_text
 
 log = logging.getLogger(__name__)
@@ -49,8 +53,8 @@ def launch(parsed: argparse.Namespace) -> int:
         return running.run_alone(job, asked)
     claims.refuse_overlap(Ledger(job.sink.store), asked)
     prepared = preparation.prepare(job, asked)
-    succeeded = run_ranks(prepared, devices, _local_rank)
-    return _conclude(prepared, "See the errors above") or int(not succeeded)
+    run_ranks(prepared, attempt := new_attempt(), devices, _local_rank)
+    return _conclude(prepared, attempt, "See the errors above")
 
 
 def _on_slurm(job: Job, parsed: argparse.Namespace) -> int:
@@ -66,7 +70,7 @@ def _on_slurm(job: Job, parsed: argparse.Namespace) -> int:
         claims.refuse_overlap(ledger, asked)
     prepared = preparation.prepare(job, asked)
     if not prepared.pending:
-        return running.encode(prepared, running.alone())
+        return running.encode(work_of(prepared, running.alone()))
     job_id = submit.submit(options, _slurm_rank, job.file, asked)
     claims.claim(ledger, job_id, asked)
     print(f"Submitted batch job {job_id}: {count_text(len(prepared.pending), 'shard')} on {count_text(ranks, 'rank')}")
@@ -79,29 +83,24 @@ def _on_slurm(job: Job, parsed: argparse.Namespace) -> int:
         nonlocal shown
         if time.monotonic() - shown > job.run.log_seconds:
             shown = time.monotonic()
+            left = undone(ledger, numbers := [shard.number for shard in prepared.selected])
             log.info(
-                "job %s is %s: %s of %s shards done", job_id, state.lower(), _done(prepared), len(prepared.selected)
+                "job %s is %s: %s of %s shards done", job_id, state.lower(), len(numbers) - len(left), len(numbers)
             )
 
     try:
         submit.wait_for(job_id, show)
     except Interrupted:
         raise Error(f"no longer waiting. Job {job_id} goes on; `scancel {job_id}` ends it.") from None
-    return _conclude(prepared, f"See `shardencode status {ledger.store.root}` and {submit.LOG_FOLDER}/{job_id}_*")
+    return _conclude(prepared, "", f"See `shardencode status {ledger.store.root}` and {submit.LOG_FOLDER}/{job_id}_*")
 
 
-def _done(prepared: Prepared) -> int:
+def _conclude(prepared: Prepared, attempt: str, way_out: str) -> int:
+    """`attempt` is empty for a Slurm job, which has looked into its own ranks."""
     assert prepared.ledger
-    receipts = prepared.ledger.receipts()
-    current = {shard.number: shard for shard in read_plan(prepared.ledger)}
-    return sum(bool(receipts.current(current[shard.number])) for shard in prepared.selected)
-
-
-def _conclude(prepared: Prepared, way_out: str) -> int:
-    done, total = _done(prepared), len(prepared.selected)
-    if done < total:
-        raise Error(f"only {done:,} of {total:,} shards are done. {way_out}; launching again resumes.")
-    print(f"All {count_text(total, 'shard')} done in {prepared.job.sink.store.root}")
+    numbers = [shard.number for shard in prepared.selected]
+    conclude(prepared.ledger, attempt, numbers, f"{way_out}; launching again resumes.")
+    print(f"All {count_text(len(numbers), 'shard')} done in {prepared.job.sink.store.root}")
     return 0
 
 
@@ -109,7 +108,8 @@ def _print_split(job: Job, asked: Range, ranks: int) -> int:
     ledger = Ledger(job.sink.store)
     try:
         receipts = ledger.receipts()
-        selected = select(refreshed(read_plan(ledger), job.source, ledger.store.root), asked, job.source, receipts)
+        plan = compare(read_plan(ledger), job.source, receipts, ledger.store.root).plan
+        selected = select(plan, asked, job.source, receipts)
         total, pending = len(selected), [shard.number for shard in selected if not receipts.current(shard)]
     except Error as error:
         if isinstance(error, UsageError) or not job.source.named_count():
@@ -138,9 +138,9 @@ def _slurm_rank(file: JobFile, asked: Range) -> None:
         leave(code)
 
 
-def _local_rank(file: JobFile, numbers: list[int], place: Place, display: Display) -> None:
+def _local_rank(file: JobFile, numbers: list[int], is_shared: bool, place: Place, display: Display) -> None:
     def task() -> int:
         label_lines(place.rank)
-        return running.encode(preparation.join(build_job(file), numbers), place, display)
+        return running.encode(work_of(preparation.join(build_job(file), numbers), place, is_shared=is_shared), display)
 
     leave(guarded(task))

@@ -66,14 +66,21 @@ def leave(code: int) -> NoReturn:
 def _interruptible() -> Iterator[None]:
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
 
+    received: list[Interrupted] = []
+
     def stop(number: int, _: Any) -> None:
         for each in numbers:  # A second signal must not break off the aborting of uploads, which is bounded.
             signal.signal(each, signal.SIG_IGN)
-        raise Interrupted(signal.Signals(number).name)
+        received.append(Interrupted(signal.Signals(number).name))
+        raise received[0]
 
     before = [signal.signal(number, stop) for number in numbers]
     try:
         yield
+    except Exception:
+        if received:  # Python wraps it in another error if it comes while a class is being made.
+            raise received[0] from None
+        raise
     finally:
         if not isinstance(sys.exception(), Interrupted):
             for number, handler in zip(numbers, before, strict=True):

@@ -2,24 +2,28 @@
 
 import argparse
 import logging
+import os
 from collections import Counter
 from dataclasses import replace
 
-from shardencode import preparation
 from shardencode.audit.estimate import price_lines
 from shardencode.cli.arguments import job_of, range_of
 from shardencode.cli.process import label_lines
-from shardencode.cluster import claims
+from shardencode.cluster import CONCLUDE_VARIABLE, claims
 from shardencode.cluster.attempt import take_part
-from shardencode.cluster.ranks import even_part, given_place, new_attempt, slurm_gave_a_gpu, slurm_place
+from shardencode.cluster.conclusion import all_bad, conclude_step, refuse_all_bad
+from shardencode.cluster.ranks import given_place, new_attempt, slurm_gave_a_gpu, slurm_place
+from shardencode.cluster.sharing import work_of
+from shardencode.cluster.split import even_part
 from shardencode.cluster.submit import rank_count, sbatch_options
 from shardencode.errors import Error
 from shardencode.job import Job
 from shardencode.ledger.plan import Range
 from shardencode.ledger.state import Ledger
 from shardencode.pipeline.progress import Display
-from shardencode.pipeline.rank import Outcome, Place, run_rank
-from shardencode.preparation import Prepared
+from shardencode.pipeline.rank import Outcome, run_rank
+from shardencode.pipeline.work import Place, Work
+from shardencode.planning import preparation
 from shardencode.text import count_text, printable, size_text, time_text
 
 log = logging.getLogger(__name__)
@@ -52,35 +56,42 @@ def run(parsed: argparse.Namespace) -> int:
     if not parsed.rank:
         return run_task(job, asked, place)
     prepared = preparation.prepare(job, asked, may_grow=False)
-    return encode(replace(prepared, selected=even_part(prepared.selected, place.rank, place.ranks)), place)
+    return encode(work_of(replace(prepared, selected=even_part(prepared.selected, place.rank, place.ranks)), place))
 
 
 def run_alone(job: Job, asked: Range) -> int:
     claims.refuse_overlap(Ledger(job.sink.store), asked, only_running=True)
-    return encode(preparation.prepare(job, asked), alone())
+    return encode(work_of(preparation.prepare(job, asked), alone()))
 
 
 def run_task(job: Job, asked: Range, place: Place) -> int:
+    if CONCLUDE_VARIABLE in os.environ:
+        if place.rank == 0:
+            conclude_step(Ledger(job.sink.store), place.attempt)
+            print(f"All shards of this job are done in {job.sink.store.root}")
+        return 0
     label_lines(place.rank)
-    prepared = take_part(job, asked, place)
-    if prepared is None:
+    work = take_part(job, asked, place)
+    if work is None:
         log.info("no shard is left for this rank")
         return 0
-    return encode(prepared, place)
+    return encode(work)
 
 
 def alone() -> Place:
     return Place(new_attempt(), was_given_gpu=slurm_gave_a_gpu())
 
 
-def encode(prepared: Prepared, place: Place, display: Display | None = None) -> int:
+def encode(work: Work, display: Display | None = None) -> int:
+    prepared, place, pending = work.prepared, work.place, work.shards
     assert prepared.ledger
-    pending, root = prepared.pending, prepared.ledger.store.root
-    who = f"Rank {place.rank}: " if place.ranks > 1 else ""
-    before = len(prepared.selected) - len(pending)
+    root, who = prepared.ledger.store.root, f"Rank {place.rank}: " if place.ranks > 1 else ""
+    before = work.done_before
     if pending:
-        outcome = run_rank(prepared, pending, place, display)
-        _print_outcome(outcome, f"{who}Encoded", f" to {root}" + (f"; {before:,} done before" if before else ""))
+        outcome = run_rank(work, display)
+        more = f"; {before:,} done before" if before else ""
+        more += f"; {outcome.taken_over:,} taken over from other ranks" if outcome.taken_over else ""
+        _print_outcome(outcome, f"{who}Encoded", f" to {root}{more}")
     else:
         outcome = Outcome()
         print(f"{who}Nothing to encode: {count_text(before, 'shard')} already done in {root}")
@@ -89,10 +100,9 @@ def encode(prepared: Prepared, place: Place, display: Display | None = None) -> 
     if outcome.failed:
         raise Error(f"{count_text(len(outcome.failed), 'shard')} failed. Mend the causes above, and run again.")
     if not outcome.written and (outcome.skipped or not pending):
-        receipts = [name for names in prepared.ledger.receipts().by_number.values() for name in names]
-        is_all_bad = any(name.skipped for name in receipts) and not any(name.written for name in receipts)
-        if is_all_bad or (outcome.skipped and place.ranks == 1 and not before):
-            raise Error(f"no sample was written, because all were bad. See `shardencode status {root} --skipped`.")
+        refuse_all_bad(prepared.ledger)
+        if outcome.skipped and place.ranks == 1 and not before:
+            raise all_bad(prepared.ledger)
     return 0
 
 
@@ -103,7 +113,7 @@ def dry_run(job: Job, asked: Range, place: Place | None = None) -> int:
     shards = even_part(prepared.selected, place.rank, place.ranks)
     if not shards:
         return 0
-    outcome = run_rank(prepared, shards, place)
+    outcome = run_rank(Work(prepared, shards, place))
     _print_outcome(outcome, "Dry run of", ", and nothing stored")
     if not outcome.written:
         raise Error("no sample was encoded, so there is no price. Mend the causes above, or try another --start-shard.")

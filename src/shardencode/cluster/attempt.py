@@ -1,59 +1,110 @@
 """How the tasks of a Slurm step agree on their shards.
 
 Rank 0 prepares and publishes one list. Ranks that each listed for themselves would see different lists, and leave gaps.
+If it falls silent before that, the next rank stands in.
 """
 
 import contextlib
+import logging
+import threading
 import time
-from dataclasses import replace
+from collections.abc import Iterator
 
 from shardencode.cluster import claims
-from shardencode.cluster.ranks import even_part
+from shardencode.cluster.sharing import work_of
+from shardencode.cluster.split import even_part, working_order
 from shardencode.errors import Error, UsageError
 from shardencode.job import Job
+from shardencode.ledger.heartbeats import heartbeats_of
 from shardencode.ledger.plan import Range
-from shardencode.ledger.state import Ledger, State
-from shardencode.pipeline.rank import Place
-from shardencode.preparation import Prepared, join, prepare
+from shardencode.ledger.records import Start
+from shardencode.ledger.state import Ledger, preparing_path, start_path
+from shardencode.pipeline.queues import start
+from shardencode.pipeline.work import Place, Work
+from shardencode.planning.preparation import Prepared, join, prepare
+
+log = logging.getLogger(__name__)
+
+_SIGN_SECONDS = 3.0
+SILENT_SECONDS = 15.0  # Before rank 1 stands in. Each later rank waits a third of that longer.
 
 
-def take_part(job: Job, asked: Range, place: Place) -> Prepared | None:
-    """The job with this rank's shards selected, or None if it has none."""
-    ledger, path = Ledger(job.sink.store), f"attempts/{place.attempt}"
-    if place.rank == 0:
-        return _lead(job, asked, place, ledger, path)
-    published = _wait_for(ledger, path, job.run.start_seconds)
+def take_part(job: Job, asked: Range, place: Place) -> Work | None:
+    """None if this rank has no shard to start on."""
+    ledger, prepared = Ledger(job.sink.store), None
+    published = _wait_for_list(ledger, place, job.run.start_seconds) if place.rank else None
+    if published is None:
+        prepared, published = _lead(job, asked, place, ledger)
     if "error" in published:
         raise (UsageError if published["exit_code"] == 2 else Error)(f"rank 0 could not start: {published['error']}")
-    numbers = even_part(published["pending"], place.rank, place.ranks)
-    return join(job, numbers) if numbers else None
+    numbers = published["pending"]
+    own = even_part(numbers, place.rank, place.ranks)
+    if not own and not prepared:
+        return None
+    # A step that runs the command twice finds its own list, and all turns at its shards used up.
+    is_shared = published.get("may_take_over", False) and not heartbeats_of(ledger, place.attempt, [place.rank])
+    if prepared and (unlisted := {shard.number for shard in prepared.pending}.difference(numbers)):
+        own, is_shared = [*own, *sorted(unlisted)], False
+    wanted = numbers if is_shared else own
+    return work_of(prepared.with_shards(wanted) if prepared else join(job, wanted), place, is_shared=is_shared)
 
 
-def _lead(job: Job, asked: Range, place: Place, ledger: Ledger, path: str) -> Prepared:
+def _lead(job: Job, asked: Range, place: Place, ledger: Ledger) -> tuple[Prepared, Start]:
+    path = start_path(place.attempt)
     try:
-        claims.refuse_overlap(ledger, asked, only_running=True)
-        prepared = prepare(job, asked)
-        pending = [shard.number for shard in prepared.pending]
-        claims.record_attempt(ledger, asked, len(pending), job.run.max_idle_requeues)
+        with _signs_of_life(ledger, place):
+            claims.refuse_overlap(ledger, asked, only_running=True)
+            prepared = prepare(job, asked)
+            pending = working_order(prepared.pending, place.ranks)
+            claims.record_attempt(ledger, asked, len(pending), job.run.max_idle_requeues)
     except Exception as error:
         with contextlib.suppress(Error):
-            ledger.write(path, {"error": str(error), "exit_code": getattr(error, "exit_code", 1)})
+            ledger.write(path, Start(error=str(error), exit_code=getattr(error, "exit_code", 1)))
         raise
-    # A step that runs the command twice finds its own list, which the other ranks may have read already.
-    listed = (ledger.read(path) or {}).get("pending")
-    if listed is None:
-        ledger.write(path, {"pending": (listed := pending)})
-    own = {*even_part(listed, 0, place.ranks), *set(pending).difference(listed)}
-    return replace(prepared, selected=[shard for shard in prepared.selected if shard.number in own])
+    ours = Start(pending=pending, ranks=place.ranks, may_take_over=prepared.is_exclusive and place.ranks > 1)
+    if not ledger.exists(path):
+        ledger.write_new(path, ours)
+    published = ledger.read(path, Start) or {}
+    if "pending" not in published:  # An error from earlier in this step.
+        ledger.write(path, published := ours)
+    if pending and place.ranks > 1 and not prepared.is_exclusive:
+        log.info("%s has no conditional writes, so the ranks keep to the even split", ledger.store.root)
+    return prepared, published
 
 
-def _wait_for(ledger: Ledger, path: str, seconds: float) -> State:
-    deadline, pause = time.monotonic() + seconds, 0.1
-    while (published := ledger.read(path)) is None:
-        if time.monotonic() > deadline:
+@contextlib.contextmanager
+def _signs_of_life(ledger: Ledger, place: Place) -> Iterator[None]:
+    has_ended = threading.Event()
+
+    def sign() -> None:
+        while not has_ended.wait(_SIGN_SECONDS):
+            with contextlib.suppress(Error):
+                ledger.write(preparing_path(place.attempt), {"rank": place.rank, "time": time.time()})
+
+    start("preparing", sign)
+    try:
+        yield
+    finally:
+        has_ended.set()
+
+
+def _wait_for_list(ledger: Ledger, place: Place, seconds: float) -> Start | None:
+    """None if this rank is to make it."""
+    path, began, pause = start_path(place.attempt), time.monotonic(), 0.1
+    sign, heard = None, began
+    while (published := ledger.read(path, Start)) is None:
+        if (latest := ledger.raw(preparing_path(place.attempt))) != sign:
+            sign, heard = latest, time.monotonic()
+        if time.monotonic() - heard > SILENT_SECONDS * (2 + place.rank) / 3:
+            log.warning(
+                "rank 0 has not published the pending shards and is silent, so this rank lists them. "
+                "If rank 0 is alive, check that all nodes share the output"
+            )
+            return None
+        if time.monotonic() - began > seconds:
             raise Error(
                 f"rank 0 did not publish the pending shards at {ledger.url(path)} within run.start_seconds = "
                 f"{seconds:g}.\nSee rank 0's log. All nodes must share the output, and `prepare` shortens the start."
             )
-        time.sleep(pause := min(pause * 1.3, 5))
+        time.sleep(pause := min(pause * 1.3, 3))
     return published

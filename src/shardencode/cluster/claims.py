@@ -8,7 +8,8 @@ from collections.abc import Collection
 from shardencode.cluster.ranks import restart_count
 from shardencode.errors import Error, UsageError
 from shardencode.ledger.plan import Range
-from shardencode.ledger.state import Ledger
+from shardencode.ledger.records import Claim
+from shardencode.ledger.state import Ledger, claim_path
 
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "DEADLINE", "BOOT_FAIL"}
 
@@ -30,12 +31,13 @@ def job_states(job_ids: Collection[str]) -> dict[str, str] | None:
 
 
 def claim(ledger: Ledger, job_id: str, asked: Range) -> None:
-    ledger.write(_path(job_id, asked), {"pending": []}, only_if_new=True)
+    if not ledger.exists(_path(job_id, asked)):
+        ledger.write_new(_path(job_id, asked), Claim(pending=[]))
 
 
 def refuse_overlap(ledger: Ledger, asked: Range, *, only_running: bool = False) -> None:
     others: dict[str, Range] = {}
-    for name in ledger.entries("claims"):
+    for name in ledger.claims():
         job_id, start, end = name.split(".")
         covered = Range(*(int(number) if number.isdigit() else None for number in (start, end)))
         if job_id != os.environ.get("SLURM_JOB_ID") and covered.overlaps(asked):
@@ -51,7 +53,7 @@ def refuse_overlap(ledger: Ledger, asked: Range, *, only_running: bool = False) 
 def record_attempt(ledger: Ledger, asked: Range, pending: int, max_idle: int) -> None:
     """Claim the range for this job, and end a job that is requeued again and again without finishing a shard."""
     path = _path(os.environ.get("SLURM_JOB_ID", "0"), asked)
-    before = (ledger.read(path) or {}).get("pending", [])
+    before = (ledger.read_if_sound(path, Claim) or Claim(pending=[]))["pending"]
     history = [entry for entry in before if entry[0] < restart_count()] + [[restart_count(), pending]]
     ledger.write(path, {"pending": history[-max_idle - 1 :]})
     if pending and len(history) > max_idle and history[-max_idle - 1][1] <= pending:
@@ -62,4 +64,4 @@ def record_attempt(ledger: Ledger, asked: Range, pending: int, max_idle: int) ->
 
 
 def _path(job_id: str, asked: Range) -> str:
-    return f"claims/{job_id}.{asked.start or 0}.{'end' if asked.end is None else asked.end}"
+    return claim_path(f"{job_id}.{asked.start or 0}.{'end' if asked.end is None else asked.end}")

@@ -1,5 +1,6 @@
 """One rank for each GPU of this machine, with one progress display."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -8,10 +9,15 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from shardencode.cluster.ranks import even_part, new_attempt, slurm_gave_a_gpu
+from shardencode.cluster.ranks import slurm_gave_a_gpu
+from shardencode.cluster.split import even_part, working_order
 from shardencode.pipeline.progress import Display, Snapshot, terminal_or_log
-from shardencode.pipeline.rank import Place
-from shardencode.preparation import Prepared
+from shardencode.pipeline.queues import no_more_processes
+from shardencode.pipeline.work import Place
+from shardencode.planning.preparation import Prepared
+from shardencode.text import ending_text
+
+log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 10
 
@@ -24,10 +30,10 @@ def local_devices(device: str) -> list[str]:
     return [f"cuda:{index}" for index in range(gpu_count())] or [device]
 
 
-def run_ranks(prepared: Prepared, devices: list[str], task: Callable[..., None]) -> bool:
-    """Whether all ranks succeeded. Each calls `task(job file, shard numbers, place, display)`, which exits."""
-    context, attempt = multiprocessing.get_context("spawn"), new_attempt()
-    pending, count = [shard.number for shard in prepared.pending], len(devices)
+def run_ranks(prepared: Prepared, attempt: str, devices: list[str], task: Callable[..., None]) -> None:
+    """Each calls `task(job file, shard numbers, whether they are shared, place, display)`, which exits."""
+    context, is_shared = multiprocessing.get_context("spawn"), prepared.is_exclusive
+    pending, count = working_order(prepared.pending, len(devices)), len(devices)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     processes, latest = [], {}
     try:
@@ -37,21 +43,27 @@ def run_ranks(prepared: Prepared, devices: list[str], task: Callable[..., None])
                 file = replace(prepared.job.file, table=table | {"run": table.get("run", {}) | {"device": device}})
                 place = Place(attempt, rank, count, rank, max(cpus // count, 1), slurm_gave_a_gpu())
                 ours, theirs = context.Pipe(duplex=False)
-                processes.append(context.Process(target=task, args=(file, numbers, place, _Reporter(theirs))))
-                processes[-1].start()
+                arguments = (file, pending if is_shared else numbers, is_shared, place, _Reporter(theirs))
+                process = context.Process(target=task, args=arguments, name=f"rank {rank} on {device}")
+                try:
+                    process.start()
+                except OSError as error:
+                    raise no_more_processes(process.name, error) from None
+                processes.append(process)
                 theirs.close()
                 latest[ours] = Snapshot(len(numbers))
-        _show_progress(latest, processes, terminal_or_log(prepared.job.run.log_seconds))
+        _show_progress(latest, processes, len(pending), terminal_or_log(prepared.job.run.log_seconds))
     finally:
         for process in processes:
             process.terminate()
         for process in processes:
             process.join(_STOP_SECONDS)
             process.kill()
-    return all(process.exitcode == 0 for process in processes)
 
 
 class _Reporter:
+    """A rank's display, which sends its progress to the launcher."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -62,26 +74,37 @@ class _Reporter:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _show_progress(latest: dict[Any, Snapshot], processes: list[Any], display: Display) -> None:
-    reporting = set(latest)
+def _show_progress(latest: dict[Any, Snapshot], processes: list[Any], shards: int, display: Display) -> None:
+    reporting, running = set(latest), list(processes)
     try:
-        while running := [process.sentinel for process in processes if process.is_alive()]:
-            for ready in reporting.intersection(wait([*reporting, *running], timeout=1)):
+        while running:
+            for ready in reporting.intersection(wait([*reporting, *(p.sentinel for p in running)], timeout=1)):
                 try:
                     latest[ready] = ready.recv()
-                except EOFError:
+                except (EOFError, OSError):
                     reporting.discard(ready)
-            display(_combined(list(latest.values())), False)
+                    last = latest[ready]  # What it has left undone is for the others.
+                    latest[ready] = replace(last, shards=last.done + last.failed, fraction=1, seconds_left=None)
+            for process in [process for process in running if not process.is_alive()]:
+                running.remove(process)
+                if process.exitcode:
+                    log.warning(
+                        "%s %s with %s",
+                        process.name,
+                        "died" if process.exitcode < 0 else "ended",
+                        ending_text(process.exitcode),
+                    )
+            display(_combined(list(latest.values()), shards), False)
     finally:
-        display(_combined(list(latest.values())), True)
+        display(_combined(list(latest.values()), shards), True)
 
 
-def _combined(ranks: list[Snapshot]) -> Snapshot:
-    total = Snapshot(sum(rank.shards for rank in ranks))
+def _combined(ranks: list[Snapshot], shards: int) -> Snapshot:
+    total = Snapshot(shards)
     for rank in ranks:
         total.done, total.failed = total.done + rank.done, total.failed + rank.failed
         total.samples += rank.samples
         total.rate += rank.rate if rank.fraction < 1 else 0
-        total.fraction += rank.fraction * rank.shards / total.shards
+        total.fraction = min(total.fraction + rank.fraction * rank.shards / shards, 1)
     total.seconds_left = max((rank.seconds_left for rank in ranks if rank.seconds_left is not None), default=None)
     return total

@@ -1,25 +1,17 @@
-"""Which rank this process is, and the even split."""
+"""Which rank this process is."""
 
+import contextlib
 import os
 import re
 import time
 import uuid
-from collections.abc import Sequence
-from typing import TypeVar
+from pathlib import Path
 
+from shardencode.cluster import STEP_VARIABLE
 from shardencode.errors import UsageError
 from shardencode.ledger.plan import Range
-from shardencode.pipeline.rank import Place
+from shardencode.pipeline.work import Place
 from shardencode.shard import digest
-
-T = TypeVar("T")
-
-
-def even_part(items: Sequence[T], rank: int, ranks: int) -> list[T]:
-    """Contiguous parts whose lengths differ by at most one. The first ranks take the longer ones."""
-    size, longer = divmod(len(items), ranks)
-    start = rank * size + min(rank, longer)
-    return list(items[start : start + size + (rank < longer)])
 
 
 def new_attempt() -> str:
@@ -37,12 +29,13 @@ def given_place(rank: str) -> Place:
 def slurm_place(asked: Range, *, required: bool) -> Place | None:
     """This task's place in its Slurm step, or None outside one."""
     env = os.environ
-    # Under `srun --pty` only the first task runs the shell.
-    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PTY_PORT" not in env:
+    if _is_task_of_step():
         # Job ids are used again after a reset and on other clusters, and the port tells such steps apart.
-        which = digest([env.get("SLURM_CLUSTER_NAME"), env.get("SLURM_STEP_LAUNCHER_PORT"), asked.start, asked.end], 3)
+        step = env.get(STEP_VARIABLE) or env.get("SLURM_STEP_ID", "0")
+        port = None if STEP_VARIABLE in env else env.get("SLURM_STEP_LAUNCHER_PORT")
+        which = digest([env.get("SLURM_CLUSTER_NAME"), port, asked.start, asked.end], 3)
         return Place(
-            f"job{env.get('SLURM_JOB_ID')}-{restart_count()}-{env.get('SLURM_STEP_ID', 0)}-{which}",
+            f"job{env.get('SLURM_JOB_ID')}-{restart_count()}-{step}-{which}",
             rank=int(env.get("SLURM_PROCID", 0)),
             ranks=int(env["SLURM_STEP_NUM_TASKS"]),
             local_rank=int(env.get("SLURM_LOCALID", 0)),
@@ -50,8 +43,7 @@ def slurm_place(asked: Range, *, required: bool) -> Place | None:
             was_given_gpu=slurm_gave_a_gpu(),
         )
     tasks = int(env.get("SLURM_NTASKS", 1))
-    is_batch_shell = "SLURM_PROCID" in env and "SLURM_STEP_ID" not in env
-    if tasks > 1 and (required or is_batch_shell):
+    if tasks > 1 and (required or _is_batch_script()):
         raise UsageError(
             f"this Slurm job has {tasks} tasks, and this process is not one of them: it was started without srun.\n"
             "Write `srun shardencode run ...`, or submit slurm/job.slurm."
@@ -59,6 +51,33 @@ def slurm_place(asked: Range, *, required: bool) -> Place | None:
     if required and "SLURM_JOB_ID" not in env:
         raise UsageError("--slurm was given outside a Slurm job. Leave it out, or submit slurm/job.slurm with sbatch.")
     return None
+
+
+def _is_task_of_step() -> bool:
+    """Not so the shell of `srun --pty`, which only the first task runs, and which must do all the work.
+
+    Every job and step that is started from that shell inherits its variables, so only the task itself can tell.
+    """
+    if "SLURM_STEP_NUM_TASKS" not in os.environ or "SLURM_PTY_PORT" not in os.environ:
+        return "SLURM_STEP_NUM_TASKS" in os.environ
+    with contextlib.suppress(OSError):
+        reads_terminal = os.readlink(_task_folder() / "fd/0").startswith(("/dev/pts/", "/dev/tty"))
+        is_in_shell = reads_terminal and os.environ["SLURM_TASK_PID"] != str(os.getpid())
+        return not is_in_shell and not _is_batch_script()
+    return False
+
+
+def _is_batch_script() -> bool:
+    if "SLURM_STEP_ID" not in os.environ:
+        return "SLURM_PROCID" in os.environ
+    with contextlib.suppress(OSError):  # The step's id may be inherited too. The daemon's title has the true one.
+        parent = (_task_folder() / "stat").read_text().rpartition(")")[2].split()[1]
+        return b".batch]" in Path(f"/proc/{parent}/cmdline").read_bytes()
+    return False
+
+
+def _task_folder() -> Path:
+    return Path(f"/proc/{os.environ.get('SLURM_TASK_PID')}")
 
 
 def restart_count() -> int:

@@ -1,1 +1,1 @@
-"""The state that is kept beside the output: manifest, plan, receipts and marks."""
+"""The state that is kept beside the output, and the commit. Only this package knows where that state lives."""

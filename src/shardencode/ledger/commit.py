@@ -1,172 +1,157 @@
-"""One shard's way from started to done: mark, remove the old receipt, write the files, write the receipt."""
+"""How a shard's files and receipt change: one exclusive write decides, and any process may carry the decision out.
 
-import contextlib
+A shard's commits are numbered from 1, and are never deleted. A writer learns the latest number before it stages
+anything, and wins by creating the next. Until then it has touched nothing that has a name. Publishing a staged file
+works only once, so a process that wakes up late cannot put old bytes over new ones.
+"""
+
 import socket
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
-from functools import partial
+import uuid
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import TypedDict, TypeVar
 
-from shardencode.errors import Error, UsageError
-from shardencode.ledger.state import DamagedState, Ledger, ReceiptName, State, failure_path, mark_path
+from shardencode.ledger.records import Commit, Failure, Receipt, ReceiptName
+from shardencode.ledger.state import DamagedState, Ledger, commit_path, failure_path, old_mark_path, receipt_name
 from shardencode.shard import Shard
-from shardencode.storage import PendingFile, StoredFile, WritingPool, in_parallel
-from shardencode.storage.pending import Discarded
+from shardencode.storage import NameClash, Staged, Store, Unpublished, in_parallel
 
-_FILES_A_CLAIM = 128
+T = TypeVar("T")
+R = TypeVar("R")
 
-
-def not_ours(urls: list[str]) -> UsageError:
-    more = f" and {len(urls) - 1:,} more files" if len(urls) > 1 else ""
-    return UsageError(
-        f"this run would overwrite {urls[0]}{more}, which shardencode did not write.\n"
-        "Move that away, use another --output, or take over the tars of an earlier script with `verify JOB --adopt`."
-    )
+_PAUSES = (0.0, 0.2, 1.0, 4.0)  # For a file that another process is publishing at this moment.
 
 
-def owned_files(ledger: Ledger, shard: Shard, receipts: list[ReceiptName]) -> set[str]:
-    """What earlier attempts at the shard have written, or may have."""
-    try:
-        if receipts:
-            return {file["name"] for name in receipts for file in (ledger.read(name.path) or {}).get("files", ())}
-    except DamagedState:
-        pass
-    return set((ledger.read_if_sound(mark_path(shard)) or {}).get("files", ()))
+class _OldMark(TypedDict):
+    """What release 1.0 wrote when it began a shard."""
+
+    files: list[str]  # Those that it may have written.
 
 
-def release(ledger: Ledger, shard: Shard, receipts: list[ReceiptName], files: set[str], **about: str) -> None:
-    """Make a shard pending. Its mark keeps these files ours to replace."""
-    ledger.write(mark_path(shard), {"shard": shard.name, "time": time.time(), "files": sorted(files), **about})
-    for receipt in receipts:
-        ledger.delete(receipt.path)
+@dataclass(frozen=True)
+class Standing:
+    """A shard after its latest commit. It is the basis of exactly one more."""
+
+    ledger: Ledger  # Its output's.
+    number: int  # The shard's.
+    generation: int  # The latest commit's number, or 0.
+    latest: Commit | None  # That commit, if it can be read.
+    receipts: list[ReceiptName]  # Those that exist.
+
+    def owned(self) -> set[str]:
+        """The files that are the shard's, or may be."""
+        receipts = [self.ledger.read_if_sound(name.path, Receipt) for name in self.receipts]
+        names = {file["name"] for receipt in receipts if receipt for file in receipt["files"]}
+        if self.latest:
+            return names.union(self.latest["files"])
+        mark = None if names else self.ledger.read_if_sound(old_mark_path(self.number), _OldMark)
+        return names.union(mark["files"] if mark else ())
+
+    def is_outdated(self) -> bool:
+        return self.ledger.exists(commit_path(self.number, self.generation + 1))
+
+    def decide(self, commit: Commit) -> bool:
+        """Whether this is now the shard's next commit. The first look is for a store that ignores conditions."""
+        return not self.is_outdated() and self.ledger.write_new(commit_path(self.number, self.generation + 1), commit)
+
+    def carry_out(self, commit: Commit) -> bool:
+        """For the one who has just decided it. False if a staged file was lost."""
+        return _carry_out(self.ledger, self.number, self.generation + 1, commit)
+
+    def change(self, *, files: Collection[str], remove: Collection[str] = (), keep_receipts: bool = False) -> bool:
+        """A commit without new files. Every writer that began before it has lost."""
+        paths = [name.path for name in self.receipts]
+        commit = new_commit(files, *((paths, []) if keep_receipts else ([], paths)), remove)
+        return self.decide(commit) and self.carry_out(commit)
 
 
-def wipe(ledger: Ledger, shard: Shard, receipts: list[ReceiptName]) -> None:
-    """Remove a shard's receipts and files, and the claim on their names."""
-    owned = owned_files(ledger, shard, receipts)
-    release(ledger, shard, receipts, owned)
-    _delete(ledger, owned)
-    ledger.delete(mark_path(shard))
+def new_commit(files: Collection[str], receipts: list[str], retire: list[str], remove: Collection[str]) -> Commit:
+    token = uuid.uuid4().hex
+    return Commit(token=token, files=sorted(files), receipts=receipts, retire=retire, publish=[], remove=sorted(remove))
 
 
-def _delete(ledger: Ledger, names: Iterable[str]) -> None:
-    deque(in_parallel(ledger.store.delete, names), maxlen=0)
-
-
-def write_receipt(ledger: Ledger, shard: Shard, receipt: State) -> ReceiptName:
-    name = ReceiptName(shard.number, shard.fingerprint, receipt["written"], len(receipt["skipped"]))
-    about = {
-        "shard": shard.name,
-        "number": shard.number,
-        "input": {"size": shard.size, "fingerprint": shard.fingerprint},
-    }
-    ledger.write(name.path, about | {"finished": time.time(), "host": socket.gethostname()} | receipt)
-    return name
-
-
-def record_failure(ledger: Ledger, shard: Shard, cause: str, **more: object) -> None:
-    about = {"shard": shard.name, "cause": cause, "time": time.time(), "host": socket.gethostname()}
-    ledger.write(failure_path(shard.number), about | more)
-
-
-class ShardFiles:
-    """The files of one attempt at a shard. Without a ledger it is a dry run, and nothing is stored.
-
-    The shard's mark names each file before it is written, so that whatever a kill leaves is known to be ours.
-    """
-
-    def __init__(self, ledger: Ledger | None, shard: Shard, pool: WritingPool, rank: str) -> None:
-        self._ledger, self._shard, self._pool = ledger, shard, pool
-        self._about = {"host": socket.gethostname(), "rank": rank}
-        self._open: list[PendingFile] = []
-        self._unclaimed: dict[str, Callable[[], bytes]] = {}
-        self._small: list[Future[StoredFile]] = []
-        self._claimed: set[str] = set()
-        self._may_unmark = False
-
-    def start(self, names: list[str], receipts: list[ReceiptName]) -> None:
-        if not self._ledger:
-            return
-        old = owned_files(self._ledger, self._shard, receipts)
-        self._refuse_existing([name for name in names if name not in old])
-        self._claimed = set(names)
-        release(self._ledger, self._shard, receipts, old | self._claimed, **self._about)
-        _delete(self._ledger, old)
-        if old - self._claimed:  # Another shard may take those names now.
-            release(self._ledger, self._shard, [], self._claimed, **self._about)
-        self._may_unmark = True
-        if names and old:
-            with contextlib.suppress(Error):  # Listing uploads is a permission of its own.
-                self._ledger.store.abort_abandoned(names)
-
-    def create(self, name: str, head: int = 0) -> PendingFile:
-        self._open.append(self._new(name, self._pool, head))
-        return self._open[-1]
-
-    def put(self, name: str, content: Callable[[], bytes]) -> None:
-        self._unclaimed[name] = content
-        if len(self._unclaimed) >= _FILES_A_CLAIM:
-            self._claim_and_send()
-
-    def commit(self) -> list[StoredFile]:
-        """Give every file its name. Only the receipt is still missing then."""
-        if self._unclaimed:
-            self._claim_and_send()
-        stored = [future.result() for future in self._small]
-        self._may_unmark = False  # A commit that seems to fail may have worked, so from here the mark stays.
-        return stored + [file.commit() for file in self._open]
-
-    def abort_uploads(self) -> None:
-        """Safe from any thread."""
-        for file in list(self._open):
-            file.abort()
-
-    def discard(self) -> None:
-        """Take back all that was written, so that the shard can start over."""
-        self.abort_uploads()
-        wait(self._small)
-        if self._ledger and self._small:
-            _delete(self._ledger, self._claimed)
-        self._open, self._unclaimed, self._small = [], {}, []
-
-    def give_up(self) -> None:
-        self.discard()
-        self.stop()
-
-    def stop(self) -> None:
-        """Leave quickly. The mark stays only if files may have been stored, for the next attempt to remove."""
-        self.abort_uploads()
-        if self._ledger and self._may_unmark and not self._small:
-            self._ledger.delete(mark_path(self._shard))
-
-    def _claim_and_send(self) -> None:
-        files, self._unclaimed = self._unclaimed, {}
-        if self._ledger:
-            self._refuse_existing(list(files))
-            self._claimed.update(files)
-            release(self._ledger, self._shard, [], self._claimed, **self._about)
-        for earlier in self._small[-len(files) :]:  # So that a fault shows now, and not at the shard's end.
-            earlier.result()
-        for name, content in files.items():
-            self._small.append(self._pool.submit(partial(self._write_small, name, content)))
-
-    def _write_small(self, name: str, content: Callable[[], bytes]) -> StoredFile:
-        file = self._new(name, None, 0)
+def standing(ledger: Ledger, number: int, listed: Iterable[ReceiptName] = ()) -> Standing:
+    """This finishes the latest commit, if it was cut off. `listed` receipts may be older than any commit."""
+    generation, latest = 0, None
+    while True:
         try:
-            file.write(content())
-            return file.commit()
-        finally:
-            file.abort()
+            if (following := ledger.read(commit_path(number, generation + 1), Commit)) is None:
+                break
+        except DamagedState:
+            following = None
+        generation, latest = generation + 1, following
+    if latest and not _is_finished(ledger.store, latest):
+        is_done = _is_whole(ledger.store, latest) and _carry_out(ledger, number, generation, latest)
+        latest = latest if is_done else _abandon(ledger, number, generation, latest)
+    paths = sorted({*(name.path for name in listed), *(latest["receipts"] + latest["retire"] if latest else ())})
+    receipts = [name for path in paths if (name := receipt_name(path)) and ledger.exists(path)]
+    return Standing(ledger, number, generation, latest, receipts)
 
-    def _new(self, name: str, pool: WritingPool | None, head: int) -> PendingFile:
-        return (
-            self._ledger.store.create(name, pool, head) if self._ledger else PendingFile(name, Discarded(), pool, head)
-        )
 
-    def _refuse_existing(self, names: list[str]) -> None:
-        assert self._ledger
-        store = self._ledger.store
-        found = in_parallel(store.stat, names, 16 if store.remote and len(names) > 1 else 1)
-        if existing := [store.url(entry.name) for entry in found if entry]:
-            raise not_ours(existing)
+def record_failure(ledger: Ledger, shard: Shard, cause: str, **more: str) -> None:
+    failure = Failure(shard=shard.name, cause=cause, time=time.time(), host=socket.gethostname())
+    ledger.write(failure_path(shard.number), {**failure, **more})
+
+
+def for_each(function: Callable[[T], R], items: Collection[T]) -> list[R]:
+    return list(in_parallel(function, items, 16 if len(items) > 1 else 1))
+
+
+def _is_finished(store: Store, commit: Commit) -> bool:
+    return store.holds(commit["receipt"]["file"]) if "receipt" in commit else not (commit["retire"] or commit["remove"])
+
+
+def _is_whole(store: Store, commit: Commit) -> bool:
+    """Staged files may be gone, as after a bucket's own clean-up, or in a copy of the output."""
+
+    def is_there(staged: Staged) -> bool:
+        return _patiently(lambda: store.is_staged(staged) or store.holds(staged["file"]))
+
+    # A receipt that is neither staged nor in place was deleted on purpose, which is not worth a wait.
+    has_receipt = (receipt := commit.get("receipt")) is None or store.is_staged(receipt) or store.holds(receipt["file"])
+    return has_receipt and all(in_parallel(is_there, commit["publish"]))
+
+
+def _carry_out(ledger: Ledger, number: int, generation: int, commit: Commit) -> bool:
+    store = ledger.store
+
+    def is_outdated() -> bool:
+        return ledger.exists(commit_path(number, generation + 1))
+
+    def delete(name: str) -> None:
+        if not is_outdated():  # A later commit may have given the name to a new file.
+            store.delete(name)
+
+    def publish(staged: Staged) -> bool:
+        return _patiently(lambda: store.publish(staged) or store.holds(staged["file"]) or is_outdated())
+
+    for_each(delete, [ledger.file(path) for path in commit["retire"]])
+    try:
+        if not all(for_each(publish, commit["publish"])):
+            return False
+    except NameClash:
+        _abandon(ledger, number, generation, commit)
+        raise
+    for_each(delete, commit["remove"])
+    if "receipt" in commit:
+        return publish(commit["receipt"])
+    ledger.write(commit_path(number, generation), commit | {"retire": [], "remove": []})
+    return True
+
+
+def _abandon(ledger: Ledger, number: int, generation: int, commit: Commit) -> Commit:
+    """End a commit that cannot be finished. The receipt goes first, so that nobody publishes it over other files."""
+    for group in ([commit["receipt"]] if "receipt" in commit else [], commit["publish"]):
+        for_each(ledger.store.discard, [Unpublished(staged["file"]["name"], staged["handle"]) for staged in group])
+    ended = new_commit({*commit["files"], *commit["remove"]}, commit["receipts"] + commit["retire"], [], ())
+    ledger.write(commit_path(number, generation), ended)
+    return ended
+
+
+def _patiently(condition: Callable[[], bool]) -> bool:
+    for pause in _PAUSES:
+        time.sleep(pause)
+        if condition():
+            return True
+    return False

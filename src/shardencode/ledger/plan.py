@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from shardencode.errors import some
+from shardencode.ledger.records import Plan
 from shardencode.ledger.state import Ledger
 from shardencode.shard import Shard
 
@@ -29,7 +30,7 @@ class Range:
 
 
 def read_plan(ledger: Ledger) -> list[Shard]:
-    state = ledger.read("plan") or {"columns": (), "shards": ()}
+    state = ledger.read("plan", Plan) or Plan(columns=[], shards=[])
     return [Shard(**dict(zip(state["columns"], row, strict=True))) for row in state["shards"]]
 
 

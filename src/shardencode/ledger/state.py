@@ -1,49 +1,67 @@
 """Where each piece of state lives in an output, and how it is read and written."""
 
+import contextlib
 import json
 import re
+import uuid
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 from shardencode.errors import Error, UsageError
+from shardencode.ledger.records import Manifest, ReceiptName, flaw_in
 from shardencode.shard import Shard
 from shardencode.storage import Entry, Store, in_parallel
 from shardencode.storage.base import STATE_FOLDER
 
 FORMAT = 1
 
-State = dict[str, Any]
-_RECEIPT = re.compile(r"(\d+)\.(\w+-\w+-\w+)\.(\d+)-(\d+)")
+State = Mapping[str, Any]
+R = TypeVar("R", bound=State)
+
+_RECEIPT = re.compile(r"(?:receipts/)?(\d+)\.(\w+-\w+-\w+)\.(\d+)-(\d+)")
 
 
 class DamagedState(Error):
-    pass
-
-
-class ReceiptName(NamedTuple):
-    """All that a listing tells of a receipt, which is enough to plan and to count."""
-
-    number: int
-    fingerprint: str
-    written: int
-    skipped: int
-    modified: float = 0.0
-
-    @property
-    def path(self) -> str:
-        return f"receipts/{self.number:05d}.{self.fingerprint}.{self.written}-{self.skipped}"
-
-
-def mark_path(shard: Shard) -> str:
-    return f"started/{shard.number:05d}"
+    """A state file that is no JSON, or not the record that it should be."""
 
 
 def failure_path(number: int) -> str:
     return f"failed/{number:05d}"
 
 
+def commit_path(number: int, generation: int) -> str:
+    return f"commits/{number:05d}.{generation}"
+
+
+def start_path(attempt: str) -> str:
+    return f"attempts/{attempt}"
+
+
+def preparing_path(attempt: str) -> str:
+    return f"attempts/{attempt}.preparing"
+
+
+def claim_path(name: str) -> str:
+    return f"claims/{name}"
+
+
+def old_mark_path(number: int) -> str:
+    """Where release 1.0 listed a shard's files before it wrote them."""
+    return f"started/{number:05d}"
+
+
+def receipt_name(path: str, modified: float = 0.0) -> ReceiptName | None:
+    found = _RECEIPT.fullmatch(path)
+    return ReceiptName(int(found[1]), found[2], int(found[3]), int(found[4]), modified) if found else None
+
+
+def encoded(state: State, indent: int | None = None) -> bytes:
+    return json.dumps({"format": FORMAT, **state}, indent=indent).encode()
+
+
 class Ledger:
-    """Paths are given below the state folder and without `.json`."""
+    """An output's state. Paths are given below the state folder and without `.json`."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -54,59 +72,113 @@ class Ledger:
     def url(self, path: str) -> str:
         return self.store.url(self.file(path))
 
-    def read(self, path: str) -> State | None:
-        data = self.store.read(self.file(path))
+    def read(self, path: str, kind: type[R]) -> R | None:
+        data = self.raw(path)
         if data is None:
             return None
         try:
-            state = json.loads(data)
+            state: R = json.loads(data)
             version = int(state["format"])
         except (ValueError, KeyError, TypeError):
-            is_per_shard = "/" in path
-            way_out = "Run `shardencode verify --repair`" if is_per_shard else "Restore it from a copy of the output"
-            raise DamagedState(f"{self.url(path)} is damaged. {way_out}.") from None
+            raise self._damaged(path, "it is not JSON with a format") from None
         if version > FORMAT:
             raise UsageError(
                 f"{self.url(path)} has format {version}, and this release reads {FORMAT}. Upgrade shardencode."
             )
-        return dict(state)
+        if flaw := flaw_in(state, kind):
+            raise self._damaged(path, flaw)
+        return state
 
-    def read_if_sound(self, path: str) -> State | None:
+    def read_if_sound(self, path: str, kind: type[R]) -> R | None:
         """For state that one can do without. A damaged receipt is for `verify` to report."""
         try:
-            return self.read(path)
+            return self.read(path, kind)
         except DamagedState:
             return None
 
-    def read_all(self, paths: list[str]) -> list[State]:
+    def read_all(self, paths: list[str], kind: type[R]) -> list[R]:
         """Those that exist and are sound."""
-        return [state for state in in_parallel(self.read_if_sound, paths) if state]
+        return [state for state in in_parallel(lambda path: self.read_if_sound(path, kind), paths) if state]
 
-    def write(self, path: str, state: State, *, only_if_new: bool = False) -> None:
-        data = json.dumps({"format": FORMAT, **state}, indent=1 if path == "manifest" else None).encode()
-        (self.store.write_new if only_if_new else self.store.write)(self.file(path), data)
+    def manifest(self) -> Manifest | None:
+        return self.read("manifest", Manifest)
+
+    def exists(self, path: str) -> bool:
+        return self.raw(path) is not None
+
+    def raw(self, path: str) -> bytes | None:
+        return self.store.read(self.file(path))
+
+    def write(self, path: str, state: State) -> None:
+        self.store.write(self.file(path), encoded(state, 1 if path == "manifest" else None))
+
+    def write_new(self, path: str, state: State, *, durable: bool = True) -> bool:
+        """Whether the file now holds this state, and not another writer's."""
+        return self.store.write_new(self.file(path), encoded(state, 1 if path == "manifest" else None), durable=durable)
 
     def delete(self, path: str) -> None:
         self.store.delete(self.file(path))
+
+    def now(self) -> float:
+        """By the storage's clock, which is the only one that all machines share."""
+        with self._probe() as name:
+            entry = self.store.stat(name)
+        return entry.modified if entry else 0.0
+
+    def is_exclusive(self) -> bool:
+        """Whether the storage lets just one win, of several writers that create one file."""
+        with self._probe() as name:
+            return self.store.is_exclusive(name)
 
     def entries(self, folder: str) -> dict[str, Entry]:
         """By name, without folder and extension."""
         listed = self.store.list(f"{STATE_FOLDER}/{folder}", recursive=False)
         return {e.name.rpartition("/")[2][:-5]: e for e in listed if e.name.endswith(".json") and "/." not in e.name}
 
-    def numbers(self, folder: str) -> set[int]:
-        return {int(name) for name in self.entries(folder) if name.isdigit()}
+    def failed(self) -> set[int]:
+        return self._numbers("failed")
+
+    def owners(self) -> set[int]:
+        """The shards that may have files, with or without a receipt."""
+        return self._numbers("commits") | self._numbers("started")
+
+    def claims(self) -> list[str]:
+        return list(self.entries("claims"))
+
+    def generations(self) -> dict[int, int]:
+        """By shard, the number of its latest commit."""
+        pairs = (name.split(".") for name in self.entries("commits") if re.fullmatch(r"\d+\.\d+", name))
+        return dict(sorted((int(number), int(generation)) for number, generation in pairs))
 
     def receipts(self) -> "Receipts":
         receipts = Receipts()
         for name, entry in self.entries("receipts").items():
-            if found := _RECEIPT.fullmatch(name):
-                receipt = ReceiptName(int(found[1]), found[2], int(found[3]), int(found[4]), entry.modified)
+            if receipt := receipt_name(name, entry.modified):
                 receipts.by_number[receipt.number].append(receipt)
         return receipts
 
+    @contextlib.contextmanager
+    def _probe(self) -> Iterator[str]:
+        self.write(path := f"probes/{uuid.uuid4().hex}", {})
+        yield self.file(path)
+        self.delete(path)
+
+    def _numbers(self, folder: str) -> set[int]:
+        return {int(number) for name in self.entries(folder) if (number := name.partition(".")[0]).isdigit()}
+
+    def _damaged(self, path: str, flaw: str) -> DamagedState:
+        way_out = "Run `shardencode verify --repair`" if "/" in path else "Restore it from a copy of the output"
+        return DamagedState(f"{self.url(path)} is damaged: {flaw}. {way_out}.")
+
+
+def current_of(receipts: list[ReceiptName], shard: Shard) -> ReceiptName | None:
+    """The receipt that makes the shard done. Of two, which a race in release 1.0 could leave, neither is trusted."""
+    return receipts[0] if len(receipts) == 1 and shard.matches(receipts[0].fingerprint) else None
+
 
 class Receipts:
+    """One listing of the receipts."""
+
     def __init__(self) -> None:
         self.by_number: dict[int, list[ReceiptName]] = defaultdict(list)
 
@@ -120,6 +192,12 @@ class Receipts:
         return self.by_number.get(shard.number, [])
 
     def current(self, shard: Shard) -> ReceiptName | None:
-        """The receipt that makes the shard done. Of two, which only a race leaves, neither can be trusted."""
-        receipts = self.of(shard)
-        return receipts[0] if len(receipts) == 1 and shard.matches(receipts[0].fingerprint) else None
+        return current_of(self.of(shard), shard)
+
+    def has_samples(self, shard: Shard) -> bool:
+        """Whether any are stored, be they stale or not."""
+        return any(name.written for name in self.of(shard))
+
+    def all_bad(self) -> bool:
+        names = [name for names in self.by_number.values() for name in names]
+        return any(name.skipped for name in names) and not any(name.written for name in names)

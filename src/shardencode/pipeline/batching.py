@@ -3,11 +3,13 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from shardencode.errors import Error, ShardFailed, some
+from shardencode.pipeline.crashes import redeemed
 from shardencode.pipeline.device import Device
 from shardencode.pipeline.events import Batch, Begin, End, ShardRun, StartOver
 from shardencode.pipeline.preparing import Column, Ready, SameAs, Skipped
@@ -15,19 +17,15 @@ from shardencode.pipeline.reading import Chunk
 from shardencode.pipeline.workers import Ticket, Workers
 from shardencode.pixels import Deferred
 from shardencode.run_options import RunOptions
-from shardencode.sample import reasons
+from shardencode.sample import new_checksum, reasons
 
 
 def submit_chunks(
     events: Iterable[Begin | Chunk | StartOver | End], workers: Workers
 ) -> Iterator[Begin | Ticket | StartOver | End]:
-    name = ""
     for event in events:
-        if isinstance(event, Begin):
-            name = event.run.shard.name
         if isinstance(event, Chunk):
-            keys = f"{event.records[0].key} to {event.records[-1].key}"
-            yield workers.submit(event.records, f"the samples {keys} of shard {name}")
+            yield partial(redeemed, workers.submit(event.records), event.records, workers)
         else:
             yield event
 
@@ -36,29 +34,33 @@ def collect_batches(
     events: Iterable[Begin | Ticket | StartOver | End], options: RunOptions, device: Device, beat: Callable[[], None]
 ) -> Iterator[Begin | Batch | StartOver | End]:
     filling = _Filling(options.batch_size, device)
+    failure: ShardFailed | None = None
     for event in events:
         beat()
         if isinstance(event, Begin):
-            run = event.run
+            run, failure = event.run, None
             yield event
         elif isinstance(event, StartOver):
             run.skipped.clear()
             run.notes.clear()
+            run.checksum, failure = new_checksum(), None
             filling.take()
             yield event
         elif isinstance(event, End):
             run.read, run.position = event.read, event.position
             run.notes += event.notes
-            event.failure = event.failure or _too_many_bad(run, options)
+            event.failure = event.failure or failure or _too_many_bad(run, options)
             batch = filling.take()
             if batch.keys and not event.failure:
                 yield batch
             del batch
             yield event
         else:
-            with event() as (samples, seconds):
-                run.seconds["prepare"] += seconds
-                for sample in samples:
+            with event() as chunk:
+                run.seconds["prepare"] += chunk.seconds
+                run.checksum.update(chunk.checksums)
+                failure = failure or chunk.failure
+                for sample in () if failure else chunk.samples:
                     if isinstance(sample, Skipped):
                         run.skipped.append((sample.key, sample.reason))
                         continue

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardencode.errors import ShardFailed
+from shardencode.sample import new_checksum
 from shardencode.shard import Shard
 
 
@@ -32,7 +33,14 @@ class ShardRun:
     forms: dict[str, Any] = field(default_factory=dict)
     other_kinds: dict[str, dict[str, str]] = field(default_factory=dict)
     kernels: dict[str, Any] = field(default_factory=dict)  # What ran, and its spot checks, as the receipt has them.
+    checksum: Any = field(default_factory=new_checksum)  # Of the records that were read.
     failure: ShardFailed | None = None
+    is_overtaken: bool = False  # Another rank has claimed or finished the shard.
+
+    @property
+    def is_void(self) -> bool:
+        """Nothing of it will be kept, so the stages may pass over the rest."""
+        return self.is_overtaken or self.failure is not None
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:

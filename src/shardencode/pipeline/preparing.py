@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardencode.errors import BadSample, Error
+from shardencode.errors import BadSample, Error, ShardFailed
 from shardencode.fields import passed_through
 from shardencode.job import Job
 from shardencode.sample import Record, Sample, weigh
@@ -39,7 +39,19 @@ class Skipped:
     reason: str
 
 
+@dataclass(slots=True)
+class PreparedChunk:
+    """What a worker returns."""
+
+    samples: list[Ready | Skipped]  # One for each record.
+    seconds: float  # That it took.
+    checksums: bytes  # Those of the records, end to end.
+    failure: ShardFailed | None = None  # In place of the samples, if the fault is not theirs.
+
+
 class Preparer:
+    """Made in the rank, and called in its workers."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         sides = [encoder._image_side() for encoder in job.encoders.values()]
@@ -47,6 +59,13 @@ class Preparer:
         self._decoding = job.source.decoding(job.run, None if needs_full_size else max(filter(None, sides), default=0))
         self._passed = {f.name: (f.value, f.dtype, f.default) for f in job.fields if f.value.startswith("input.")}
         self._passed |= {f"+{r}": (r, None, None) for f in job.fields for r in f.add.values() if r.startswith("input.")}
+
+    def chunk(self, records: list[Record]) -> PreparedChunk:
+        checksums = b"".join(record.checksum() for record in records)  # First, since an encoder may change fields.
+        try:
+            return PreparedChunk(*self(records), checksums)
+        except ShardFailed as failure:
+            return PreparedChunk([], 0.0, checksums, failure)
 
     def __call__(self, records: list[Record]) -> tuple[list[Ready | Skipped], float]:
         start = time.perf_counter()
@@ -73,6 +92,8 @@ class Preparer:
             if record.place:
                 reason += f" ({record.place})" if ":" in reason else f": {record.place}"
             return Skipped(record.key, reason[:500])
+        except MemoryError:
+            raise out_of_memory(f"there was too little memory for the sample {record.key}") from None
         except Error:
             raise
         except Exception as error:
@@ -80,6 +101,11 @@ class Preparer:
             way_out = "To skip such a sample, raise BadSample in prepare"
             raise encoder_bug(who, f"the sample {record.key}", error, way_out) from None
         return Ready(record.key, record.position, inputs, values, sample.notes or None, weigh(values))
+
+
+def out_of_memory(cause: str) -> ShardFailed:
+    """Not a bad sample, which no later run would try again."""
+    return ShardFailed(f"{cause}.\nGive the job more memory, or lower run.workers or run.max_pixels, and run again.")
 
 
 def encoder_bug(who: str, doing: str, error: BaseException, way_out: str) -> Error:

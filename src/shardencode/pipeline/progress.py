@@ -60,10 +60,19 @@ class Progress:
             self.last_batch = time.monotonic()
             self.first_batch = self.first_batch or (self.last_batch, samples)
 
+    def add(self, shard: Shard, count: int = 1) -> None:
+        """The rank has taken over a shard or, with -1, has lost one to another."""
+        with self._lock:
+            self._now.shards += count
+            self._total += count * (shard.size + 1)
+
     def end(self, run: ShardRun) -> None:
         self.beat()
         with self._lock:
             self._under_way.pop(run, None)
+            if run.is_overtaken:
+                self._now.samples -= run.written
+                return
             self._ended += run.shard.size + 1
             self._now.failed += bool(run.failure)
             self._now.done += not run.failure
@@ -71,7 +80,7 @@ class Progress:
     def snapshot(self) -> Snapshot:
         with self._lock:
             now = Snapshot(**asdict(self._now))
-            now.fraction = min((self._ended + sum(self._under_way.values())) / self._total, 1)
+            now.fraction = min((self._ended + sum(self._under_way.values())) / max(self._total, 1), 1)
         if self.started is not None and now.fraction:
             elapsed = time.monotonic() - self.started
             now.rate, now.seconds_left = now.samples / elapsed, elapsed * (1 - now.fraction) / now.fraction

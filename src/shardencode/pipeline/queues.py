@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+from shardencode.errors import Error
+
 T = TypeVar("T")
 
 POLL_SECONDS = 0.1
@@ -129,6 +131,13 @@ def start(name: str, target: Callable[[], None]) -> threading.Event:
     # A daemon, so that a read that hangs cannot keep the process alive.
     threading.Thread(target=run, name=name, daemon=True).start()
     return has_ended
+
+
+def no_more_processes(what: str, cause: BaseException) -> Error:
+    return Error(
+        f"cannot start {what}: {cause}.\n"
+        "Raise the limit on processes (`ulimit -u`) or on memory, or lower run.workers and run.writing_threads."
+    )
 
 
 def wait_for_all(events: Iterable[threading.Event], seconds: float) -> None:

@@ -6,20 +6,22 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
 from shardencode.errors import Error, Interrupted
 from shardencode.ledger.heartbeats import write_heartbeat
+from shardencode.ledger.records import Details
 from shardencode.pipeline.events import Batch, Begin, End, ShardRun
 from shardencode.pipeline.memory import keep_freed_memory
 from shardencode.pipeline.progress import Display, Progress, terminal_or_log
-from shardencode.pipeline.queues import Halt, Stopped, ahead
+from shardencode.pipeline.queues import Halt, Stopped, ahead, no_more_processes
 from shardencode.pipeline.reading import read_shards
 from shardencode.pipeline.uploader import Uploader
 from shardencode.pipeline.watch import Watch
-from shardencode.preparation import Prepared
+from shardencode.pipeline.work import Work
 from shardencode.sample import reasons
 from shardencode.shard import Shard
 from shardencode.text import count_text
@@ -33,18 +35,7 @@ log = logging.getLogger(__name__)
 _MAX_WORKERS = 16
 _QUEUED_CHUNKS = 256
 _QUEUED_BATCHES = 8
-
-
-@dataclass(frozen=True)
-class Place:
-    """Which rank this is, and what it was given."""
-
-    attempt: str
-    rank: int = 0
-    ranks: int = 1
-    local_rank: int = 0
-    cpus: int | None = None
-    was_given_gpu: bool = False
+_NEARLY_DONE = 0.9
 
 
 @dataclass
@@ -52,6 +43,7 @@ class Outcome:
     """Totals over the shards that this rank has finished."""
 
     done: int = 0
+    taken_over: int = 0  # Of those, the ones from other ranks' parts.
     failed: list[str] = field(default_factory=list)
     written: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
@@ -65,13 +57,22 @@ class Outcome:
     workers: int = 0
 
 
-def run_rank(prepared: Prepared, shards: list[Shard], place: Place, display: Display | None = None) -> Outcome:
-    return _Rank(prepared, shards, place).run(display or terminal_or_log(prepared.job.run.log_seconds))
+def run_rank(work: Work, display: Display | None = None) -> Outcome:
+    try:
+        return _Rank(work).run(display or terminal_or_log(work.prepared.job.run.log_seconds))
+    except RuntimeError as error:
+        if "can't start new thread" not in str(error):  # Python has no class for it.
+            raise
+        raise no_more_processes("a thread", error) from None
 
 
 class _Rank:
-    def __init__(self, prepared: Prepared, shards: list[Shard], place: Place) -> None:
-        self._prepared, self._job, self._shards, self._place = prepared, prepared.job, shards, place
+    """Sets up the stages, feeds them shards, and counts what comes out."""
+
+    def __init__(self, work: Work) -> None:
+        self._work, prepared, shards = work, work.prepared, work.shards
+        self._prepared, self._job, self._place = prepared, prepared.job, work.place
+        self._unbegun = {shard.number: shard for shard in shards}
         self._halt, self._outcome = Halt(), Outcome()
         self._progress = Progress(shards)
         self._order = {shard.number: at for at, shard in enumerate(shards)}
@@ -108,18 +109,16 @@ class _Rank:
         encode = open_encoding(job, place.local_rank, place.was_given_gpu, progress.beat)
         device = encode.device
         outcome.device, outcome.workers = device.name, self._worker_count(device.torch.type)
-        log.info("encoding %s on %s", count_text(len(self._shards), "shard"), device.name)
+        log.info("encoding %s on %s", count_text(len(self._work.shards), "shard"), device.name)
 
-        about = {"rank": f"{place.attempt}.{place.rank}", "device": device.name, "workers": outcome.workers}
+        about: Details = {"rank": f"{place.attempt}.{place.rank}", "device": device.name, "workers": outcome.workers}
         about["precision"] = {name: encoder._precision_on(device.torch.type) for name, encoder in job.encoders.items()}
-        uploader = Uploader(self._prepared, halt, progress, about, self._on_end)
+        uploader = Uploader(self._work, halt, progress, about, self._on_end)
         keep_freed_memory()
-        workers = Workers(Preparer(job), outcome.workers, halt)
+        workers = Workers(Preparer(job).chunk, outcome.workers, halt)
         progress.started = time.monotonic()
         try:
-            self._encode_shards(self._shards, workers, encode, uploader)
-            # The rank is on the plain path by now, so these cannot come into doubt again.
-            self._encode_shards(list(uploader.in_doubt), workers, encode, uploader)
+            self._encode_work(workers, encode, uploader)
         except Stopped:
             assert halt.cause
             raise halt.cause from None
@@ -132,7 +131,36 @@ class _Rank:
             first, count = progress.first_batch
             outcome.steady_rate = (outcome.written - count) / (progress.last_batch - first)
 
-    def _encode_shards(self, shards: list[Shard], workers: "Workers", encode: "Encoding", uploader: Uploader) -> None:
+    def _encode_work(self, workers: "Workers", encode: "Encoding", uploader: Uploader) -> None:
+        work, progress = self._work, self._progress
+
+        def feed(shards: Iterable[Shard]) -> None:
+            self._encode_shards(shards, workers, encode, uploader)
+
+        def finish() -> None:
+            uploader.finish()
+            # The rank is on the plain path by now, so these cannot come into doubt again.
+            again, uploader.in_doubt = uploader.in_doubt, []
+            if again:
+                feed(again)
+                uploader.finish()
+
+        feed(work.own())
+        for shard in self._unbegun.values():
+            progress.add(shard, -1)
+        while taken := work.take_unstarted():
+            progress.add(taken)
+            feed([taken])
+        finish()
+        # One at a time, so that a shard that crashes the rank is not charged to another.
+        while taken := work.take_overdue(progress.beat):
+            progress.add(taken)
+            feed([taken])
+            finish()
+
+    def _encode_shards(
+        self, shards: Iterable[Shard], workers: "Workers", encode: "Encoding", uploader: Uploader
+    ) -> None:
         from shardencode.pipeline.batching import collect_batches, submit_chunks
         from shardencode.pipeline.workers import SLOTS_A_WORKER
 
@@ -143,17 +171,24 @@ class _Rank:
         for event in ahead("batch", batches, halt, _QUEUED_BATCHES, room):
             if isinstance(event, Begin):
                 run = event.run
-                uploader.begin(run, encode.begin_shard())
+                if is_ours := self._work.may_begin(run.shard):
+                    self._unbegun.pop(run.shard.number, None)
+                    uploader.begin(run, encode.begin_shard())
+                else:
+                    run.is_overtaken = True
+            elif not is_ours:
+                continue
             elif not isinstance(event, Batch):
                 if isinstance(event, End):
                     encode.end_shard()
                 uploader.put(event)
-            elif not run.failure:
-                encoded = encode(event)
+            elif not run.is_void:
+                encoded, position = encode(event), event.position
                 del event
                 while encoded:
                     uploader.put(encoded.pop(0))
-        uploader.finish()
+                if position > _NEARLY_DONE:
+                    self._work.nearly_done()
 
     def _worker_count(self, device_type: str) -> int:
         if self._job.run.workers is not None:
@@ -166,7 +201,7 @@ class _Rank:
 
     def _note_failure(self, shard: Shard) -> int:
         """How many neighbours have now failed in a row. Shards may end out of order."""
-        first = last = self._order[shard.number]
+        first = last = self._order.get(shard.number, len(self._order) + self._outcome.done + len(self._outcome.failed))
         self._failed_at.add(first)
         while first - 1 in self._failed_at:
             first -= 1
@@ -176,6 +211,10 @@ class _Rank:
 
     def _on_end(self, run: ShardRun) -> None:
         self._progress.end(run)
+        if run.is_overtaken:
+            self._progress.add(run.shard, -1)
+            log.info("another rank has finished shard %d", run.shard.number)
+            return
         outcome, limit = self._outcome, self._job.run.max_failed_in_row
         with self._lock:
             if run.failure:
@@ -187,6 +226,7 @@ class _Rank:
                     )
                 return
             outcome.done += 1
+            outcome.taken_over += run.shard.number not in self._order
             outcome.written += run.written
             outcome.skipped += reasons(run.skipped)
             outcome.example_skip = outcome.example_skip or next(iter(run.skipped), None)

@@ -49,13 +49,13 @@ def _read_shard(job: Job, run: ShardRun, allowance: int | None) -> Iterator[Chun
                 record.key = record.key.encode("utf-8", "backslashreplace").decode()
             record.problem = record.problem or _key_problem(job, record, seen)
             if record.problem:
-                record.fields = {}
+                record.drop_fields()
             else:
                 seen.add(record.key)
             end.read += 1
             chunk.records.append(record)
             chunk.nbytes += record.nbytes
-            if end.read == allowance or run.failure:
+            if end.read == allowance or run.is_void:
                 end.position = record.position
                 break
             if len(chunk.records) >= min(_CHUNK_RECORDS, job.run.batch_size) or chunk.nbytes >= _CHUNK_BYTES:

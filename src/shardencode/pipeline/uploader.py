@@ -6,59 +6,66 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import shardencode
-from shardencode.errors import Error, ShardFailed, UsageError
-from shardencode.ledger.commit import ShardFiles, record_failure, write_receipt
+from shardencode.errors import Error, ShardFailed
+from shardencode.ledger.commit import record_failure
+from shardencode.ledger.draft import Draft, DraftFiles, Overtaken
+from shardencode.ledger.records import Details, Receipt, build_receipt
 from shardencode.ledger.state import failure_path
 from shardencode.pipeline.events import EncodeAgain, Encoded, End, ShardRun, StartOver
 from shardencode.pipeline.progress import Progress
 from shardencode.pipeline.queues import POLL_SECONDS, Budget, Halt, Queue, Stopped, start, wait_for_all
 from shardencode.pipeline.rows import NotFinite, Rows
-from shardencode.preparation import Prepared
+from shardencode.pipeline.work import Work
 from shardencode.sample import weigh
 from shardencode.shard import Shard
 from shardencode.sinks.base import form_of, kind_of
-from shardencode.storage import WritingPool
+from shardencode.storage import StoredFile, WritingPool
 
 if TYPE_CHECKING:
     from shardencode.pipeline.kernels.fused_path import ShardKernels
 
 _Types = dict[str, Any]
+_Events = Iterator[Encoded | StartOver | End]
 
 _QUEUED_BATCHES = 16
 _COMMIT_SECONDS, _ABORT_SECONDS = 2.0, 5.0
+_LOOK_SECONDS = 0.25, 30.0  # The least and the most between two looks at whether another rank has won.
 
 
 class Uploader:
+    """Takes each shard from its first encoded batch to its commit."""
+
     def __init__(
         self,
-        prepared: Prepared,
+        work: Work,
         halt: Halt,
         progress: Progress,
-        about: dict[str, Any],
+        about: Details,
         on_end: Callable[[ShardRun], None],
     ) -> None:
         """`about` goes into each receipt. `on_end` is called from a writer's thread, for a failed shard too."""
+        self._work, prepared = work, work.prepared
         self._prepared, self._halt, self._progress, self._about, self._on_end = prepared, halt, progress, about, on_end
         job = prepared.job
         self._rows = Rows(job, prepared.manifest)
         self._pool = WritingPool(job.run.writing_threads, job.sink.part_mb << 20, progress.beat)
         self._writers = Budget(halt, job.run.open_writers)
         self._room = Budget(halt, _QUEUED_BATCHES, job.run.queue_mb << 20)
-        self._open: dict[threading.Event, ShardFiles] = {}  # By the end of the thread that owns them.
+        self._open: dict[threading.Event, DraftFiles] = {}  # By the end of the thread that owns them.
         self.in_doubt: list[Shard] = []  # Encoded, not committed, and to be encoded again.
-        self._failed_before = prepared.ledger.numbers("failed") if prepared.ledger else set()
+        self._failed_before = prepared.ledger.failed() if prepared.ledger else set()
 
     def begin(self, run: ShardRun, kernels: "ShardKernels") -> None:
         """Blocks while the set of open writers is full."""
         self._writers.take()
         self._queue: Queue[Encoded | StartOver | End] = Queue(self._halt, self._room)
-        files = ShardFiles(self._prepared.ledger, run.shard, self._pool, self._about["rank"])
+        files, draft = DraftFiles(self._prepared.ledger, self._pool), self._work.draft(run.shard)
         events = _until_end(self._queue)
         self._open = self._unfinished()
-        self._open[start(f"write {run.shard.name}", lambda: self._own(run, files, kernels, events))] = files
+        self._open[start(f"write {run.shard.name}", lambda: self._own(run, draft, files, kernels, events))] = files
 
     def put(self, event: Encoded | StartOver | End) -> None:
         self._queue.put(event, getattr(event, "nbytes", 0))
@@ -72,60 +79,67 @@ class Uploader:
     def close(self) -> None:
         """After a halt, a shard that is fully encoded gets a moment to commit. Other uploads are aborted."""
         wait_for_all(self._open, _COMMIT_SECONDS)
-        wait_for_all([start("abort", files.abort_uploads) for files in self._unfinished().values()], _ABORT_SECONDS)
+        with contextlib.suppress(RuntimeError):  # No thread can be started, and the rank is about to say so.
+            wait_for_all([start("abort", files.abort) for files in self._unfinished().values()], _ABORT_SECONDS)
         self._pool.close()
 
-    def _unfinished(self) -> dict[threading.Event, ShardFiles]:
+    def _unfinished(self) -> dict[threading.Event, DraftFiles]:
         return {has_ended: files for has_ended, files in self._open.items() if not has_ended.is_set()}
 
     def _own(
-        self, run: ShardRun, files: ShardFiles, kernels: "ShardKernels", events: Iterator[Encoded | StartOver | End]
+        self, run: ShardRun, draft: Draft | None, files: DraftFiles, kernels: "ShardKernels", events: _Events
     ) -> None:
-        ledger = self._prepared.ledger
         try:
             try:
-                self._write(run, files, kernels, events)
-            except EncodeAgain:
-                for _ in events:
-                    pass
-                files.discard()
-                self._progress.advance(run, -run.written, 0)
-                self.in_doubt.append(run.shard)
-                return
-            except ShardFailed as failure:
-                url = self._prepared.job.source.url(run.shard)
-                where = "" if url in str(failure) else f" ({url})"
-                run.failure = ShardFailed(f"shard {run.shard.number}{where} failed: {failure}")
+                self._write(run, draft, files, kernels, events)
+            except (EncodeAgain, Overtaken, ShardFailed) as cause:
+                self._note(run, draft, cause)
                 for _ in events:  # They hold room that the other writers need.
                     pass
                 self._halt.check()
-                with contextlib.suppress(ShardFailed):  # The storage may be the cause.
-                    files.give_up()
-                    if ledger:
-                        record_failure(ledger, run.shard, str(run.failure), **self._about)
-            except UsageError:  # Such as a foreign file in the way. What was written up to it goes too.
-                files.give_up()
-                raise
+                files.start_over()
+                if not run.is_void:
+                    self._progress.advance(run, -run.written, 0)
+                    self.in_doubt.append(run.shard)
+                    return
+                if run.failure and (ledger := self._prepared.ledger):
+                    with contextlib.suppress(ShardFailed):  # The storage may be the cause.
+                        record_failure(ledger, run.shard, str(run.failure), rank=self._about["rank"])
+            self._work.end(run.shard, is_done=not run.is_void)
             self._on_end(run)
         except BaseException as error:
             self._halt.set(None if isinstance(error, Stopped) else error)
-            with contextlib.suppress(Error):
-                files.stop()
+            files.abort()
         finally:
             self._writers.give()
 
+    def _note(self, run: ShardRun, draft: Draft | None, cause: Exception) -> None:
+        """A winner removes the losers' temporary files, so a failure may only mean that this rank has lost."""
+        try:
+            if draft and isinstance(cause, ShardFailed):
+                draft.check()
+        except (Overtaken, ShardFailed) as truth:
+            cause = truth
+        run.is_overtaken = isinstance(cause, Overtaken)
+        if isinstance(cause, ShardFailed):
+            url = self._prepared.job.source.url(run.shard)
+            where = "" if url in str(cause) else f" ({url})"
+            run.failure = ShardFailed(f"shard {run.shard.number}{where} failed: {cause}")
+
     def _write(
-        self, run: ShardRun, files: ShardFiles, kernels: "ShardKernels", events: Iterator[Encoded | StartOver | End]
+        self, run: ShardRun, draft: Draft | None, files: DraftFiles, kernels: "ShardKernels", events: _Events
     ) -> None:
-        sink, ledger, shard = self._prepared.job.sink, self._prepared.ledger, run.shard
+        sink, shard = self._prepared.job.sink, run.shard
         began = time.time()
-        files.start(sink.names_of(shard), self._prepared.receipts.of(shard))
+        if draft:
+            draft.begin()
         writer = sink.open(shard, files, self._column_types)
+        looked, looked_at = time.monotonic(), 0.0
         for event in events:
             if isinstance(event, End) and event.failure:
                 raise event.failure
             if isinstance(event, StartOver):
-                files.discard()
+                files.start_over()
                 writer = sink.open(shard, files, self._column_types)
                 self._progress.advance(run, -run.written, 0)
                 run.written = 0
@@ -141,26 +155,58 @@ class Uploader:
                     kernels.doubt(failure.encoder, f"encoders.{failure.encoder} was not finite in shard {shard.name}")
                     raise
                 self._progress.advance(run, len(event.keys), event.position)
+                if draft and _is_time_to_look(time.monotonic() - looked, event.position - looked_at, draft.turn):
+                    looked, looked_at = time.monotonic(), event.position
+                    draft.check()
         if run.read != run.written + len(run.skipped):
             raise Error(f"shard {shard.name}: {run.read} samples were read, and not all were written or skipped.")
         run.kernels = kernels.confirm(shard.name)
         with run.timing("write"):
             writer.close()
-        with run.timing("commit"):
-            stored = files.commit()
+        if draft:
+            stored = self._commit(run, draft, files, began)["files"]
+        else:
+            stored = [staged["file"] for staged in files.stage()]
         run.stored_bytes = sum(file["size"] for file in stored)
-        if not ledger:
-            return
-        receipt = {"read": run.read, "written": run.written, "skipped": run.skipped, "notes": run.notes}
-        receipt |= {"files": stored, "fields": run.forms, "other_kinds": run.other_kinds}
-        receipt |= {"field_bytes": run.field_bytes, "started": began, **run.kernels}
-        receipt |= {"seconds": {stage: round(seconds, 4) for stage, seconds in dict(run.seconds).items()}}
-        write_receipt(
-            ledger, shard, receipt | self._about | {"manifest": self._prepared.manifest["created"], **_versions()}
-        )
-        if shard.number in self._failed_before:
+
+    def _commit(self, run: ShardRun, draft: Draft, files: DraftFiles, began: float) -> Receipt:
+        prepared, closed = self._prepared, time.perf_counter()
+        if (
+            not run.written
+            and any(old.written for old in draft.begin().receipts)
+            and not prepared.job.source.allow_missing
+        ):
+            raise ShardFailed(
+                "it has no good sample any more, and those that it had are stored.\n"
+                "Restore its input or, to erase them, --set input.allow_missing=true."
+            )
+
+        def receipt_for(stored: list[StoredFile]) -> Receipt:
+            run.seconds["commit"] += time.perf_counter() - closed
+            details: Details = {
+                "other_kinds": run.other_kinds,
+                "field_bytes": run.field_bytes,
+                "started": began,
+                "seconds": {stage: round(seconds, 4) for stage, seconds in dict(run.seconds).items()},
+                "versions": _versions(),
+            }
+            return build_receipt(
+                run.shard,
+                prepared.manifest,
+                written=run.written,
+                skipped=run.skipped,
+                notes=run.notes,
+                files=stored,
+                fields=run.forms,
+                checksum=run.checksum.hexdigest(),
+                details=details | cast(Details, run.kernels) | self._about,
+            )
+
+        receipt = draft.commit(files, receipt_for)
+        if prepared.ledger and run.shard.number in self._failed_before:
             with contextlib.suppress(ShardFailed):  # The receipt outranks it.
-                ledger.delete(failure_path(shard.number))
+                prepared.ledger.delete(failure_path(run.shard.number))
+        return receipt
 
     def _write_batch(self, run: ShardRun, writer: Any, batch: Encoded) -> None:
         fields = self._prepared.job.fields
@@ -191,6 +237,12 @@ class Uploader:
         return _from_first_readable(partial(job.sink.column_types, stated), finished, stated)
 
 
+def _is_time_to_look(seconds: float, progress: float, turn: int) -> bool:
+    """Three requests a shard, and more for a repeat, which is likely to lose."""
+    least, most = _LOOK_SECONDS
+    return seconds > most or (seconds > least and progress > (0.25 if turn == 1 else 0.05))
+
+
 def _from_first_readable(read: Callable[[Shard], _Types], shards: list[Shard], otherwise: _Types) -> _Types:
     for shard in shards[:8]:
         with contextlib.suppress(ShardFailed):
@@ -198,13 +250,13 @@ def _from_first_readable(read: Callable[[Shard], _Types], shards: list[Shard], o
     return otherwise
 
 
-def _until_end(queue: Queue[Encoded | StartOver | End]) -> Iterator[Encoded | StartOver | End]:
+def _until_end(queue: Queue[Encoded | StartOver | End]) -> _Events:
     while not isinstance(event := queue.get(), End):
         yield event
     yield event
 
 
 @cache
-def _versions() -> dict[str, dict[str, str]]:
+def _versions() -> dict[str, str]:
     packages = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "pillow", "numpy")}
-    return {"versions": {"shardencode": shardencode.__version__, **packages}}
+    return {"shardencode": shardencode.__version__, **packages}

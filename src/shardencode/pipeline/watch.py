@@ -29,7 +29,7 @@ class Watch:
     ) -> None:
         self._progress, self._stall_seconds, self._display, self._report = progress, stall_seconds, display, report
         self._started = time.time()
-        self._ending: State = {}
+        self._ending: dict[str, str | None] = {}
         self._has_ended = threading.Event()
         self._last_words = [start("heartbeat", self._beat), start("watch", self._watch)]
 

@@ -21,13 +21,18 @@ from threadpoolctl import threadpool_limits
 
 from shardencode.errors import Error
 from shardencode.media.buffers import joined
-from shardencode.pipeline.queues import POLL_SECONDS, Budget, Halt
+from shardencode.pipeline.queues import POLL_SECONDS, Budget, Halt, no_more_processes
+from shardencode.text import ending_text
 
 SLOTS_A_WORKER = 3
 _SLOT_BYTES = 32 << 20
 _ALIGNMENT = 64
 
 Ticket = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class WorkerDied(Exception):
+    """The message says how, as in `SIGSEGV`."""
 
 
 class Workers:
@@ -37,9 +42,17 @@ class Workers:
         self._function, self._halt = function, halt
         self._room = Budget(halt, count * SLOTS_A_WORKER)
         self._submitted = 0
-        self._workers = [_Worker(function) for _ in range(count)]
+        self._alive: list[_Worker] = []
+        self._lock = threading.Lock()
+        self._spare: _Worker | None = None
+        try:
+            self._workers = self._start(count)
+        except BaseException:
+            self.close()
+            raise
 
-    def submit(self, argument: Any, about: str) -> Ticket:
+    def submit(self, argument: Any) -> Ticket:
+        """If the worker dies, its tickets raise WorkerDied, and another takes its place."""
         if not self._workers:
             result = self._function(argument)
             return lambda: contextlib.nullcontext(result)
@@ -53,22 +66,53 @@ class Workers:
         @contextlib.contextmanager
         def redeem() -> Iterator[Any]:
             """Arrays in the result are views of the slot, and are overwritten after this block."""
-            result = worker.receive(self._halt, about)
-            if isinstance(result, BaseException):
-                raise result
-            yield result
+            try:
+                yield worker.receive(self._halt, copy=False)
+            except WorkerDied:
+                if self._workers[index] is worker:
+                    (self._workers[index],) = self._start(1)
+                self._room.give()
+                raise
             self._room.give()
 
         return redeem
 
+    def alone(self, argument: Any) -> Any:
+        """Call the function now, in a worker that does nothing else. If that one dies, the argument is the cause."""
+        worker = self._spare or self._start(1)[0]
+        self._spare = None
+        with contextlib.suppress(OSError):
+            worker.send(0, argument)
+        result = worker.receive(self._halt, copy=True)
+        self._spare = worker
+        return result
+
     def close(self) -> None:
-        for worker in self._workers:
+        with self._lock:
+            self._halt.set()
+        for worker in self._alive:
             worker.process.kill()
-        for worker in self._workers:
+        for worker in self._alive:
             worker.process.join()
+
+    def _start(self, count: int) -> list["_Worker"]:
+        try:
+            with self._lock:  # So that none starts after `close`.
+                self._alive = [worker for worker in self._alive if not worker.has_died]
+                for _ in range(count):
+                    self._halt.check()
+                    self._alive.append(_Worker(self._function))
+                started = self._alive[len(self._alive) - count :]
+            for worker in started:
+                worker.receive(self._halt, copy=False)
+        except (OSError, WorkerDied) as error:
+            raise no_more_processes("a worker process", error) from None
+        return started
 
 
 class _Worker:
+    """A process, and the memory that it shares with the rank. Its first message says that it has started."""
+
     def __init__(self, function: Callable[[Any], Any]) -> None:
         # Anonymous mappings take memory only where touched, and do not count against a container's small /dev/shm.
         self._slots = [memoryview(mmap.mmap(-1, _SLOT_BYTES)) for _ in range(SLOTS_A_WORKER)]
@@ -76,37 +120,47 @@ class _Worker:
         self._connection, theirs = context.Pipe()
         self.process = context.Process(target=self._serve, args=(function, theirs, os.getpid()), daemon=True)
         self.process.start()
+        self.has_died = False
         theirs.close()
 
     def send(self, slot: int, value: Any) -> None:
         _send(self._connection, self._slots, slot, value)
 
-    def receive(self, halt: Halt, about: str) -> Any:
+    def receive(self, halt: Halt, *, copy: bool) -> Any:
         try:
             while not self._connection.poll(POLL_SECONDS):
                 halt.check()
-            return _receive(self._connection, self._slots, copy=False)[1]
+            result = _receive(self._connection, self._slots, copy=copy)[1]
         except (EOFError, OSError):
+            self.has_died = True
             self.process.join(1)
-            code = self.process.exitcode or 0
-            how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
-            raise Error(
-                f"a worker process ended with {how} while it prepared {about}.\n"
-                "SIGKILL usually means too little memory: lower run.workers or run.max_pixels, and run again."
-            ) from None
+            halt.check()
+            raise WorkerDied(ending_text(self.process.exitcode or 0)) from None
+        if isinstance(result, BaseException):
+            raise result
+        return result
 
     def _serve(self, function: Callable[[Any], Any], connection: Connection, parent: int) -> None:
         gc.freeze()  # Collecting the rank's garbage here could free a CUDA tensor, which a fork must not.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, signal.SIG_IGN)
-        threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+        try:
+            threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+        except RuntimeError as error:
+            _send(connection, self._slots, 0, no_more_processes("a worker's thread", error))
+            return
         torch.set_num_threads(1)
         threadpool_limits(1, "blas")
+        _send(connection, self._slots, 0, None)
         while True:
             # Copied out, because the result may refer to the argument, and is written over it.
-            slot, argument = _receive(connection, self._slots, copy=True)
             try:
+                slot, argument = _receive(connection, self._slots, copy=True)
                 _send(connection, self._slots, slot, function(argument))
+            except MemoryError:  # As the kernel would end it, so that the sample is not taken for a bad one.
+                os.kill(os.getpid(), signal.SIGKILL)
+            except (EOFError, ConnectionError):
+                return
             except Error as error:
                 _send(connection, self._slots, slot, error)
             except Exception as error:

@@ -16,14 +16,23 @@ from shardencode.storage import Entry, Location
 Sieve = Callable[[list[Entry]], list[Entry]]
 
 
+class NoInput(UsageError):
+    """The input has no file to read."""
+
+
 class Restart:
     """Yielded by `Source.read` to take back the shard's records so far."""
 
 
 @dataclass
 class Listing:
-    shards: list[Shard]
+    """An input as it is now."""
+
+    shards: list[Shard]  # Those that it has.
     missing: list[Shard] = field(default_factory=list)  # Asked for by name, and not there.
+    # By the name of a planned shard: a file that it had, that a link or a list still names, and that is not there.
+    unreachable: dict[str, str] = field(default_factory=dict)
+    nothing_there: UsageError | None = None  # To raise, unless finished shards are merely out of reach.
 
 
 class Source(Location):

@@ -4,15 +4,16 @@ import fnmatch
 import itertools
 import logging
 import os
+import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache, cached_property
 from typing import ClassVar
 
 from braceexpand import braceexpand
 
-from shardencode.errors import UsageError, some
+from shardencode.errors import ShardFailed, UsageError, some
 from shardencode.shard import Shard, fingerprint
 from shardencode.sources.base import Listing, Sieve, Source
 from shardencode.storage import AccessDenied, Entry, Store, absolute, in_parallel, split
@@ -44,6 +45,28 @@ def mention_broken_links(entries: Iterable[Entry]) -> None:
         log.warning("left out, as links to nothing: %s. If that is a folder of input, mount it", some(names, 3))
 
 
+def is_behind(name: str, broken_links: Collection[str]) -> bool:
+    """Whether the name, or a folder on the way to it, is one of these links."""
+    return bool(broken_links) and any(
+        part in broken_links for part in itertools.accumulate(name.split("/"), "{}/{}".format)
+    )
+
+
+def finder(store: Store) -> Callable[[str], Entry | None]:
+    """For the many files that a list names. On remote storage a folder is listed once, to spare a request a file."""
+
+    @cache
+    def listed(folder: str) -> dict[str, Entry]:
+        return {entry.name: entry for entry in store.list(folder, recursive=False)}
+
+    def find(path: str) -> Entry | None:
+        if "://" in path or "\0" in path:
+            return None
+        return listed(posixpath.dirname(path)).get(path) if store.remote and store.can_list else store.stat(path)
+
+    return find
+
+
 def contents_text(entries: Iterable[Entry]) -> str:
     kinds = Counter(extension(entry.name) or "(no extension)" for entry in entries)
     if not kinds:
@@ -57,7 +80,12 @@ class FileSource(Source):
     suffixes: ClassVar[tuple[str, ...]]
 
     def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
-        entries, missing = self._find(without_outputs)
+        entries, missing, listed = self._find(without_outputs)
+        links = {entry.name for entry in listed if entry.is_broken_link}
+        unreachable = {s.name: self.url(s) for s in planned if is_behind(s.part[0], links) and self.covers(s)}
+        nothing_there = None if entries else self._nothing_found(listed)
+        if nothing_there and not unreachable:
+            raise nothing_there
         shards = [self._shard(entry) for entry in (*entries, *(Entry(name, 0, "") for name in missing))]
         if len({shard.name for shard in shards}) < len(shards):
             name = Counter(shard.name for shard in shards).most_common(1)[0][0]
@@ -67,7 +95,7 @@ class FileSource(Source):
         if len(numbers) < len(shards) or -1 in numbers:
             for shard in shards:
                 shard.number = -1
-        return Listing(shards[: len(entries)], shards[len(entries) :])
+        return Listing(shards[: len(entries)], shards[len(entries) :], unreachable, nothing_there)
 
     def named_count(self) -> int:
         return 0 if self._pattern[2] else len(self._pattern[1])
@@ -83,7 +111,10 @@ class FileSource(Source):
         return any(map(self._wanted, names))
 
     def entry(self, shard: Shard) -> Entry:
-        return Entry(shard.part[0], shard.size, shard.part[1])
+        entry = Entry(shard.part[0], shard.size, shard.part[1])
+        if entry.is_broken_link:
+            raise ShardFailed(f"{self.url(shard)} is a link to nothing. Mount its disk, or remove the link.")
+        return entry
 
     def url(self, shard: Shard) -> str:
         return self.store.url(shard.part[0])
@@ -125,23 +156,25 @@ class FileSource(Source):
         parts = name.split("/")
         return any((has_suffix or not glob.endswith("*")) and _matches(parts, glob.split("/")) for glob in patterns)
 
-    def _find(self, without_outputs: Sieve) -> tuple[list[Entry], list[str]]:
+    def _find(self, without_outputs: Sieve) -> tuple[list[Entry], list[str], list[Entry]]:
+        """The input's files, the names that it lacks, and all that was listed."""
         _, patterns, are_globs = self._pattern
         if are_globs:
             is_deep = not patterns or any("/" in pattern or "**" in pattern for pattern in patterns)
             listed = visible(without_outputs(list(self.store.list(recursive=is_deep))))
-            found = [entry for entry in listed if self._wanted(entry.name)]
             mention_broken_links(entry for entry in listed if is_deep and not self._wanted(entry.name))
-            if not found:
-                raise UsageError(
-                    f"no {self.suffixes[0]} file at {self.path}. {contents_text(listed)}\n"
-                    "Correct --input, or --set input.type= one of webdataset, parquet, folder, manifest, csv."
-                )
-            return found, []
-        named = {entry.name: entry for entry in self._named(patterns) if entry.name in self._names}
-        if not named:
-            raise UsageError(f"nothing is at {self.path}. Correct --input.")
-        return [named[name] for name in patterns if name in named], [name for name in patterns if name not in named]
+            return [entry for entry in listed if self._wanted(entry.name)], [], listed
+        listed = list(self._named(patterns))
+        named = {entry.name: entry for entry in listed}
+        return [named[n] for n in patterns if n in named], [name for name in patterns if name not in named], listed
+
+    def _nothing_found(self, listed: list[Entry]) -> UsageError:
+        if not self._pattern[2]:
+            return UsageError(f"nothing is at {self.path}. Correct --input.")
+        return UsageError(
+            f"no {self.suffixes[0]} file at {self.path}. {contents_text(listed)}\n"
+            "Correct --input, or --set input.type= one of webdataset, parquet, folder, manifest, csv."
+        )
 
     def _named(self, names: list[str]) -> Iterator[Entry]:
         if len(names) > 1 and self.store.can_list:

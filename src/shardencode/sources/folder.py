@@ -15,7 +15,7 @@ from shardencode.images import EXTENSIONS
 from shardencode.options import option
 from shardencode.run_options import RunOptions
 from shardencode.sample import Decoding
-from shardencode.sources.base import Sieve
+from shardencode.sources.base import NoInput, Sieve
 from shardencode.sources.documents import read_json
 from shardencode.sources.files import contents_text, extension, mention_broken_links, visible
 from shardencode.sources.loose import LooseSource, Row
@@ -46,9 +46,10 @@ class FolderSource(LooseSource):
     def would_read(self, names: Iterable[str]) -> bool:
         return any(extension(name) in EXTENSIONS for name in names)
 
-    def rows(self, without_outputs: Sieve) -> Iterator[Row]:
+    def rows(self, without_outputs: Sieve) -> Iterator[Row | Entry]:
         entries = visible(without_outputs(list(self.store.list())))
         images = [entry for entry in entries if extension(entry.name) in EXTENSIONS]
+        yield from (entry for entry in entries if entry.is_broken_link)
         if not images:
             raise self._no_image(entries)
         mention_broken_links(entry for entry in entries if extension(entry.name) not in (*EXTENSIONS, *_COMPANIONS))
@@ -83,7 +84,7 @@ class FolderSource(LooseSource):
                 f'{self.path} is a file or a pattern, and input.type = "folder" takes a folder.\n'
                 "Give the folder or, for a list of images, --set input.type=csv or manifest."
             )
-        return UsageError(f"no image in {self.path}. {contents_text(entries)}\nCorrect --input, or input.type.")
+        return NoInput(f"no image in {self.path}. {contents_text(entries)}\nCorrect --input, or input.type.")
 
     def _mention_others(self, names: list[str]) -> None:
         others = [name for name in names if extension(name) not in (*EXTENSIONS, *_COMPANIONS, *_LITTER)]

@@ -11,16 +11,20 @@ from shardencode.options import option
 from shardencode.run_options import RunOptions
 from shardencode.sample import META_NAMES, Record
 from shardencode.shard import Shard, digest, fingerprint
-from shardencode.sources.base import Listing, Sieve, Source
+from shardencode.sources.base import Listing, NoInput, Sieve, Source
+from shardencode.sources.files import is_behind
 from shardencode.storage import Entry, Store, absolute, in_parallel
 
 
 @dataclass
 class Row:
-    key: str
-    fields: dict[str, Any] = field(default_factory=dict)
+    """One sample, as the plan lists it."""
+
+    key: str  # Unique in the input.
+    fields: dict[str, Any] = field(default_factory=dict)  # Those that the list itself holds.
     files: dict[str, Entry] = field(default_factory=dict)  # Fields that are read from files.
-    problem: str | None = None
+    problem: str | None = None  # Why it is known to be bad.
+    lacks_image: bool = False  # A list names one that is not there. The plan does not hold this.
 
     def traits(self) -> set[int | str | None]:
         """What may survive a move. A row that has its key and one of these is taken for the same sample."""
@@ -41,7 +45,8 @@ def _unpack(part: str) -> Iterator[Row]:
 class LooseSource(Source):
     shard_size: int = option(default=1000, recipe=False, minimum=1)
 
-    def rows(self, without_outputs: Sieve) -> Iterator[Row]:
+    def rows(self, without_outputs: Sieve) -> Iterator[Row | Entry]:
+        """Every sample, and every broken link, which may stand for many. Then NoInput, if no file is there."""
         raise NotImplementedError
 
     @property
@@ -55,20 +60,34 @@ class LooseSource(Source):
         has_moved = any(not shard.was_at(self._place) for shard in planned)
         traits = {row.key: row.traits() for shard in planned for row in _unpack(shard.part)} if has_moved else {}
         before, added, kept = len(homes), 0, 0
-        for row in self.rows(without_outputs):
-            if row.key in homes:
-                kept += not has_moved or not row.traits().isdisjoint(traits.get(row.key, ()))
-            else:
-                homes[row.key] = f"{len(planned) + added // self.shard_size:05d}"
-                added += 1
-            members[homes[row.key]].append(row.packed())
-        if before and (kept < before / 2 if has_moved else added and not kept):
+        links, lacking, nothing_there = set[str](), set[str](), None
+        try:
+            for row in self.rows(without_outputs):
+                if isinstance(row, Entry):
+                    links.add(row.name)
+                    continue
+                if row.key in homes:
+                    kept += not has_moved or not row.traits().isdisjoint(traits.get(row.key, ()))
+                    if row.lacks_image:
+                        lacking.add(row.key)
+                else:
+                    homes[row.key] = f"{len(planned) + added // self.shard_size:05d}"
+                    added += 1
+                members[homes[row.key]].append(row.packed())
+        except NoInput as error:
+            nothing_there = error
+        unreachable = self._unreachable(planned, links, lacking) if links or lacking else {}
+        if nothing_there and (has_moved or not unreachable):
+            raise nothing_there
+        if before and (kept < before / 2 if has_moved else added and not kept and not unreachable):
             raise UsageError(
                 f"{self.path} lacks {before - kept:,} of the {before:,} samples that this output was made from, "
                 "so a run would erase them.\n"
                 "Correct --input, or use another --output."
             )
-        return Listing([self._shard(name, "\n".join(members.pop(name))) for name in list(members)])
+        return Listing(
+            [self._shard(name, "\n".join(members.pop(name))) for name in list(members)], [], unreachable, nothing_there
+        )
 
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record]:
         rows = list(_unpack(shard.part))
@@ -83,6 +102,16 @@ class LooseSource(Source):
     @property
     def _place(self) -> str:
         return f"{absolute(self.path)} {self.files.root}"
+
+    def _unreachable(self, planned: list[Shard], links: set[str], lacking: set[str]) -> dict[str, str]:
+        """`lacking` has the keys of rows without their image."""
+        found: dict[str, str] = {}
+        for shard in planned:
+            for row in _unpack(shard.part):
+                for entry in row.files.values():
+                    if not entry.is_broken_link and (row.key in lacking or is_behind(entry.name, links)):
+                        found.setdefault(shard.name, self.files.url(entry.name))
+        return found
 
     def _record(self, row: Row, run: RunOptions) -> Record:
         size = sum(entry.size for entry in row.files.values())

@@ -14,10 +14,11 @@ from shardencode.errors import UsageError, some
 from shardencode.options import option
 from shardencode.run_options import RunOptions
 from shardencode.sample import Decoding
-from shardencode.sources.base import Sieve
+from shardencode.sources.base import NoInput, Sieve
 from shardencode.sources.documents import parse_json, read_lines
+from shardencode.sources.files import finder
 from shardencode.sources.loose import LooseSource, Row
-from shardencode.storage import Entry, Store, split
+from shardencode.storage import Store, split
 
 PATH_NAMES = ("file_path", "file_name", "filename", "image_path", "image", "img", "path", "file", "filepath")
 KEY_NAMES = ("id", "cocoid", "key")
@@ -42,7 +43,7 @@ class ManifestSource(LooseSource):
         return replace(super().decoding(run, draft), image="image")
 
     def rows(self, without_outputs: Sieve) -> Iterator[Row]:
-        folders: dict[str, dict[str, Entry]] = {}
+        find = finder(self.files)
         repeats: Counter[str] = Counter()
         first_path, found, count = None, 0, 0
         for count, (fields, problem) in enumerate(self.entries(), 1):
@@ -57,7 +58,9 @@ class ManifestSource(LooseSource):
             row = Row(key, fields, problem=problem)
             if path:
                 first_path = first_path or path
-                if entry := self._locate(path, folders):
+                entry = find(path) or find(unicodedata.normalize("NFC" if _decomposed(path) else "NFD", path))
+                row.lacks_image = entry is None or entry.is_broken_link
+                if entry:
                     row.files["image"] = entry
                     found += 1
                 else:
@@ -66,7 +69,7 @@ class ManifestSource(LooseSource):
         if not count:
             raise UsageError(f"{self.path} lists no sample. Correct --input.")
         if first_path and not found:
-            raise UsageError(
+            raise NoInput(
                 f"none of the images in {self.path} exists; the first would be {self.files.url(first_path)}.\n"
                 "Set input.root to the folder that its paths start from."
             )
@@ -126,17 +129,6 @@ class ManifestSource(LooseSource):
         if name and name not in row:
             raise UsageError(f"sample {count} of {self.path} has no {self.key}. Set input.key to one of {some(row)}.")
         return _id_text(row[name]) if name else None
-
-    def _locate(self, path: str, folders: dict[str, dict[str, Entry]]) -> Entry | None:
-        if "://" in path or "\0" in path:
-            return None
-        if not self.files.remote or not self.files.can_list:
-            entry = self.files.stat(path)
-            return entry or self.files.stat(unicodedata.normalize("NFC" if _decomposed(path) else "NFD", path))
-        folder = posixpath.dirname(path)
-        if folder not in folders:
-            folders[folder] = {entry.name: entry for entry in self.files.list(folder, recursive=False)}
-        return folders[folder].get(path)
 
 
 def _decomposed(path: str) -> bool:

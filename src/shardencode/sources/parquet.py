@@ -1,18 +1,20 @@
 """Parquet files and Hugging Face datasets. Each file is a shard."""
 
 import contextlib
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from shardencode.errors import ShardFailed, UsageError, need_extra, some, suggest
 from shardencode.options import option
 from shardencode.run_options import RunOptions
 from shardencode.sample import IMAGE_NAMES, META_NAMES, Record
-from shardencode.shard import Shard
+from shardencode.shard import Shard, fingerprint
 from shardencode.sources.base import Listing, Sieve
-from shardencode.sources.files import FileSource
+from shardencode.sources.files import FileSource, finder
 
 _ROWS_AT_ONCE = 32
 
@@ -28,11 +30,13 @@ class ParquetSource(FileSource):
         need_extra("pyarrow", "parquet", 'input.type = "parquet"')
         listing = super().plan(planned, without_outputs)
         found = {shard.split for shard in listing.shards}
-        for name in set(self.splits or ()) - found:
+        for name in set(self.splits or ()) - found - {s.split for s in planned if s.name in listing.unreachable}:
             raise UsageError(f"{self.path} has no split {name}, which input.splits names. {suggest(name, found)}")
         # `datasets` leaves the results of map() beside a saved dataset.
         shards = [shard for shard in listing.shards if not shard.name.rpartition("/")[2].startswith("cache-")]
-        return Listing([shard for shard in shards if self.covers(shard)], listing.missing)
+        listing.shards = [shard for shard in shards if self.covers(shard)]
+        self._add_named_images(listing, {shard.name: shard for shard in planned})
+        return listing
 
     def covers(self, shard: Shard) -> bool:
         return super().covers(shard) and (not self.splits or shard.split in self.splits)
@@ -46,7 +50,7 @@ class ParquetSource(FileSource):
             if self.key and self.key not in schema.names:
                 raise UsageError(f"{self.url(shard)} has no column {self.key}. Set input.key to {some(schema.names)}.")
             key = self.key or next((name for name in ("key", "__key__") if name in schema.names), None)
-            image = self.image or next((name for name in schema.names if name.lower() in IMAGE_NAMES), "")
+            image = self._image_column(schema)
             plain = [column.name for column in schema if "binary" not in str(column.type)]
             has_meta = any(name.lower() in META_NAMES for name in schema.names)
             rows = (row for batch in batches for row in batch.to_pylist())
@@ -58,21 +62,65 @@ class ParquetSource(FileSource):
                 self._fetch_image(record, image, run)
                 yield record
 
+    def _add_named_images(self, listing: Listing, planned: dict[str, Shard]) -> None:
+        """Images that rows name by path go into the fingerprint, and the rows that lack theirs into `part`.
+
+        Opening every file would be slow, so the first of a split says whether the split names any.
+        """
+        firsts = {shard.split: shard for shard in reversed(listing.shards) if shard.size}
+        splits = {split for split, shard in firsts.items() if any(self._image_paths(shard, most=1) or ())}
+        find = finder(self.store)
+        for shard in listing.shards:
+            old = planned.get(shard.name)
+            had_images = old is not None and len(old.part) > 2
+            paths = self._image_paths(shard) if shard.split in splits or had_images else None
+            if not paths or not any(paths):
+                continue
+            entries = [entry if path and (entry := find(path)) and not entry.is_broken_link else None for path in paths]
+            lacking = [row for row, path in enumerate(paths) if path and not entries[row]]
+            bare = replace(shard)
+            content = [shard.name, shard.size, [entry and entry.size for entry in entries]]
+            versions = [shard.part[1], [entry and entry.version for entry in entries]]
+            shard.fingerprint, shard.part = fingerprint(self.store.root, content, versions), [*shard.part, lacking]
+            if old and not had_images:  # Release 1.0 planned it by the file alone.
+                bare.succeed(old)
+                if bare.matches(old.fingerprint):
+                    shard.moved_from = [old.fingerprint, *old.moved_from]
+            elif old and old.size == shard.size and (lost := set(lacking).difference(old.part[2])):
+                listing.unreachable[shard.name] = self.store.url(str(paths[min(lost)]))
+
+    def _image_paths(self, shard: Shard, most: int | None = None) -> list[str | None] | None:
+        """A path or None for each row of `most` batches. None if there can be no paths, or the file is damaged."""
+        with contextlib.suppress(ShardFailed):
+            with self._opened(shard) as (schema, _, _):
+                column = self._image_column(schema)
+                if column not in schema.names or "string" not in str(schema.field(column).type):
+                    return None
+            with self._opened(shard, [column]) as (_, _, batches):
+                return [
+                    _path_in(cell) for batch in itertools.islice(batches, most) for cell in batch[column].to_pylist()
+                ]
+        return None
+
+    def _image_column(self, schema: Any) -> str:
+        return self.image or next((name for name in schema.names if name.lower() in IMAGE_NAMES), "")
+
     def _fetch_image(self, record: Record, column: str, run: RunOptions) -> None:
         """A dataset may hold the path of an image in place of its bytes."""
         value = record.fields.get(column)
-        path = value.get("path") if isinstance(value, dict) and not value.get("bytes") else value
-        if not isinstance(path, str):
+        if (path := _path_in(value)) is None:
             return
         entry = None if "://" in path or "\0" in path else self.store.stat(path)
-        if entry is None or entry.size > run.max_sample_mb << 20:
+        if entry is None or entry.is_broken_link or entry.size > run.max_sample_mb << 20:
             record.problem = f"missing image: {path} is not in {self.store.root}, or is over run.max_sample_mb"
         else:
             data = b"".join(self.store.blocks(entry))
             record.fields[column] = {"bytes": data, "path": path} if isinstance(value, dict) else data
 
     @contextlib.contextmanager
-    def _opened(self, shard: Shard) -> Iterator[tuple[Any, int | None, Iterator[Any]]]:
+    def _opened(
+        self, shard: Shard, columns: list[str] | None = None
+    ) -> Iterator[tuple[Any, int | None, Iterator[Any]]]:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
@@ -88,6 +136,15 @@ class ParquetSource(FileSource):
                 yield stream.schema, None, stream
             else:
                 table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-                yield table.schema_arrow, table.metadata.num_rows, table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+                yield (
+                    table.schema_arrow,
+                    table.metadata.num_rows,
+                    table.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False),
+                )
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise ShardFailed(f"{self.url(shard)} is damaged or not Parquet: {error}\nReplace the file.") from None
+
+
+def _path_in(cell: Any) -> str | None:
+    path = cell.get("path") if isinstance(cell, dict) and not cell.get("bytes") else cell
+    return path if isinstance(path, str) else None

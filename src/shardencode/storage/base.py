@@ -1,6 +1,8 @@
 """What every kind of storage offers, and reading in terms of that."""
 
+import hashlib
 import io
+import uuid
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -9,9 +11,10 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from shardencode.errors import Error, ShardFailed
 from shardencode.media.buffers import copy_bytes
-from shardencode.storage.pending import Parts, PendingFile, WritingPool
+from shardencode.storage.pending import Parts, PendingFile, Staged, StoredFile, WritingPool
 
 STATE_FOLDER = "_shardencode"
+PARTIAL_FOLDER = f"{STATE_FOLDER}/partial"
 BROKEN_LINK = "broken link"  # The version of a link to nothing.
 _BLOCK = 8 << 20
 _BLOCKS_AHEAD = 3
@@ -22,7 +25,11 @@ R = TypeVar("R")
 
 
 class AccessDenied(Error):
-    pass
+    """The storage refuses these credentials, or this user."""
+
+
+class NameClash(ShardFailed):
+    """A file and a folder need the same name, which no other try will change."""
 
 
 class InputChanged(ShardFailed):
@@ -39,6 +46,13 @@ class Entry(NamedTuple):
     @property
     def is_broken_link(self) -> bool:
         return self.version == BROKEN_LINK
+
+
+class Unpublished(NamedTuple):
+    """A file that some writer has begun or staged."""
+
+    name: str | None  # The name that it is to get, if the store can tell.
+    handle: list[str]  # As a staged file's.
 
 
 class Store(ABC):
@@ -71,9 +85,40 @@ class Store(ABC):
     @abstractmethod
     def _parts(self, name: str) -> Parts: ...
 
-    def abort_abandoned(self, names: Collection[str], *, idle: bool = False) -> int:
-        """Remove what killed writers of these files left behind, and count it. `idle`: nobody is writing here."""
-        return 0
+    @abstractmethod
+    def publish(self, staged: Staged) -> bool:
+        """Give a staged file its name. False if it is staged no longer: it was published before, or discarded."""
+
+    def is_staged(self, staged: Staged) -> bool:
+        return self.stat(staged["handle"][0]) is not None
+
+    def discard(self, unpublished: Unpublished) -> None:
+        self.delete(unpublished.handle[0])
+
+    def unpublished(self, names: Collection[str] | None = None) -> Iterator[Unpublished]:
+        """Of all writers, live or dead: those that are to get one of these names, or else all."""
+        by_stem = {_partial_stem(name): name for name in names or ()}
+        for entry in self.list(PARTIAL_FOLDER):
+            name = by_stem.get(entry.name.rpartition(".")[0])
+            if name or names is None:
+                yield Unpublished(name, [entry.name])
+
+    def holds(self, file: StoredFile) -> bool:
+        """Whether exactly these bytes are under that name."""
+        entry = self.stat(file["name"])
+        try:
+            return bool(
+                entry and entry.size == file["size"] and self.checksum(entry, file.get("head", 0)) == file["sha256"]
+            )
+        except InputChanged:
+            return False
+
+    def checksum(self, entry: Entry, head: int = 0) -> str:
+        digest = hashlib.sha256()
+        for start, end in ((head, entry.size), (0, head)):
+            for block in self.blocks(entry, start, end):
+                digest.update(block)
+        return digest.hexdigest()
 
     def url(self, name: str) -> str:
         return name if name.startswith("/") else f"{self.root.rstrip('/')}/{name}" if name else self.root
@@ -90,10 +135,21 @@ class Store(ABC):
             file.abort()
             raise
 
-    def write_new(self, name: str, data: bytes) -> None:
-        """Write unless the file exists. Where the storage can, the first of several writers wins."""
-        if self.stat(name) is None:
+    def write_new(self, name: str, data: bytes, *, durable: bool = True) -> bool:
+        """Write unless the file exists, and say whether it now holds `data`. See `is_exclusive`."""
+        created = self._create_exclusively(name, data, durable)
+        if created is None and self.stat(name) is None:
             self.write(name, data)
+        # A repeated request fails on what its first try wrote, on NFS as on S3, so a refusal alone decides nothing.
+        return created or self.read(name) == data
+
+    def is_exclusive(self, existing: str) -> bool:
+        """Whether just one of several callers of `write_new` wins. This may overwrite the file that it is tried on."""
+        return self._create_exclusively(existing, b"", False) is False
+
+    def _create_exclusively(self, name: str, data: bytes, durable: bool) -> bool | None:
+        """False if the file exists, and None if this store has no such write."""
+        return None
 
     def inside(self, name: str) -> str:
         if "\0" in name or {"", ".", ".."} & set(name.split("/")):
@@ -115,6 +171,15 @@ class Store(ABC):
 
     def seekable(self, entry: Entry) -> io.BufferedReader:
         return io.BufferedReader(_Seekable(self, entry), 1 << 20)
+
+
+def partial_name(name: str) -> str:
+    """A new temporary name, from which the file's own can be recognised."""
+    return f"{_partial_stem(name)}.{uuid.uuid4().hex[:12]}"
+
+
+def _partial_stem(name: str) -> str:
+    return f"{PARTIAL_FOLDER}/{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:16]}"
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = 16) -> Iterator[R]:

@@ -4,7 +4,6 @@ import contextlib
 import posixpath
 import tempfile
 import threading
-import uuid
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any, TypeVar
@@ -12,8 +11,9 @@ from typing import Any, TypeVar
 import fsspec
 
 from shardencode.errors import Error, UsageError
-from shardencode.storage.base import STATE_FOLDER, AccessDenied, Entry, InputChanged, Store
+from shardencode.storage.base import AccessDenied, Entry, InputChanged, Store, partial_name
 from shardencode.storage.local import explained
+from shardencode.storage.pending import Staged
 from shardencode.storage.retry import Backoff
 
 T = TypeVar("T")
@@ -67,20 +67,26 @@ class FsspecStore(Store):
         path = self._base + self.inside(name)
         self._try("delete", name, lambda: self._files.exists(path) and self._files.rm_file(path))
 
-    def _parts(self, name: str) -> "_Spooled":
-        def upload(local: str) -> bool:
-            temporary, final = f"{self._base}{STATE_FOLDER}/partial/{uuid.uuid4().hex}", self._base + name
-            for path in (temporary, final):
-                self._files.makedirs(posixpath.dirname(path), exist_ok=True)
-            self._files.put_file(local, temporary)
-            self._files.mv(temporary, final)
+    def publish(self, staged: Staged) -> bool:
+        return self.move(self.inside(staged["handle"][0]), self.inside(staged["file"]["name"]))
+
+    def upload(self, local: str, name: str) -> None:
+        if not self._put_at(name, lambda path: self._files.put_file(local, path)):
+            raise Error(f"cannot write {self.url(name)}: its bucket or folder does not exist. Create it.")
+
+    def move(self, old: str, new: str) -> bool:
+        return self.stat(old) is not None and self._put_at(new, lambda path: self._files.mv(self._base + old, path))
+
+    def _put_at(self, name: str, put: Callable[[str], object]) -> bool:
+        def attempt() -> bool:
+            self._files.makedirs(posixpath.dirname(self._base + name), exist_ok=True)
+            put(self._base + name)
             return True
 
-        def publish(local: str) -> None:
-            if not self._try("write", name, lambda: upload(local)):
-                raise Error(f"cannot write {self.url(name)}: its bucket or folder does not exist. Create it.")
+        return bool(self._try("write", name, attempt))
 
-        return _Spooled(publish)
+    def _parts(self, name: str) -> "_Spooled":
+        return _Spooled(self, name)
 
     def _try(self, action: str, name: str, attempt: Callable[[], T]) -> T | None:
         what = f"{action} {self.url(name)}"
@@ -100,8 +106,11 @@ class FsspecStore(Store):
 
 
 class _Spooled:
-    def __init__(self, publish: Callable[[str], None]) -> None:
-        self._publish = publish
+    """A local temporary file, which is uploaded under a temporary name."""
+
+    def __init__(self, store: FsspecStore, name: str) -> None:
+        self._store, self._name = store, name
+        self._uploaded: str | None = None
         self._file = tempfile.NamedTemporaryFile(prefix="shardencode-")  # noqa: SIM115
         self._lock = threading.Lock()
 
@@ -112,13 +121,22 @@ class _Spooled:
             self._file.flush()
 
     def commit(self, index: int, offset: int, data: memoryview) -> None:
+        if not self._store.move(self.stage(index, offset, data)[0], self._name):
+            raise Error(f"cannot write {self._store.url(self._name)}: its temporary file is gone. Run again.")
+        self._uploaded = None
+
+    def stage(self, index: int, offset: int, data: memoryview) -> list[str]:
         self.put(index, offset, data)
-        self._publish(self._file.name)
+        self._uploaded = partial_name(self._name)
+        self._store.upload(self._file.name, self._uploaded)
         self._file.close()
+        return [self._uploaded]
 
     def abort(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, Error):
             self._file.close()
+            if self._uploaded:
+                self._store.delete(self._uploaded)
 
 
 def _entry(name: str, info: dict[str, Any]) -> Entry:

@@ -2,19 +2,18 @@
 
 import contextlib
 import errno
-import hashlib
 import os
 import stat
 import sys
 import threading
-import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import IO
 
 from shardencode.errors import Error, ShardFailed
-from shardencode.storage.base import BROKEN_LINK, STATE_FOLDER, AccessDenied, Entry, InputChanged, Store
+from shardencode.storage.base import BROKEN_LINK, AccessDenied, Entry, InputChanged, NameClash, Store, partial_name
+from shardencode.storage.pending import Staged, StoredFile
 
-_PARTIAL = f"{STATE_FOLDER}/partial"
+_NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EXDEV, errno.EMLINK)
 
 
 @contextlib.contextmanager
@@ -30,7 +29,7 @@ def explained(action: str, path: str) -> Iterator[None]:
         if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise AccessDenied(f"{start}: {error.strerror}. Change its permissions, or use another place.") from None
         if error.errno in (errno.ENOTDIR, errno.EEXIST, errno.EISDIR):
-            raise ShardFailed(f"{start}: a file and a folder need the same name. Move one of them.") from None
+            raise NameClash(f"{start}: a file and a folder need the same name. Move one of them.") from None
         raise ShardFailed(f"{start}: {error.strerror or error}. Check the file system and run again.") from None
 
 
@@ -64,12 +63,20 @@ class LocalStore(Store):
             return _entry(name, self.url(name))
 
     def read(self, name: str) -> bytes | None:
-        with explained("read", self.url(name)):
-            try:
-                with open(self.url(name), "rb") as file:
-                    return file.read()
-            except (FileNotFoundError, NotADirectoryError):
-                return None
+        path = self.url(name)
+        with explained("read", path):
+            _refresh_folder_of(path)
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
+                return file.read()
+        return None
+
+    def holds(self, file: StoredFile) -> bool:
+        _refresh_folder_of(self.url(file["name"]))
+        return super().holds(file)
+
+    def is_staged(self, staged: Staged) -> bool:
+        _refresh_folder_of(self.url(staged["handle"][0]))
+        return super().is_staged(staged)
 
     def read_range(self, entry: Entry, start: int, end: int) -> bytes:
         path = self.url(entry.name)
@@ -103,29 +110,43 @@ class LocalStore(Store):
             os.unlink(path)
             sync_folder(os.path.dirname(path))
 
-    def write_new(self, name: str, data: bytes) -> None:
-        parts = self._parts(name)
+    def publish(self, staged: Staged) -> bool:
+        temporary, path = self.url(self.inside(staged["handle"][0])), self.url(self.inside(staged["file"]["name"]))
+        with explained("write", path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            try:
+                os.replace(temporary, path)
+            except FileNotFoundError:
+                return False
+            finally:
+                sync_folder(os.path.dirname(path))
+        return True
+
+    def _create_exclusively(self, name: str, data: bytes, durable: bool) -> bool | None:
+        parts, path = self._parts(name), self.url(name)
         try:
-            parts.commit(0, 0, memoryview(data), replace=False)
+            parts.put(0, 0, memoryview(data), sync=durable)
+            if durable:  # The file may name staged ones, which must then outlast a power cut too.
+                sync_folder(os.path.dirname(parts.temporary))
+            with explained("write", path):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                created = _link(parts.temporary, path)
+            if durable:
+                sync_folder(os.path.dirname(path))
+            return created
         finally:
             parts.abort()
 
-    def abort_abandoned(self, names: Collection[str], *, idle: bool = False) -> int:
-        partial = [entry.name for entry in self.list(_PARTIAL)]
-        if partial and not idle:
-            starts = tuple(map(_partial_name, names))
-            partial = [name for name in partial if name.startswith(starts)]
-        for name in partial:
-            self.delete(name)
-        return len(partial)
-
     def _parts(self, name: str) -> "_LocalParts":
-        return _LocalParts(self.url(f"{_partial_name(name)}.{uuid.uuid4().hex[:12]}"), self.url(name))
+        return _LocalParts(self, name)
 
 
 class _LocalParts:
-    def __init__(self, temporary: str, path: str) -> None:
-        self._temporary, self._path = temporary, path
+    """A temporary file in the state folder."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._handle = partial_name(name)
+        self.temporary, self._path = store.url(self._handle), store.url(name)
         self._created = False
         self._lock = threading.Lock()
 
@@ -133,32 +154,55 @@ class _LocalParts:
         with explained("write", self._path):
             with self._lock:
                 if not self._created:
-                    os.makedirs(os.path.dirname(self._temporary), exist_ok=True)
-                    open(self._temporary, "xb").close()
+                    os.makedirs(os.path.dirname(self.temporary), exist_ok=True)
+                    open(self.temporary, "xb").close()
                     self._created = True
             # Never created again here: a file that was removed meanwhile would come back with a hole.
-            with open(self._temporary, "r+b") as file:
+            with open(self.temporary, "r+b") as file:
                 file.seek(offset)
                 file.write(data)
                 if sync:
                     file.flush()
                     os.fsync(file.fileno())
 
-    def commit(self, index: int, offset: int, data: memoryview, replace: bool = True) -> None:
+    def commit(self, index: int, offset: int, data: memoryview) -> None:
         self.put(index, offset, data, sync=True)
         with explained("write", self._path):
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            if not replace:
-                with contextlib.suppress(OSError):  # It exists, or this file system has no hard links.
-                    os.link(self._temporary, self._path)
-            if replace or not os.path.exists(self._path):
-                os.replace(self._temporary, self._path)
+            os.replace(self.temporary, self._path)
             sync_folder(os.path.dirname(self._path))
+
+    def stage(self, index: int, offset: int, data: memoryview) -> list[str]:
+        self.put(index, offset, data, sync=True)
+        # What is in the way must show now, while the shard's old files are untouched.
+        with explained("write", self._path), contextlib.suppress(FileNotFoundError):
+            if stat.S_ISDIR(os.lstat(self._path).st_mode):
+                raise IsADirectoryError(errno.EISDIR, self._path)
+        return [self._handle]
 
     def abort(self) -> None:
         with self._lock, contextlib.suppress(OSError):
             self._created = True
-            os.unlink(self._temporary)
+            os.unlink(self.temporary)
+
+
+def _link(existing: str, new: str) -> bool | None:
+    """False if the name is taken, and None if this file system has no hard links."""
+    try:
+        os.link(existing, new)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        return None
+    return True
+
+
+def _refresh_folder_of(path: str) -> None:
+    """NFS remembers which file a name had, or that it had none, until its folder is opened."""
+    with contextlib.suppress(OSError):
+        os.close(os.open(os.path.dirname(path), os.O_RDONLY))
 
 
 def sync_folder(path: str) -> None:
@@ -169,10 +213,6 @@ def sync_folder(path: str) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def _partial_name(name: str) -> str:
-    return f"{_PARTIAL}/{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
 
 
 def _entry(name: str, path: str) -> Entry | None:

@@ -1,4 +1,4 @@
-"""A file that is being written, and has no name until it is committed."""
+"""A file that is being written, and has no name until it is whole."""
 
 import hashlib
 import threading
@@ -14,10 +14,19 @@ T = TypeVar("T")
 
 
 class StoredFile(TypedDict):
-    name: str
-    size: int
-    sha256: str
+    """A whole file, as a receipt lists it."""
+
+    name: str  # Below the store's root.
+    size: int  # In bytes.
+    sha256: str  # Of its content.
     head: NotRequired[int]  # This many first bytes were written last, and are hashed last.
+
+
+class Staged(TypedDict):
+    """A whole file that does not have its name yet. Any process may publish it, and that works only once."""
+
+    file: StoredFile  # What it will be.
+    handle: list[str]  # Where the store keeps it: a temporary name, or an upload's id and the ETags of its parts.
 
 
 class Parts(Protocol):
@@ -27,6 +36,9 @@ class Parts(Protocol):
 
     def commit(self, index: int, offset: int, data: memoryview) -> None:
         """Put this part, after all others, and give the file its name."""
+
+    def stage(self, index: int, offset: int, data: memoryview) -> list[str]:
+        """Put this part, after all others, and return the file's handle."""
 
     def abort(self) -> None: ...
 
@@ -99,7 +111,23 @@ class PendingFile:
             raise ValueError(f"the head of {self.name} has {self._head} bytes, not {len(data)}")
         self._new_head = data
 
-    def commit(self) -> StoredFile:
+    def commit(self) -> None:
+        """Give the file its name now."""
+        self._parts.commit(*self._last_part())
+
+    def stage(self) -> Staged:
+        handle = self._parts.stage(*self._last_part())
+        stored = StoredFile(name=self.name, size=self._size, sha256=self._hash.hexdigest())
+        if self._head:
+            stored["head"] = self._head
+        return Staged(file=stored, handle=handle)
+
+    def abort(self) -> None:
+        """Safe from any thread, and after a commit. It takes back a staged file too."""
+        self._aborted = True
+        self._parts.abort()
+
+    def _last_part(self) -> tuple[int, int, memoryview]:
         if self._head:
             self._send()
         self._wait(everything=True)
@@ -111,16 +139,7 @@ class PendingFile:
             unhashed = last
         self._hash.update(unhashed)
         self._pieces, self._first = [], memoryview(b"")
-        self._parts.commit(index, index * self._part_size, last)
-        stored = StoredFile(name=self.name, size=self._size, sha256=self._hash.hexdigest())
-        if self._head:
-            stored["head"] = self._head
-        return stored
-
-    def abort(self) -> None:
-        """Safe from any thread, and after a commit."""
-        self._aborted = True
-        self._parts.abort()
+        return index, index * self._part_size, last
 
     def _send(self) -> None:
         index, pieces, self._pieces = self._index, self._pieces, []
@@ -163,6 +182,9 @@ class Discarded:
         pass
 
     commit = put
+
+    def stage(self, index: int, offset: int, data: memoryview) -> list[str]:
+        return []
 
     def abort(self) -> None:
         pass

@@ -1,7 +1,12 @@
-"""A prefix in S3. Reads are by range and pinned to an ETag; writes stream as multipart uploads."""
+"""A prefix in S3. Reads are by range and pinned to an ETag; writes stream as multipart uploads.
+
+A staged file is an upload that has all its parts, and is not completed.
+"""
 
 import contextlib
 import hashlib
+import itertools
+import logging
 import posixpath
 import threading
 from collections.abc import Collection, Iterator
@@ -9,10 +14,14 @@ from typing import Any
 
 from shardencode.errors import Error, ShardFailed
 from shardencode.media.buffers import ViewReader
-from shardencode.storage.base import Entry, InputChanged, Store
+from shardencode.storage.base import AccessDenied, Entry, InputChanged, Store, Unpublished
+from shardencode.storage.pending import Staged
 from shardencode.storage.s3_client import Client, Refused
 
+log = logging.getLogger(__name__)
+
 _MAX_PARTS = 10_000
+_UNSUPPORTED = (400, 405, 501)
 
 
 class S3Store(Store):
@@ -75,27 +84,53 @@ class S3Store(Store):
         with _unless(404):
             self._client.call(f"delete {self.url(name)}", "delete_object", **self._object(self.inside(name)))
 
-    def write_new(self, name: str, data: bytes) -> None:
+    def publish(self, staged: Staged) -> bool:
+        name = self.inside(staged["file"]["name"])
+        upload = self._object(name) | _completion(staged["handle"])
         try:
-            self._client.call(f"write {self.url(name)}", "put_object", **self._object(name), Body=data, IfNoneMatch="*")
-        except Refused as refusal:
-            if refusal.status != 412:  # This store does not know conditional writes.
-                super().write_new(name, data)
+            _to_upload(self._client, self.url(name), "complete_multipart_upload", upload)
+        except Refused as refusal:  # Stores differ in their answer while another process completes the same upload.
+            if refusal.status != 404:
+                log.warning("%s", refusal)
+            return False
+        return True
 
-    def abort_abandoned(self, names: Collection[str], *, idle: bool = False) -> int:
-        keys, count = {self._prefix + name for name in names}, 0
-        query = {"Bucket": self._bucket, "Prefix": self._prefix + posixpath.commonprefix([*names])}
+    def is_staged(self, staged: Staged) -> bool:
+        name = staged["file"]["name"]
+        upload = self._object(name) | {"UploadId": staged["handle"][0]}
+        try:
+            with _unless(404):
+                return bool(self._client.call(f"read {self.url(name)}", "list_parts", **upload).get("Parts"))
+        except AccessDenied:  # That is a permission of its own. Publishing will tell.
+            return True
+        return False
+
+    def discard(self, unpublished: Unpublished) -> None:
+        assert unpublished.name
+        upload = self._object(unpublished.name) | {"UploadId": unpublished.handle[0]}
+        with _unless(404):
+            self._client.call(f"abort an upload to {self.root}", "abort_multipart_upload", **upload)
+
+    def unpublished(self, names: Collection[str] | None = None) -> Iterator[Unpublished]:
+        wanted = set(names or ())
+        query = {"Bucket": self._bucket, "Prefix": self._prefix + posixpath.commonprefix([*wanted])}
         while True:
             page = self._client.call(f"list the uploads to {self.root}", "list_multipart_uploads", **query)
             for upload in page.get("Uploads", ()):
-                if upload["Key"] in keys:
-                    which = {"Bucket": self._bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
-                    with _unless(404):
-                        self._client.call(f"abort an upload to {self.root}", "abort_multipart_upload", **which)
-                    count += 1
+                if (name := upload["Key"].removeprefix(self._prefix)) in wanted or names is None:
+                    yield Unpublished(name, [upload["UploadId"]])
             if not page.get("IsTruncated"):
-                return count
+                return
             query |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
+
+    def _create_exclusively(self, name: str, data: bytes, durable: bool) -> bool | None:
+        try:
+            self._client.call(f"write {self.url(name)}", "put_object", **self._object(name), Body=data, IfNoneMatch="*")
+        except Refused as refusal:
+            if refusal.status not in (412, *_UNSUPPORTED):
+                raise
+            return False if refusal.status == 412 else None
+        return True
 
     def _parts(self, name: str) -> "_Upload":
         return _Upload(self._client, self._object(name), self.url(name))
@@ -127,17 +162,21 @@ class _Upload:
         if self._id is None:
             self._send("put_object", data)
         else:
-            self.put(index, offset, data)
-            parts = [{"PartNumber": number, "ETag": etag} for number, etag in sorted(self._etags.items())]
+            handle = self.stage(index, offset, data)
             try:
-                self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
+                self._call("complete_multipart_upload", **_completion(handle))
             except Refused:
                 # The upload is gone if an earlier try worked and only its answer was lost.
                 digests = b"".join(bytes.fromhex(etag.strip('"')) for _, etag in sorted(self._etags.items()))
-                expected = f"{hashlib.md5(digests, usedforsecurity=False).hexdigest()}-{len(parts)}"
+                expected = f"{hashlib.md5(digests, usedforsecurity=False).hexdigest()}-{len(self._etags)}"
                 if self._call("head_object")["ETag"].strip('"') != expected:
                     raise
         self._ended = True
+
+    def stage(self, index: int, offset: int, data: memoryview) -> list[str]:
+        self.put(index, offset, data)
+        assert self._id
+        return [self._id, *(etag for _, etag in sorted(self._etags.items()))]
 
     def abort(self) -> None:
         # Under the lock, so that this waits for an upload that another thread is creating or aborting.
@@ -147,13 +186,32 @@ class _Upload:
                 self._call("abort_multipart_upload", UploadId=self._id)
 
     def _send(self, operation: str, data: memoryview, **arguments: Any) -> Any:
-        def attempt() -> Any:
-            return self._client.request(operation, **self._target, **arguments, Body=ViewReader(data))
-
-        return self._client.retrying(f"write {self._url}", attempt)
+        return _to_upload(self._client, self._url, operation, self._target | arguments, data)
 
     def _call(self, operation: str, **arguments: Any) -> Any:
         return self._client.call(f"write {self._url}", operation, **self._target, **arguments)
+
+
+def _to_upload(
+    client: Client, url: str, operation: str, arguments: dict[str, Any], data: memoryview | None = None
+) -> Any:
+    """Some stores answer 500 for an upload that another rank has ended, so a try after failures first asks for it."""
+    tries = itertools.count()
+
+    def attempt() -> Any:
+        if next(tries) > 1 and "UploadId" in arguments:
+            with contextlib.suppress(AccessDenied):
+                client.call(
+                    f"write {url}", "list_parts", **{key: arguments[key] for key in ("Bucket", "Key", "UploadId")}
+                )
+        return client.request(operation, **arguments, **({} if data is None else {"Body": ViewReader(data)}))
+
+    return client.retrying(f"write {url}", attempt)
+
+
+def _completion(handle: list[str]) -> dict[str, Any]:
+    parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(handle[1:], 1)]
+    return {"UploadId": handle[0], "MultipartUpload": {"Parts": parts}}
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ from shardencode.fields import Field
 from shardencode.job import build_sink, build_source
 from shardencode.jobfile import JobFile
 from shardencode.ledger.plan import read_plan
-from shardencode.ledger.state import Ledger, ReceiptName, State
+from shardencode.ledger.records import Receipt, ReceiptName
+from shardencode.ledger.state import Ledger
 from shardencode.shard import Shard
 from shardencode.sinks.base import Row, Schema, Stored
 from shardencode.sources.base import Source
@@ -17,14 +18,16 @@ from shardencode.storage import Location
 
 
 class NoOutput(UsageError):
-    pass
+    """The location has no manifest."""
 
 
 class Output:
+    """Its manifest, its plan, and the samples of its finished shards."""
+
     def __init__(self, location: Location) -> None:
         self.ledger = Ledger(location.store)
         self.root = location.store.root
-        manifest = self.ledger.read("manifest")
+        manifest = self.ledger.manifest()
         if manifest is None:
             raise NoOutput(f"{self.root} is not an output of shardencode. Check the location, or run the job first.")
         self.manifest = manifest
@@ -40,13 +43,13 @@ class Output:
         """The input of the latest run."""
         return build_source(JobFile(self.manifest["job"], {"input": self.manifest["input"] | changes}))
 
-    def receipt(self, name: ReceiptName) -> State:
-        receipt = self.ledger.read(name.path)
+    def receipt(self, name: ReceiptName) -> Receipt:
+        receipt = self.ledger.read(name.path, Receipt)
         if receipt is None:
             raise Error(f"shard {name.number} of {self.root} is being encoded again. Wait for the run, and try again.")
         return receipt
 
-    def samples(self, shard: Shard, receipt: State) -> Iterator[tuple[str, Row]]:
+    def samples(self, shard: Shard, receipt: Receipt) -> Iterator[tuple[str, Row]]:
         """Exactly the samples that the receipt counts, or an error."""
         count = 0
         for sample in self.sink.read(stored(shard, receipt)):
@@ -63,6 +66,6 @@ class Output:
 _REPAIR = "Run `shardencode verify --deep --repair`, then the job."
 
 
-def stored(shard: Shard, receipt: State) -> Stored:
+def stored(shard: Shard, receipt: Receipt) -> Stored:
     sizes = {file["name"]: file["size"] for file in receipt["files"]}
     return Stored(shard, sizes, receipt["fields"], receipt.get("other_kinds", {}), receipt["written"])

@@ -1,4 +1,4 @@
-"""The manifest: an output's recipe, and what is needed to open the output without its job file."""
+"""The manifest that a job would write, and whether it has the recipe of a stored one."""
 
 import json
 from dataclasses import asdict
@@ -9,12 +9,12 @@ import shardencode
 from shardencode.encoders.models import Model
 from shardencode.errors import UsageError, some
 from shardencode.job import Job
-from shardencode.ledger.state import State
+from shardencode.ledger.records import Manifest
 from shardencode.options import keys_of, show
 from shardencode.storage import Location, absolute
 
 
-def describe(job: Job, models: dict[str, Model], facts: dict[str, Any]) -> State:
+def describe(job: Job, models: dict[str, Model], facts: dict[str, Any]) -> Manifest:
     """The manifest that this job would start an output with. `models` are by the key that names them."""
     sink = {key: getattr(job.sink, key) for key in keys_of(job.sink) if key not in keys_of(Location)}
     return {
@@ -41,15 +41,14 @@ def input_table(job: Job) -> dict[str, Any]:
     return _table(job.type_of("input"), keys)
 
 
-def updated(stored: State, ours: State) -> State:
+def updated(stored: Manifest, ours: Manifest) -> Manifest:
     """The stored manifest, with the places where the input and the models are now."""
-    moved = ["models", "input", "output"]
-    if stored["input"]["path"] != ours["input"]["path"]:
-        moved.append("index_prefix")
-    return stored | {key: ours[key] for key in moved}
+    has_moved = stored["input"]["path"] != ours["input"]["path"]
+    prefix = (ours if has_moved else stored)["index_prefix"]
+    return stored | {"models": ours["models"], "input": ours["input"], "output": ours["output"], "index_prefix": prefix}
 
 
-def check_recipe(stored: State, job: Job, models: dict[str, Model] | None) -> None:
+def check_recipe(stored: Manifest, job: Job, models: dict[str, Model] | None) -> None:
     """Compare key by key. Without `models`, what they decide is left out: their hashes, and the keys left unset."""
     theirs = job.recipe(defaults=True) | stored["recipe"]  # An older release did not know every key.
     ours = job.recipe() | {key: f"sha256:{model.sha256}" for key, model in (models or {}).items()}

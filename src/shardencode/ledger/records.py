@@ -1,0 +1,192 @@
+"""The records that an output stores as JSON. A key that a later release added is not required."""
+
+import socket
+import time
+import typing
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple, NotRequired, Required, TypedDict
+
+from shardencode.shard import Shard
+from shardencode.storage import Staged, StoredFile
+
+
+class Manifest(TypedDict):
+    """An output's recipe, and what is needed to open the output without its job file."""
+
+    created: str  # When, which also tells this output from any other.
+    job: str  # The job file's name.
+    version: str  # Of the release that began the output.
+    recipe: dict[str, Any]  # The settings that change values, by dotted key.
+    encoders: dict[str, Any]  # What each encoder records for the output's users.
+    models: dict[str, Any]  # The revision and hash of each model, by the key that names it.
+    fields: list[dict[str, Any]]  # What is stored for a sample.
+    unique_keys: bool  # No key is in two shards.
+    index_prefix: str  # What an exported index puts before each key.
+    input: dict[str, Any]  # The [input] of the latest run.
+    output: dict[str, Any]  # Its [output], less the keys that say how to reach it.
+
+
+class Plan(TypedDict):
+    """The shards, as a table."""
+
+    columns: list[str]  # Attributes of a Shard.
+    shards: list[Any]  # A row for each.
+
+
+class ReceiptInput(TypedDict):
+    """What a shard was made from."""
+
+    size: int  # In bytes.
+    fingerprint: str  # Of its location, its names and sizes, and its ETags or mtimes.
+    checksum: NotRequired[str]  # Of its samples, as the source read them.
+
+
+class Details(TypedDict, total=False):
+    """What a receipt says about the work, for reports."""
+
+    adopted: bool  # Another program wrote the files.
+    other_kinds: dict[str, dict[str, str]]  # By field and key, where a value is not of its field's kind.
+    field_bytes: dict[str, int]  # By field.
+    started: float  # When the rank began to write.
+    seconds: dict[str, float]  # By stage.
+    kernels: dict[str, str]  # By encoder, the path that ran.
+    spot_checks: dict[str, Any]  # By encoder, how far the fused path was from the plain one.
+    rank: str  # ATTEMPT.RANK
+    device: str  # The rank's.
+    workers: int  # How many the rank had.
+    precision: dict[str, str]  # By encoder.
+    versions: dict[str, str]  # Of the packages that decide values.
+
+
+class Receipt(Details):
+    """A finished shard."""
+
+    shard: str  # Its name.
+    number: int  # Its number in the plan.
+    input: ReceiptInput  # What it was made from.
+    manifest: str  # The `created` of the manifest that it was made under.
+    finished: float  # When.
+    host: str  # Where.
+    read: int  # Samples, which is `written` and those in `skipped`.
+    written: int  # Samples in the files.
+    skipped: list[Any]  # A key and a reason for each.
+    notes: dict[str, int]  # Counts of what was odd, and kept.
+    files: list[StoredFile]  # Exactly those that are there.
+    fields: dict[str, Any]  # Each field's kind, dtype and shape.
+
+
+class Commit(TypedDict):
+    """One change to a shard, in enough detail for any process to carry it out."""
+
+    token: str  # Random, so that no two are equal.
+    files: list[str]  # The names that are the shard's afterwards.
+    receipts: list[str]  # The paths of its receipts afterwards.
+    retire: list[str]  # Step 1: receipts to delete.
+    publish: list[Staged]  # Step 2: files to give their names.
+    remove: list[str]  # Step 3: old files that no new one has replaced.
+    receipt: NotRequired[Staged]  # Step 4.
+
+
+class Failure(TypedDict):
+    """Why the latest try at a shard failed."""
+
+    shard: str  # Its name.
+    cause: str  # The message.
+    time: float  # When.
+    host: str  # Where.
+    rank: NotRequired[str]  # ATTEMPT.RANK
+    unadopted: NotRequired[str]  # The version of another program's tar that was found unsound.
+
+
+class Heartbeat(TypedDict, total=False):
+    """What a rank last said about itself. It has the rest of its progress too."""
+
+    attempt: Required[str]  # The name that the ranks of one start share.
+    rank: Required[int]  # Its number among them.
+    host: Required[str]  # Where it runs.
+    pid: Required[int]  # Its process there.
+    time: Required[float]  # When it said so, by its own clock.
+    started: Required[float]  # When it began.
+    state: Required[str]  # running, done, failed or interrupted. A reader may make it silent.
+    cause: str | None  # Why it failed.
+
+
+class Start(TypedDict, total=False):
+    """What the rank that prepared tells the others of its Slurm step."""
+
+    pending: list[int]  # The shards to do.
+    ranks: int  # How many share them.
+    may_take_over: bool  # The storage honours conditional writes.
+    error: str  # In place of those, why the job cannot start.
+    exit_code: int  # That error's.
+
+
+class Claim(TypedDict):
+    """A Slurm job's word that it works on a range of shards."""
+
+    pending: list[list[int]]  # For its latest starts, the restart count and how many shards were pending.
+
+
+class ReceiptName(NamedTuple):
+    """All that a listing tells of a receipt, which is enough to plan and to count."""
+
+    number: int  # The shard's.
+    fingerprint: str  # Of the input that it was made from.
+    written: int  # Samples.
+    skipped: int  # Samples.
+    modified: float = 0.0  # By the storage's clock.
+
+    @property
+    def path(self) -> str:
+        return f"receipts/{self.number:05d}.{self.fingerprint}.{self.written}-{self.skipped}"
+
+
+def build_receipt(
+    shard: Shard,
+    manifest: Manifest,
+    *,
+    written: int,
+    skipped: Sequence[tuple[str, str]],
+    notes: Mapping[str, int],
+    files: list[StoredFile],
+    fields: dict[str, Any],
+    checksum: str,
+    details: Details,
+) -> Receipt:
+    return {
+        "shard": shard.name,
+        "number": shard.number,
+        "input": {"size": shard.size, "fingerprint": shard.fingerprint, "checksum": checksum},
+        "manifest": manifest["created"],
+        "finished": time.time(),
+        "host": socket.gethostname(),
+        "read": written + len(skipped),
+        "written": written,
+        "skipped": list(skipped),
+        "notes": dict(notes),
+        "files": files,
+        "fields": fields,
+        **details,
+    }
+
+
+def flaw_in(value: Any, kind: Any, where: str = "it") -> str | None:
+    """How a value from JSON fails to be of that type, down to the records in its lists."""
+    if typing.is_typeddict(kind):
+        if not isinstance(value, dict):
+            return f"{where} is no object"
+        if lacking := kind.__required_keys__ - value.keys():
+            return f"{where} lacks the key {min(lacking)}"
+        flaws = (flaw_in(value[key], hint, key) for key, hint in _hints(kind).items() if key in value)
+        return next(filter(None, flaws), None)
+    origin = typing.get_origin(kind)
+    expected: Any = origin if origin in (list, dict) else int | float if kind is float else kind
+    if not isinstance(value, expected):
+        return f"{where} has a value of the wrong type"
+    if origin is list and typing.is_typeddict(item := typing.get_args(kind)[0]):
+        return next(filter(None, (flaw_in(each, item, f"an entry of {where}") for each in value)), None)
+    return None
+
+
+_hints = cache(typing.get_type_hints)

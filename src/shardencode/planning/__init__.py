@@ -1,0 +1,1 @@
+"""What the input has now, what has changed since the plan, and what is pending."""
