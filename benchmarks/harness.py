@@ -18,7 +18,7 @@ from shardencode.cli.parser import parse
 from shardencode.cli.running import alone
 from shardencode.pipeline.rank import Outcome, run_rank
 from shardencode.pipeline.work import Work
-from shardencode.planning.preparation import prepare
+from shardencode.planning.setup import set_up
 
 T = TypeVar("T")
 
@@ -54,10 +54,10 @@ def run_job(arguments: Sequence[Any], before: Callable[[], None] | None = None) 
     job = job_of(parsed := parse(["run", *map(str, arguments)]))
     if "://" not in job.sink.path:
         shutil.rmtree(job.sink.path, ignore_errors=True)
-    prepared = prepare(job, range_of(parsed))
+    setup = set_up(job, range_of(parsed))
     if before:
         before()
-    outcome = run_rank(Work(prepared, prepared.pending, alone()), lambda *_: None)
+    outcome = run_rank(Work(setup, setup.pending, alone()), lambda *_: None)
     assert outcome.written and not outcome.failed and not outcome.skipped, outcome
     return outcome
 

@@ -19,7 +19,7 @@ from shardencode.cluster.split import Split
 from shardencode.ledger.marks import delete_mark
 from shardencode.ledger.state import Ledger, Receipts
 from shardencode.pipeline.work import Place
-from shardencode.planning.preparation import Prepared
+from shardencode.planning.setup import Setup
 from shardencode.shard import Shard
 from shardencode.storage import Entry
 
@@ -90,7 +90,7 @@ class CountingStore:
 
 def work_through(work: sharing.SharedWork, clock: Clock, done: set[int]) -> None:
     """As a rank does, with a sleep in place of the pipeline and the commit."""
-    rank, ledger = work.place.rank, work.prepared.ledger
+    rank, ledger = work.place.rank, work.setup.ledger
     seconds = SHARD_SECONDS * random.Random(rank).uniform(0.97, 1.03) * (4 if rank in SLOW else 1)
     taken = iter(work.take_unstarted, None), iter(lambda: work.take_overdue(lambda: None), None)
     for count, shard in enumerate(itertools.chain(work.own(), *taken)):
@@ -114,12 +114,12 @@ def run(folder: Path) -> bool:
         CountingStore(clock),
         [Shard(name="", number=n, size=1, fingerprint="", part=0) for n in range(SHARDS)],
     )
-    prepared, split = Prepared(None, Ledger(store), {}, shards, shards, Receipts()), Split(shards, RANKS)
+    setup, split = Setup(None, Ledger(store), {}, shards, shards, Receipts()), Split(shards, RANKS)
 
     def rank_thread(rank: int, started: Any) -> None:
         started.acquire()
         try:
-            work_through(sharing.SharedWork(prepared, Place("attempt", rank, RANKS), split), clock, done)
+            work_through(sharing.SharedWork(setup, Place("attempt", rank, RANKS), split), clock, done)
         finally:
             clock.wake_next()
 

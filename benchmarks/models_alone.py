@@ -16,10 +16,11 @@ from PIL import Image
 from benchmarks import inputs, plain
 from shardencode.cli.arguments import job_of
 from shardencode.cli.parser import parse
-from shardencode.pipeline.batching import _Filling
-from shardencode.pipeline.encoding import open_encoding
-from shardencode.pipeline.preparing import Preparer
-from shardencode.planning.preparation import _configure
+from shardencode.ledger.plan import Range
+from shardencode.pipeline.stages.batching import _Filling
+from shardencode.pipeline.stages.encoding import open_encoding
+from shardencode.pipeline.stages.preparing import Preparer
+from shardencode.planning.setup import set_up_dry_run
 from shardencode.sample import Record
 
 Values = tuple[np.ndarray, np.ndarray, np.ndarray]  # f16 codes, f8 codes and text states, of the first samples.
@@ -66,11 +67,13 @@ def script(models: dict[str, Path], batch: int, device: str, seconds: float) -> 
 def ours(arguments: list[Any], seconds: float) -> Measured:
     """From host pixels to host results, with the spot checks."""
     job = job_of(parse(["run", *map(str, arguments)]))
-    _configure(job, None)
+    setup = set_up_dry_run(job, Range())
     start, size = time.perf_counter(), job.run.batch_size
-    encode = open_encoding(job, 0, False, lambda: None)
+    encode = open_encoding(setup, 0, False, lambda: None)
     filling = _Filling(size, encode.device)
-    for sample in Preparer(job)([Record("key", {"jpg": photo, "txt": text}) for photo, text in samples(size)])[0]:
+    for sample in Preparer(setup, encode.encoders)(
+        [Record("key", {"jpg": photo, "txt": text}) for photo, text in samples(size)]
+    )[0]:
         filling.add(sample)
     batch, shard = filling.take(), encode.begin_shard()
     (first,) = encode(batch)

@@ -2,15 +2,17 @@
 
 import functools
 import time
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from shardencode import Encoder
-from shardencode.pipeline.device import Device
-from shardencode.pixels import Pixels
+from shardencode.encoders.contract import EncoderSettings, Facts, LoadedEncoder
+from shardencode.media.pixels import Pixels
+from shardencode.pipeline.runtime.device import Device
 
+PIXELS = Pixels(256, 256, "crop", "float_bilinear")
 STATES = torch.randn(77, 768, generator=torch.Generator().manual_seed(0))
 
 
@@ -37,25 +39,34 @@ def simulate_accelerator(rate: float) -> None:
     Device.copy_out = copy_out
 
 
-class F16(Encoder):
+class _StandIn(EncoderSettings, LoadedEncoder):
+    """It has no weights, so it is its own loaded encoder."""
+
+    is_opaque: ClassVar = True  # Results are then copied, as those of the first release's stand-ins are.
+
+    def load(self, facts: Facts, device: torch.device) -> LoadedEncoder:
+        return self
+
+
+class F16(_StandIn):
     outputs: ClassVar = ("codes",)
     step: ClassVar = 16
 
     def prepare(self, sample: Any) -> Any:
-        return sample.pixels(Pixels(256, 256, "crop", "float_bilinear"))
+        return sample.pixels(PIXELS)
 
     def encode(self, batch: torch.Tensor) -> torch.Tensor:
         return codes(batch, self.step)
 
-    def _image_side(self) -> int:
-        return 256
+    def examine(self, facts: Facts) -> Facts:
+        return replace(facts, pixels=PIXELS)
 
 
 class F8(F16):
     step: ClassVar = 8
 
 
-class States(Encoder):
+class States(_StandIn):
     outputs: ClassVar = ("states", "length")
 
     def prepare(self, sample: Any) -> Any:
@@ -64,5 +75,5 @@ class States(Encoder):
     def encode(self, batch: torch.Tensor) -> dict[str, torch.Tensor]:
         return {"states": _states(len(batch)), "length": batch}
 
-    def _image_side(self) -> int:
-        return 0
+    def examine(self, facts: Facts) -> Facts:
+        return replace(facts, reads_image=False)

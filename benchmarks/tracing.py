@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import inputs
-from shardencode.encoders.vq import VqEncoder
+from shardencode.encoders.vq import LoadedVq
+from shardencode.media.pixels import Pixels
 from shardencode.networks.kernels import launching
 from shardencode.networks.paella import Paella
 from shardencode.networks.vqgan import Vqgan
@@ -40,15 +41,14 @@ def trace_vq(name: str, dtype: str = "fp16") -> list[Step]:
     """The second batch, when the weights have been prepared."""
     with torch.device("meta"):
         network = {"vqgan": Vqgan, "paella": Paella}[name](inputs.config(name))
-    encoder, codes = VqEncoder(model=name), network.codebook.shape
+    pixels, codes = Pixels(256, 256, "crop", "float_bilinear"), network.codebook.shape
     with _recording() as steps:
-        encoder._network = _on_fake_gpu(network)
-        encoder._codebook = torch.empty(codes, device="cuda")
-        encoder._fuse(dtype)
+        encoder = LoadedVq(pixels, _on_fake_gpu(network), torch.empty(codes, device="cuda"))
+        encoder.fuse(dtype)
         for _ in range(2):
-            pixels = torch.empty(BATCH, 256, 256, 3, device="cuda")
+            batch = torch.empty(BATCH, 256, 256, 3, device="cuda")
             steps.clear()
-            encoder._encode_fused(pixels)
+            encoder.encode_fused(batch)
     return steps
 
 

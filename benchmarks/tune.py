@@ -48,6 +48,7 @@ class Tuning:
 
     def models(self) -> Measured | None:
         """Returns the run with the defaults."""
+        inputs.write_shards(self._folder / "in", 1, 1)
         script = self._step(
             "the script's models", models_alone.script, self._models, self._batch, self._device, self._seconds
         )
@@ -66,6 +67,7 @@ class Tuning:
         arguments = (few, max(each // 6, self._batch), self._folder / "out", self._models, self._batch, self._device)
         if base := self._step("the script's whole job", plain_rate, *arguments):
             self._row("Whole job, the script's method", [base], base, self._stored())
+        shutil.rmtree(self._folder / "in")
         inputs.write_shards(self._folder / "in", 3, each)
         for kernels, label in WAYS.items():
             shards = ["--end-shard", 0] if kernels == "plain" else []

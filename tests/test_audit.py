@@ -15,8 +15,8 @@ from support.commands import cli, finish, start, status, until
 from support.data import GOLDEN_MODELS, MODELS, data_files, flat_png, members, probe, receipts, write_shards, write_tar
 
 from benchmarks import plain
-from shardencode.audit import charts
 from shardencode.audit import status as status_module
+from shardencode.audit.report import charts
 from shardencode.ledger.heartbeats import write_heartbeat
 from shardencode.ledger.state import Ledger
 from shardencode.storage import Location

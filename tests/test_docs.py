@@ -14,6 +14,7 @@ import pytest
 from support.commands import cli
 from support.data import PHOTOS, ROOT
 
+from shardencode import Dataset, encoders, sources
 from shardencode.cli.arguments import job_file_of
 from shardencode.cli.parser import parse
 
@@ -26,7 +27,7 @@ def blocks(page, kind=r"\w+"):
 
 def follow(page):
     for kind, text in blocks(page):
-        if name := re.match(r"# (\S+\.(?:py|toml))\n", text):
+        if name := re.match(r"# ([^\s/]+\.(?:py|toml))\n", text):
             Path(name[1]).write_text(text)
         elif kind == "toml":
             tomllib.loads(text)
@@ -62,6 +63,19 @@ def test_from_the_readme_to_training(own_data):
 def test_a_pages_commands_work(own_data, page):
     follow(page)
     assert list(Path().glob("*/_shardencode/receipts/*"))
+
+
+def test_a_new_source_and_a_new_encoder_take_a_file_and_a_line_each(tmp_path, monkeypatch):
+    page = ROOT / "docs/contributing.md"
+    lines = re.findall(r'`"(\w+)": "(\w+:\w+)"`', page.read_text())
+    for package, (kind, place), (_, code) in zip((sources, encoders), lines, blocks(page, "python"), strict=True):
+        (tmp_path / f"{kind}.py").write_text(code)
+        monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
+        monkeypatch.setitem(package.TYPES, kind, place)
+    Path("captions.txt").write_text("a cab\nno\n")
+    Path("job.toml").write_text('[input]\ntype = "lines"\n[encoders.e]\ntype = "letters"')
+    cli("run", "job.toml", "--input", "captions.txt", "--output", "out")
+    assert [sample["e.counts"].tolist() for sample in Dataset("out")] == [[2, 1, 1], [0, 0, 0]]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -17,11 +17,11 @@ import shardencode
 from shardencode.cli.arguments import job_of
 from shardencode.cli.parser import parse
 from shardencode.ledger.plan import Range
-from shardencode.pipeline.device import Device
-from shardencode.pipeline.encoding import Encoding
 from shardencode.pipeline.events import Batch
-from shardencode.pipeline.preparing import Preparer, SameAs
-from shardencode.planning.preparation import prepare_dry_run
+from shardencode.pipeline.runtime.device import Device
+from shardencode.pipeline.stages.encoding import Encoding
+from shardencode.pipeline.stages.preparing import Preparer, SameAs
+from shardencode.planning.setup import set_up_dry_run
 from shardencode.sample import Record
 
 CAPTIONS = json.loads((PHOTOS / "captions.json").read_text())
@@ -147,8 +147,8 @@ def test_auto_precision_keeps_its_meaning(tmp_path, kind, model, output, on_gpu)
     """Recipes store "auto". A release that read it otherwise would mix precisions in a half-finished output."""
     arguments = job(tmp_path, [output], type=kind, model=model(tmp_path / "model"))
     built = job_of(parse(["run", *map(str, arguments), "--skip-upload"]))
-    prepare_dry_run(built, Range())
-    assert [built.encoders["e"]._precision_on(device) for device in ("cpu", "cuda")] == ["fp32", on_gpu]
+    facts = set_up_dry_run(built, Range()).encoders["e"]
+    assert [facts.precision_on(device) for device in ("cpu", "cuda")] == ["fp32", on_gpu]
 
 
 @pytest.mark.parametrize(("tokenizer_limit", "length"), [(40, 40), (8192, 512)])
@@ -270,9 +270,11 @@ class Meta(Device):
 
 def on_meta(arguments):
     built = job_of(parse(["run", *map(str, arguments), "--skip-upload"]))
-    prepare_dry_run(built, Range())
-    encode = Encoding(built, Meta(torch.device("meta")), lambda: None)
-    samples, _ = Preparer(built)([Record(str(n), {"png": flat_png(n), "txt": b"word " * n}) for n in range(3)])
+    setup = set_up_dry_run(built, Range())
+    encode = Encoding(setup, Meta(torch.device("meta")), lambda: None)
+    samples, _ = Preparer(setup, encode.encoders)(
+        [Record(str(n), {"png": flat_png(n), "txt": b"word " * n}) for n in range(3)]
+    )
     inputs = {}
     for column, first in samples[0].inputs.items():
         values = [sample.inputs[column] for sample in samples]

@@ -14,11 +14,11 @@ from support.hub import Hub, commit_in_pairs
 from support.servers import http_server
 
 from benchmarks import plain
-from shardencode.audit import export_npy
+from shardencode.export import arrays
 
 
 def die_in_the_third_shard():
-    append = export_npy._Export._append
+    append = arrays._Export._append
 
     def dying(self, shard, receipt, files):
         for count, key in enumerate(append(self, shard, receipt, files)):
@@ -28,7 +28,7 @@ def die_in_the_third_shard():
                 os.kill(os.getpid(), signal.SIGKILL)
             yield key
 
-    export_npy._Export._append, export_npy._CHECKPOINT_BYTES = dying, 0
+    arrays._Export._append, arrays._CHECKPOINT_BYTES = dying, 0
 
 
 @pytest.mark.parametrize("sink", ["npy", "webdataset"])

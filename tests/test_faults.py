@@ -16,7 +16,7 @@ from support.commands import cli, die_at_step, finish, is_gone, start, status, u
 from support.data import data_files, members, probe, read_tar, receipts, write_shards, write_tar
 
 from shardencode.cli import running
-from shardencode.pipeline.device import Device
+from shardencode.pipeline.runtime.device import Device
 
 LARGE = {"encoders__probe__filler": 700_000, "output__part_mb": 5}  # 2.8 MB a sample, so uploads are multipart.
 

@@ -37,7 +37,7 @@ def test_the_gpu_gives_the_golden_values(out, kernels, settings, codes, states):
 
 
 def forbid_synchronising():
-    from shardencode.pipeline.encoding import Encoding
+    from shardencode.pipeline.stages.encoding import Encoding
 
     encode = Encoding.__call__
 

@@ -29,7 +29,7 @@ from support.data import (
 from benchmarks import plain
 from benchmarks.plain import CLIP, F8, F16
 from shardencode.demo.untrained import write_vq
-from shardencode.encoders.vq import VqEncoder
+from shardencode.encoders.vq import VqSettings
 from shardencode.networks.paella import Paella
 from shardencode.networks.vqgan import Vqgan
 from shardencode.sinks.members import serialise
@@ -141,7 +141,7 @@ def test_a_wrong_checkpoint_is_named(tmp_path, out, change, message):
 def test_running_again_loads_no_model_and_another_recipe_is_refused(tmp_path, source, out, monkeypatch):
     coyo(out, "--resolution", 32, source=source)
     written = {path: path.stat().st_mtime_ns for path in out.glob("*.tar")}
-    monkeypatch.setattr(VqEncoder, "load", lambda *_: pytest.fail("a model was loaded"))
+    monkeypatch.setattr(VqSettings, "load", lambda *_: pytest.fail("a model was loaded"))
     moved = shutil.copytree(GOLDEN_MODELS["f8"], tmp_path / "moved")
     again = coyo(out, "--resolution", 32, "--batch-size", 7, *sets(encoders__f8__model=moved), source=source)
     assert "Nothing to encode" in again.out

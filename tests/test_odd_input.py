@@ -23,10 +23,10 @@ from support.commands import cli, finish, sets, start, status
 from support.data import MODELS, colour, data_files, flat_png, members, probe, read_tar, receipts, write_tar
 
 from benchmarks import plain
-from shardencode.images import Decoded, decode_image
-from shardencode.pixels import Pixels
+from shardencode.media.images import Decoded, decode_image
+from shardencode.media.pixels import Pixels
+from shardencode.media.tarstream import DamagedTar, TarStream
 from shardencode.sinks.members import escape, unescape
-from shardencode.tarstream import DamagedTar, TarStream
 
 CASES = cases()
 REASONS = {"image-400-megapixels": "too large", "image-empty": "empty", "json-invalid": "invalid JSON"}

@@ -16,8 +16,8 @@ from support.data import MODELS, data_files, probe, receipts, write_shards
 
 from shardencode.cluster.split import even_part
 from shardencode.ledger.plan import Range
-from shardencode.pipeline import device
-from shardencode.run_options import RunOptions
+from shardencode.options import RunOptions
+from shardencode.pipeline.runtime import device
 
 
 @settings(derandomize=True, database=None, max_examples=300)

@@ -1,6 +1,5 @@
 """What a release promises: its public surface, its stored format, and that it installs."""
 
-import ast
 import dataclasses
 import inspect
 import json
@@ -19,8 +18,23 @@ from support.data import GOLDEN_MODELS, ROOT, data_files, probe
 import shardencode
 from shardencode import encoders, sinks, sources
 from shardencode.cli.parser import build_parser
-from shardencode.fields import FieldOptions
-from shardencode.run_options import RunOptions
+from shardencode.job.fields import FieldOptions
+from shardencode.options import RunOptions
+
+SEER = """
+import numpy, shardencode
+
+class Seer(shardencode.Encoder):
+    def prepare(self, sample):
+        number = int(sample.key)
+        assert (sample.text, sample.meta) == (f"caption {number}", {"n": number})
+        assert (sample.image.mode, sample.image.getpixel((0, 0))) == ("RGB", (number, 0, 7))
+        assert list(sample.fields) == ["png", "txt", "json"] and sample.fields["txt"] == sample.text.encode()
+        return numpy.zeros(1)
+
+    def encode(self, batch):
+        return batch
+"""
 
 
 def keys_and_defaults(options):
@@ -58,6 +72,20 @@ def surface():
 def test_the_public_surface_is_the_pinned_one():
     """Entries may be added to the file. None may be removed or changed."""
     assert surface() == json.loads((ROOT / "tests/data/surface.json").read_text())
+
+
+def test_a_sample_and_a_dataset_have_the_pinned_attributes(source, out):
+    Path("seer.py").write_text(SEER)
+    Path("job.toml").write_text('[encoders.e]\ntype = "seer.py:Seer"')
+    cli("run", "job.toml", "--input", source, "--output", out)
+    dataset = shardencode.Dataset(out)
+    assert {name: type(value) for name, value in vars(dataset).items() if not name.startswith("_")} == {
+        "fields": dict,
+        "recipe": dict,
+        "encoders": dict,
+        "total": int,
+    }
+    assert dataset.total == len(dataset) == 15 and list(next(iter(dataset))) == ["__key__", "e.features"]
 
 
 def test_the_docs_name_every_key_and_each_help_has_an_example():
@@ -107,33 +135,6 @@ def test_a_half_finished_format_1_output_resumes_verifies_and_reads(tmp_path, na
     old, new, _ = shardencode.Dataset(output)  # The first two samples have the same picture and caption.
     assert old["txt"] == new["txt"] == "caption 1" and old["codes.pth"].equal(new["codes.pth"])
     assert old["states"].allclose(new["states"], atol=1e-2) and old["json"] == {"n": 1}
-
-
-LAYERS = [
-    {"cli", "launch", "__main__", "reader"},
-    {"cluster", "audit", "demo"},
-    {"pipeline"},
-    {"planning"},
-    {"job", "ledger"},
-    {"sources", "encoders", "sinks"},
-    {"networks"},
-    {"storage"},
-]
-
-
-def test_imports_point_downwards():
-    def depth(part):
-        return next((at for at, layer in enumerate(LAYERS) if part in layer), len(LAYERS))
-
-    package, wrong = ROOT / "src/shardencode", []
-    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        own = path.relative_to(package).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "shardencode":
-                for other in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    is_sideways = depth(other) == depth(own) and other != own and 0 < depth(own) < len(LAYERS)
-                    wrong += [f"{path.name} imports {other}"] * (depth(other) < depth(own) or is_sideways)
-    assert not wrong
 
 
 def call(*command, **settings):

@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardencode.encoders.base import Encoder
+    from shardencode.encoders.public import Encoder
     from shardencode.errors import BadSample
-    from shardencode.reader import Dataset
+    from shardencode.training.dataset import Dataset
 
 __version__ = "1.0.0"
 __all__ = ["BadSample", "Dataset", "Encoder"]
 
-_HOMES = {"BadSample": "errors", "Dataset": "reader", "Encoder": "encoders.base"}
+_HOMES = {"BadSample": "errors", "Dataset": "training.dataset", "Encoder": "encoders.public"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,7 @@
 """The faults that a user sees as a message, by how much they stop."""
 
-import difflib
 import importlib.util
-from collections.abc import Iterable
+import traceback
 
 
 class BadSample(Exception):
@@ -32,17 +31,6 @@ class Interrupted(BaseException):
     """SIGTERM or Ctrl-C. Not an Exception, so that no library swallows it."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    choices = sorted(known)
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"The choices are: {', '.join(choices) or 'none'}."
-
-
-def some(items: Iterable[object], most: int = 10) -> str:
-    words = [str(item) for item in items]
-    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
-
-
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
@@ -60,3 +48,12 @@ def need_extra(module: str, extra: str, user: str) -> None:
             f"{user} needs {module}, which is not installed.\n"
             f"Run `pip install '.[{extra}]'` in the shardencode checkout."
         )
+
+
+def encoder_bug(who: str, doing: str, error: BaseException, way_out: str) -> Error:
+    """The one message that has a traceback, because the reader has code to look at."""
+    stack = traceback.extract_tb(error.__traceback__)[1:]
+    frames = "".join(traceback.format_list([frame for frame in stack if "/torch/" not in frame.filename][-6:]))
+    return Error(
+        f"{who} failed on {doing}: {type(error).__name__}: {error}\n{frames}{way_out}. Finished shards are kept."
+    )

@@ -5,28 +5,33 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 from PIL import Image
 
-from shardencode import images
-from shardencode.errors import BadSample, some
-from shardencode.pixels import Pixels
-from shardencode.run_options import RunOptions
-from shardencode.text import decode, parse_json
+from shardencode.errors import BadSample
+from shardencode.media import images
+from shardencode.media.pixels import Pixels
+from shardencode.media.text import GUESSED, decode, parse_json
+from shardencode.options import RunOptions
+from shardencode.wording import some
 
 IMAGE_NAMES = ("image", "img", *images.EXTENSIONS)
 TEXT_NAMES = ("text", "txt", "caption", "captions", "prompt")
 META_NAMES = ("json", "meta")
 ABSENT: Any = object()
+_DERIVED = {"key": "key", "text": "text", "meta": "meta", "image": "image_bytes", "image_sha256": "image_sha256"}
+
+Dtype = Literal["float16", "float32", "float64", "uint8", "int8", "int16", "uint16", "int32", "int64"]
 
 
 @dataclass(slots=True)
 class Record:
     """One sample's fields, not yet decoded."""
 
-    key: str
-    fields: dict[str, Any]
+    key: str  # Unique in the shard.
+    fields: dict[str, Any]  # By extension or column.
     position: float = 0.0  # How much of the shard has been read with it, from 0 to 1.
     problem: str | None = None  # Why the source knows it to be bad.
     place: str | None = None  # Where to look in the input, if the key does not say.
@@ -81,16 +86,16 @@ def weigh(value: Any) -> int:
 class Decoding:
     """How a job reads the three usual fields."""
 
-    image: str | None
-    text: str | None
-    meta: str | None
-    encoding: str | None
-    missing_text_is_empty: bool
-    orient: bool
-    on_white: bool
-    fast: bool
-    draft: int | None
-    run: RunOptions
+    image: str | None  # The image's field, if it is not a usual one.
+    text: str | None  # The caption's, likewise.
+    meta: str | None  # The JSON object's, likewise.
+    encoding: str | None  # For text that is not Unicode.
+    missing_text_is_empty: bool  # Or else the sample is bad.
+    orient: bool  # Turn images upright.
+    on_white: bool  # Lay transparency on white.
+    fast: bool  # Resize in 8 bits.
+    draft: int | None  # The short side down to which a JPEG may be decoded.
+    run: RunOptions  # For its limits.
     caption_hint: str | None = None  # Where captions come from, if not from the sample's fields.
 
 
@@ -215,12 +220,41 @@ class Sample:
 
     def _string(self, data: bytes, reason: str) -> str:
         try:
-            text, fell_back = decode(data, self._decoding.encoding)
+            text, is_guess = decode(data, self._decoding.encoding)
         except ValueError as error:
             raise BadSample(f"{reason}: {error}") from None
-        if fell_back:
-            self.notes["text read in a fallback encoding"] = 1
+        if is_guess:
+            self.notes[GUESSED] = 1
         return text
+
+
+def passed_through(sample: Sample, reference: str, dtype: str | None = None, default: Any = None) -> Any:
+    """The value of an `input.` reference."""
+    name = reference.removeprefix("input.")
+    value = getattr(sample, _DERIVED[name]) if name in _DERIVED else sample.field(name)
+    if default is not None and (value is ABSENT or value is None):
+        value = default
+    if value is ABSENT:
+        raise sample.lacks(f"missing field {name}", "its value or default in output.fields")
+    return value if dtype is None else numbers(value, dtype, name)
+
+
+def numbers(value: Any, dtype: str, name: str) -> np.ndarray:
+    """An input value as an array, or BadSample if that would change it by more than rounding."""
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "SU":
+            whole = np.dtype(dtype).kind != "f" and not np.strings.count(array.astype(str), ".").any()
+            array = array.astype(np.int64 if whole else np.float64)
+        if array.dtype.kind not in "biuf":
+            raise ValueError
+    except (ValueError, OverflowError):
+        raise BadSample(f"{name} is not a number: {str(value)[:40]!r}") from None
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype, copy=False)
+    if not (np.isfinite(cast) if cast.dtype.kind == "f" else cast == array).all():
+        raise BadSample(f"{name} does not fit {dtype}: {str(value)[:40]}")
+    return cast
 
 
 def reasons(skipped: Iterable[Sequence[str]]) -> Counter[str]:

@@ -7,12 +7,14 @@ from typing import Any
 
 @dataclass(slots=True, kw_only=True)
 class Shard:
+    """The unit of work, retry and commit."""
+
     name: str  # Output files are named after it.
     number: int = -1  # A source may propose one; the plan decides.
     size: int  # Input bytes.
-    fingerprint: str
+    fingerprint: str  # Of its input: the place, the names and sizes, and the versions.
     part: Any  # What the source needs to read it, as JSON.
-    split: str = "train"
+    split: str = "train"  # Such as train or test.
     ordinal: int = 1  # Its place among the shards of its split.
     absent: bool = False  # Planned once, and not in the input now.
     moved_from: list[str] = field(default_factory=list)  # Earlier fingerprints of the same input.

@@ -17,14 +17,14 @@ from shardencode.cluster import attempt, sharing
 from shardencode.cluster.split import working_order
 from shardencode.ledger.plan import Range
 from shardencode.pipeline.work import Place
-from shardencode.planning import preparation
+from shardencode.planning.setup import set_up
 from shardencode.shard import Shard
 
 
 def works(tmp_path, out, shards, ranks):
     arguments = probe(write_shards(tmp_path / "in", shards=shards, each=1), out)
-    prepared = preparation.prepare(job_of(parse(["run", *map(str, arguments)])), Range())
-    return [sharing.work_of(prepared, Place("attempt", rank, ranks), is_shared=True) for rank in range(ranks)]
+    setup = set_up(job_of(parse(["run", *map(str, arguments)])), Range())
+    return [sharing.work_of(setup, Place("attempt", rank, ranks), is_shared=True) for rank in range(ranks)]
 
 
 def begin(work, count):
@@ -98,7 +98,7 @@ def test_a_rank_0_that_is_slow_to_list_is_waited_for(source, out, monkeypatch):
 
 def list_slowly():
     attempt._SIGN_SECONDS = 0.1
-    attempt.prepare = lambda *arguments: time.sleep(3) or preparation.prepare(*arguments)
+    attempt.prepare = lambda *arguments: time.sleep(3) or set_up(*arguments)
 
 
 def test_a_local_launch_outlives_a_killed_rank_and_names_it(tmp_path, out):

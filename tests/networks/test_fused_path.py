@@ -15,7 +15,7 @@ from support.kernels import DEVICE, needs_kernels
 
 from benchmarks import plain
 from shardencode.demo.untrained import write_vq
-from shardencode.pipeline.kernels import verdicts
+from shardencode.pipeline.fused import verdicts
 
 pytestmark = needs_kernels
 faults = pytest.importorskip("support.kernel_faults")
@@ -156,7 +156,7 @@ def test_fused_fails_and_keeps_nothing_of_a_shard_that_disagrees(run, passes_sel
 
 def test_a_fault_that_passes_is_caught_in_a_long_shard(run, model, passes_self_check, monkeypatch):
     monkeypatch.setattr(faults.launching, "launch", faults.faulty_launch("wrong", [1]))
-    monkeypatch.setattr("shardencode.pipeline.kernels.fused_path._SPOT_INTERVAL", 1)
+    monkeypatch.setattr("shardencode.pipeline.fused.spot_checks._SPOT_INTERVAL", 1)
     assert "in shard 0" in the_warning(run(*sets(run__open_writers=1)))
     assert_right(model, ["plain"] * SHARDS)
 

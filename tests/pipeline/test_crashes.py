@@ -41,7 +41,7 @@ _DECODE_IN_LITTLE_MEMORY = """
 import os, pathlib, resource, sys
 import psutil
 from PIL import Image
-from shardencode.images import decode_image
+from shardencode.media.images import decode_image
 
 Image.init()
 for name in sys.argv[1:]:

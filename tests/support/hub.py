@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from shardencode.audit import export_hub
+from shardencode.export import hub
 from support.servers import Handler
 
 
@@ -31,7 +31,7 @@ def skip_if_withheld(model, *files):
 
 def commit_in_pairs():
     expect_loopback()
-    export_hub._FILES_A_COMMIT = 2
+    hub._FILES_A_COMMIT = 2
 
 
 def model_handler(folder, file_status=200):

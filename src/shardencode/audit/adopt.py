@@ -6,21 +6,21 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from shardencode.audit.verify import row_problem
+from shardencode.encoders.contract import Facts, LoadedEncoder
 from shardencode.errors import BadSample, Error, ShardFailed, UsageError
-from shardencode.fields import Field, passed_through
-from shardencode.job import Job
 from shardencode.ledger.commit import record_failure
 from shardencode.ledger.draft import Draft, DraftFiles, Overtaken
 from shardencode.ledger.records import Receipt, build_receipt
-from shardencode.planning.preparation import Prepared
-from shardencode.sample import Record, Sample, new_checksum
+from shardencode.media.tarstream import DamagedTar
+from shardencode.planning.setup import Setup
+from shardencode.sample import Record, Sample, new_checksum, passed_through
 from shardencode.shard import Shard
 from shardencode.sinks.base import Forms, Row, form_of
+from shardencode.sinks.fields import Field
 from shardencode.sinks.members import deserialise, file_name, format_of
 from shardencode.sinks.tars import TarSink
 from shardencode.sources.base import Restart
 from shardencode.storage import Entry, StoredFile, WritingPool, in_parallel
-from shardencode.tarstream import DamagedTar
 
 
 @dataclass
@@ -39,20 +39,19 @@ class _Foreign(Exception):
     """Something else under that name, which --repair must not release."""
 
 
-def adopt(prepared: Prepared) -> Adoption:
-    ledger, sink, result = prepared.ledger, prepared.job.sink, Adoption()
-    assert ledger
+def adopt(setup: Setup) -> Adoption:
+    ledger, sink, result = setup.ledger, setup.job.sink, Adoption()
     listed = {entry.name: entry for entry in sink.store.list()}
     marked = ledger.owners()  # After the listing, since a run records that before it publishes the tar.
-    judge, pool = _Judge(prepared.job), WritingPool(1, sink.part_mb << 20)
-    in_the_way = [s for s in prepared.pending if not prepared.receipts.of(s) and sink.names_of(s)[0] in listed]
+    judge, pool = _Judge(setup), WritingPool(1, sink.part_mb << 20)
+    in_the_way = [s for s in setup.pending if not setup.receipts.of(s) and sink.names_of(s)[0] in listed]
 
     def examine(shard: Shard) -> str | None:
         entry = listed[sink.names_of(shard)[0]]
         if shard.number in marked:
             return f"{sink.store.url(entry.name)} was released or begun, so a run replaces it. Move it away to keep it."
         try:
-            receipt = _receipt(prepared, shard, entry, judge)
+            receipt = _receipt(setup, shard, entry, judge)
             draft = Draft(ledger, shard, [], "adopt", 0)
             try:
                 draft.commit(DraftFiles(ledger, pool), lambda _: receipt)
@@ -82,9 +81,9 @@ def require_tars(sink: object) -> None:
         raise UsageError("--adopt takes over tar shards only. Move the existing files away, or use another --output.")
 
 
-def _receipt(prepared: Prepared, shard: Shard, entry: Entry, judge: "_Judge") -> Receipt:
-    job = prepared.job
-    keys, forms, flaw = _contents(prepared, shard, entry)
+def _receipt(setup: Setup, shard: Shard, entry: Entry, judge: "_Judge") -> Receipt:
+    job = setup.job
+    keys, forms, flaw = _contents(setup, shard, entry)
     found, lost = 0, 0
     skipped: list[tuple[str, str]] = []
     seen, checksum = set[str](), new_checksum()
@@ -110,7 +109,7 @@ def _receipt(prepared: Prepared, shard: Shard, entry: Entry, judge: "_Judge") ->
         raise _Unsound(f"is short: it has {found:,} of its input's {found + lost + len(skipped):,} samples")
     return build_receipt(
         shard,
-        prepared.manifest,
+        setup.manifest,
         written=found,
         skipped=skipped,
         notes={},
@@ -121,9 +120,9 @@ def _receipt(prepared: Prepared, shard: Shard, entry: Entry, judge: "_Judge") ->
     )
 
 
-def _contents(prepared: Prepared, shard: Shard, entry: Entry) -> tuple[set[str], Forms, str | None]:
+def _contents(setup: Setup, shard: Shard, entry: Entry) -> tuple[set[str], Forms, str | None]:
     """With the tar's first flaw, which counts only if its keys prove it to be this job's."""
-    job, keys, stored = prepared.job, set[str](), set[str]()
+    job, keys, stored = setup.job, set[str](), set[str]()
     assert isinstance(job.sink, TarSink)
     names = {file_name(field): field for field in job.fields}
     forms: Forms = {}
@@ -134,7 +133,7 @@ def _contents(prepared: Prepared, shard: Shard, entry: Entry) -> tuple[set[str],
                 raise _Foreign(f"it holds {key}.{min(members.keys() - names.keys())}, which the job does not store")
             try:
                 row = _sound_row(key, members, names, keys)
-                forms = forms or _checked_forms(prepared, row, entry)
+                forms = forms or _checked_forms(setup, row, entry)
             except _Unsound as unsound:
                 flaw = flaw or str(unsound)
             keys.add(key)
@@ -161,14 +160,14 @@ def _sound_row(key: str, members: dict[str, bytes], names: dict[str, Field], ear
     return row
 
 
-def _checked_forms(prepared: Prepared, row: dict[str, object], entry: Entry) -> Forms:
+def _checked_forms(setup: Setup, row: dict[str, object], entry: Entry) -> Forms:
     forms = {name: form_of(value) for name, value in row.items()}
-    for stored in prepared.job.fields:
+    for stored in setup.job.fields:
         name, _, out = stored.value.partition(".")
-        shape = prepared.manifest["encoders"].get(name, {}).get("shapes", {}).get(out)
+        shape = setup.manifest["encoders"].get(name, {}).get("shapes", {}).get(out)
         if shape and forms[stored.name]["shape"] != shape:
             raise UsageError(
-                f"{prepared.job.sink.store.url(entry.name)} has {stored.name} as {forms[stored.name]['shape']}, "
+                f"{setup.job.sink.store.url(entry.name)} has {stored.name} as {forms[stored.name]['shape']}, "
                 f"and this job makes {shape}.\nDelete the output's _shardencode folder, and set the earlier resolution."
             )
     return forms
@@ -177,8 +176,9 @@ def _checked_forms(prepared: Prepared, row: dict[str, object], entry: Entry) -> 
 class _Judge:
     """The other program may rightly have dropped a sample that this one would skip too."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._loaded, self._lock = job, set[str](), threading.Lock()
+    def __init__(self, setup: Setup) -> None:
+        self._job, self._encoders, self._lock = setup.job, setup.encoders, threading.Lock()
+        self._loaded: dict[str, LoadedEncoder] = {}
 
     def why_bad(self, record: Record) -> str | None:
         job = self._job
@@ -186,11 +186,11 @@ class _Judge:
             return record.problem
         sample = Sample(record, job.source.decoding(job.run))
         try:
-            for name, encoder in job.encoders.items():
-                if name in job.code_hashes:
-                    self._prepare(name, sample)
+            for facts in self._encoders.values():
+                if facts.settings.is_opaque:
+                    self._prepare(facts, sample)
                 else:
-                    getattr(sample, "text" if encoder._image_side() == 0 else "image")
+                    getattr(sample, "image" if facts.reads_image else "text")
             for stored in job.fields:
                 if stored.value.startswith("input."):
                     passed_through(sample, stored.value, stored.dtype, stored.default)
@@ -200,17 +200,16 @@ class _Judge:
             raise ShardFailed(f"there was too little memory for the sample {record.key}.") from None
         return None
 
-    def _prepare(self, name: str, sample: Sample) -> None:
+    def _prepare(self, facts: Facts, sample: Sample) -> None:
         """Only a user's own encoder knows what it needs of a sample, and it may need its model to tell."""
         import torch
 
-        encoder = self._job.encoders[name]
+        name = facts.name
         try:
             with self._lock:
                 if name not in self._loaded:
-                    encoder.load(torch.device("cpu"))
-                    self._loaded.add(name)
-                encoder.prepare(sample)
+                    self._loaded[name] = facts.settings.load(facts, torch.device("cpu"))
+                self._loaded[name].prepare(sample)
         except (BadSample, Error, MemoryError):
             raise
         except Exception as error:

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from shardencode.audit.survey import STATES, Survey, spread
 from shardencode.ledger.heartbeats import read_heartbeats
 from shardencode.ledger.records import Failure, Receipt
 from shardencode.ledger.state import Ledger, failure_path
+from shardencode.planning.survey import STATES, Survey, spread
 from shardencode.sample import reasons
 from shardencode.storage import in_parallel
-from shardencode.text import printable, time_text
+from shardencode.wording import printable, time_text
 
 MOST_READ = 200
 _RANK_KEYS = ("attempt", "rank", "host", "state", "shard", "done", "shards", "rate", "cause")

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardencode.audit.survey import Survey
 from shardencode.ledger.commit import for_each, standing
 from shardencode.ledger.heartbeats import at_work
 from shardencode.ledger.marks import delete_mark, read_marks
 from shardencode.ledger.records import Failure, Receipt, ReceiptName
 from shardencode.ledger.state import DamagedState, failure_path
 from shardencode.planning.output import Output, stored
+from shardencode.planning.survey import Survey
 from shardencode.sample import reasons
 from shardencode.shard import Shard
 from shardencode.sinks.base import Row

@@ -5,8 +5,9 @@ import os
 from typing import Any
 
 from shardencode.errors import UsageError
-from shardencode.job import Job, build_job, build_sink
-from shardencode.jobfile import SAME_AS_INPUT, JobFile, is_job, parse_settings, read_job_file, shipped_jobs
+from shardencode.job import Job
+from shardencode.job.building import build_job, build_sink
+from shardencode.job.file import SAME_AS_INPUT, JobFile, is_job, parse_settings, read_job_file, shipped_jobs
 from shardencode.ledger.plan import Range
 from shardencode.options import build, keys_of
 from shardencode.storage import Location
@@ -31,7 +32,7 @@ def job_of(parsed: argparse.Namespace) -> Job:
         file.set(["output", "path"], "unused")
     job = build_job(file)
     if getattr(parsed, "resolution", None) is not None:
-        names = [name for name, encoder in job.encoders.items() if "resolution" in keys_of(encoder)]
+        names = [name for name, encoder in job.encoders.items() if "resolution" in keys_of(encoder.table)]
         if not names:
             raise UsageError(f"--resolution was given, and {file.name} has no image encoder. Leave it out.")
         for name in names:
@@ -83,4 +84,8 @@ def output_of(parsed: argparse.Namespace) -> tuple[Location, dict[str, Any]]:
 
 def _changes(parsed: argparse.Namespace) -> list[tuple[list[str], Any]]:
     flags = {key: getattr(parsed, flag, None) for flag, key in _FLAG_KEYS.items()}
+    if gpus := getattr(parsed, "gpus_per_node", None):
+        flags["slurm.ntasks-per-node"] = gpus
+    elif gpus == 0:
+        flags["slurm.gpus-per-task"] = False
     return parse_settings(parsed.set) + [(key.split("."), value) for key, value in flags.items() if value is not None]

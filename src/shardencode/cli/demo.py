@@ -8,16 +8,17 @@ import tarfile
 from importlib import resources
 from pathlib import Path
 
-from shardencode.audit.report import report
-from shardencode.audit.survey import Survey
+from shardencode.audit.report.page import report
 from shardencode.cli import running
 from shardencode.cluster.sharing import work_of
 from shardencode.encoders.models import ModelUnavailable
-from shardencode.job import Job, build_job
-from shardencode.jobfile import read_job_file
+from shardencode.job import Job
+from shardencode.job.building import build_job
+from shardencode.job.file import read_job_file
 from shardencode.ledger.plan import Range
-from shardencode.planning import preparation
 from shardencode.planning.output import Output
+from shardencode.planning.setup import set_up
+from shardencode.planning.survey import Survey
 from shardencode.storage.local import explained
 
 log = logging.getLogger(__name__)
@@ -34,17 +35,17 @@ def demo(parsed: argparse.Namespace) -> int:
         _write_input(_FOLDER / "input")
     label = None
     try:
-        prepared = preparation.prepare(_job("output", {}), Range())
+        setup = set_up(_job("output", {}), Range())
     except ModelUnavailable as error:
         from shardencode.demo.untrained import write_small_models
 
         log.warning("%s", str(error).partition("\n")[0])
         print(label := _UNTRAINED)
         models = write_small_models(_FOLDER / "untrained-models")
-        prepared = preparation.prepare(_job("output-untrained", models), Range())
-    running.encode(work_of(prepared, running.alone()))
+        setup = set_up(_job("output-untrained", models), Range())
+    running.encode(work_of(setup, running.alone()))
 
-    survey, out = Survey(Output(prepared.job.sink), {}), prepared.job.sink.path
+    survey, out = Survey(Output(setup.job.sink), {}), setup.job.sink.path
     shard, receipt = survey.done[0]
     key, row = next(survey.output.samples(shard, survey.output.receipt(receipt)))
     print(f"\nThe first sample in {out}/{shard.name}.tar:")

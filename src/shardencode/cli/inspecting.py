@@ -7,24 +7,24 @@ from pathlib import Path
 from shardencode.audit import status as statuses
 from shardencode.audit import verify as checks
 from shardencode.audit.adopt import adopt, require_tars
-from shardencode.audit.export_hub import PREFIX, export_hub
-from shardencode.audit.export_npy import export_npy
-from shardencode.audit.report import report as render_report
-from shardencode.audit.survey import Survey
+from shardencode.audit.report.page import report as render_report
 from shardencode.cli.arguments import job_file_of, job_of, output_of
 from shardencode.cli.running import print_counts
-from shardencode.errors import Error, UsageError, suggest
-from shardencode.job import build_source
-from shardencode.jobfile import is_job, shipped_jobs
+from shardencode.errors import Error, UsageError
+from shardencode.export.arrays import export_arrays
+from shardencode.export.hub import PREFIX, export_to_hub
+from shardencode.job.building import build_source
+from shardencode.job.file import is_job, shipped_jobs
 from shardencode.ledger.marks import finish_commits
 from shardencode.ledger.plan import Range, number_ranges
 from shardencode.ledger.state import Receipts
-from shardencode.planning import preparation
 from shardencode.planning.changes import compare
 from shardencode.planning.output import NoOutput, Output
+from shardencode.planning.setup import set_up
+from shardencode.planning.survey import Survey
 from shardencode.storage import absolute
 from shardencode.storage.local import explained
-from shardencode.text import count_text, printable, size_text
+from shardencode.wording import count_text, printable, size_text, suggest
 
 
 def jobs(parsed: argparse.Namespace) -> int:
@@ -85,7 +85,9 @@ def verify(parsed: argparse.Namespace) -> int:
         print(f"Marked {count_text(released, 'shard')} pending, and aborted {count_text(aborted, 'abandoned upload')}.")
     if sound < survey.total:
         first = "Verify with --repair, then run" if findings.damaged and not parsed.repair else "Run"
-        raise Error(f"{survey.output.root} is not whole. {first} the job to finish it.{survey.absence_text()}")
+        raise Error(
+            f"{survey.output.root} is not whole. {first} the job to finish it.{survey.completeness.absence_text()}"
+        )
     survey.require_finished()
     return 0
 
@@ -96,9 +98,9 @@ def export(parsed: argparse.Namespace) -> int:
     survey = _survey(parsed)
     survey.require_finished()
     if parsed.file.startswith(PREFIX):
-        print(f"Pushed to {parsed.file}: {', '.join(export_hub(survey, parsed.file)) or 'data/'}")
+        print(f"Pushed to {parsed.file}: {', '.join(export_to_hub(survey, parsed.file)) or 'data/'}")
     else:
-        for path in export_npy(survey, Path(absolute(parsed.file))):
+        for path in export_arrays(survey, Path(absolute(parsed.file))):
             print(f"{size_text(path.stat().st_size):>9}  {path}")
     return 0
 
@@ -127,7 +129,7 @@ def _adopt(parsed: argparse.Namespace) -> None:
         raise UsageError(f"--adopt needs the job, as in `shardencode verify coyo --output {parsed.job} --adopt`.")
     job = job_of(parsed)
     require_tars(job.sink)
-    adoption = adopt(preparation.prepare(job, Range(), adopting=True))
+    adoption = adopt(set_up(job, Range(), adopting=True))
     for refusal in adoption.refused:
         print(f"not adopted: {printable(refusal)}")
     print(f"Adopted {count_text(adoption.adopted, 'tar')}.")

@@ -16,27 +16,23 @@ from shardencode.cluster.ranks import new_attempt, slurm_place
 from shardencode.cluster.sharing import work_of
 from shardencode.cluster.split import even_part
 from shardencode.errors import Error, Interrupted, UsageError
-from shardencode.job import Job, build_job
-from shardencode.jobfile import JobFile
+from shardencode.job import Job
+from shardencode.job.building import build_job
+from shardencode.job.file import JobFile
 from shardencode.ledger.plan import Range, number_ranges, read_plan
 from shardencode.ledger.state import Ledger
 from shardencode.pipeline.progress import Display
 from shardencode.pipeline.work import Place
-from shardencode.planning import preparation
 from shardencode.planning.changes import compare
-from shardencode.planning.preparation import Prepared
 from shardencode.planning.selection import select
-from shardencode.text import count_text
+from shardencode.planning.setup import Setup, join, set_up
+from shardencode.wording import count_text
 
 log = logging.getLogger(__name__)
 
 
 def launch(parsed: argparse.Namespace) -> int:
     job = job_of(parsed)
-    if parsed.gpus_per_node:
-        job.file.set(["slurm", "ntasks-per-node"], parsed.gpus_per_node)
-    elif parsed.gpus_per_node == 0:
-        job.file.set(["slurm", "gpus-per-task"], False)
     if parsed.skip_upload:
         return running.dry_run(job, range_of(parsed))
     if parsed.nodes is not None:
@@ -52,9 +48,9 @@ def launch(parsed: argparse.Namespace) -> int:
     if len(devices) == 1:
         return running.run_alone(job, asked)
     claims.refuse_overlap(Ledger(job.sink.store), asked)
-    prepared = preparation.prepare(job, asked)
-    run_ranks(prepared, attempt := new_attempt(), devices, _local_rank)
-    return _conclude(prepared, attempt, "See the errors above")
+    setup = set_up(job, asked)
+    run_ranks(setup, attempt := new_attempt(), devices, _local_rank)
+    return _conclude(setup, attempt, "See the errors above")
 
 
 def _on_slurm(job: Job, parsed: argparse.Namespace) -> int:
@@ -68,12 +64,12 @@ def _on_slurm(job: Job, parsed: argparse.Namespace) -> int:
         raise UsageError("--nodes needs Slurm, and there is no sbatch here. Leave it out to use this machine's GPUs.")
     if "dependency" not in options:
         claims.refuse_overlap(ledger, asked)
-    prepared = preparation.prepare(job, asked)
-    if not prepared.pending:
-        return running.encode(work_of(prepared, running.alone()))
+    setup = set_up(job, asked)
+    if not setup.pending:
+        return running.encode(work_of(setup, running.alone()))
     job_id = submit.submit(options, _slurm_rank, job.file, asked)
     claims.claim(ledger, job_id, asked)
-    print(f"Submitted batch job {job_id}: {count_text(len(prepared.pending), 'shard')} on {count_text(ranks, 'rank')}")
+    print(f"Submitted batch job {job_id}: {count_text(len(setup.pending), 'shard')} on {count_text(ranks, 'rank')}")
     print(f"Logs: {submit.LOG_FOLDER}/{job_id}_*    Progress: shardencode status {ledger.store.root}", flush=True)
     if not parsed.wait:
         return 0
@@ -83,7 +79,7 @@ def _on_slurm(job: Job, parsed: argparse.Namespace) -> int:
         nonlocal shown
         if time.monotonic() - shown > job.run.log_seconds:
             shown = time.monotonic()
-            left = undone(ledger, numbers := [shard.number for shard in prepared.selected])
+            left = undone(ledger, numbers := [shard.number for shard in setup.selected])
             log.info(
                 "job %s is %s: %s of %s shards done", job_id, state.lower(), len(numbers) - len(left), len(numbers)
             )
@@ -92,15 +88,14 @@ def _on_slurm(job: Job, parsed: argparse.Namespace) -> int:
         submit.wait_for(job_id, show)
     except Interrupted:
         raise Error(f"no longer waiting. Job {job_id} goes on; `scancel {job_id}` ends it.") from None
-    return _conclude(prepared, "", f"See `shardencode status {ledger.store.root}` and {submit.LOG_FOLDER}/{job_id}_*")
+    return _conclude(setup, "", f"See `shardencode status {ledger.store.root}` and {submit.LOG_FOLDER}/{job_id}_*")
 
 
-def _conclude(prepared: Prepared, attempt: str, way_out: str) -> int:
+def _conclude(setup: Setup, attempt: str, way_out: str) -> int:
     """`attempt` is empty for a Slurm job, which has looked into its own ranks."""
-    assert prepared.ledger
-    numbers = [shard.number for shard in prepared.selected]
-    conclude(prepared.ledger, attempt, numbers, f"{way_out}; launching again resumes.")
-    print(f"All {count_text(len(numbers), 'shard')} done in {prepared.job.sink.store.root}")
+    numbers = [shard.number for shard in setup.selected]
+    conclude(setup.ledger, attempt, numbers, f"{way_out}; launching again resumes.")
+    print(f"All {count_text(len(numbers), 'shard')} done in {setup.job.sink.store.root}")
     return 0
 
 
@@ -141,6 +136,6 @@ def _slurm_rank(file: JobFile, asked: Range) -> None:
 def _local_rank(file: JobFile, numbers: list[int], is_shared: bool, place: Place, display: Display) -> None:
     def task() -> int:
         label_lines(place.rank)
-        return running.encode(work_of(preparation.join(build_job(file), numbers), place, is_shared=is_shared), display)
+        return running.encode(work_of(join(build_job(file), numbers), place, is_shared=is_shared), display)
 
     leave(guarded(task))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import shardencode
-from shardencode.errors import suggest
+from shardencode.wording import suggest
 
 _JOB = "a shipped job's name or a TOML file"
 _JOB_OR_OUTPUT = f"{_JOB}, or an output's location"
@@ -14,6 +14,8 @@ _STRAY_WORD = "Locations go after --input and --output, and a pattern needs quot
 
 
 class _Parser(argparse.ArgumentParser):
+    """argparse's, with short errors and no abbreviations."""
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
 

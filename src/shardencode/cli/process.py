@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from shardencode.errors import Error, Interrupted
-from shardencode.text import printable
+from shardencode.wording import printable
 
 log = logging.getLogger("shardencode")
 
 
 class _Lines(logging.Handler):
+    """Writes each message to stderr, with its level and its rank."""
+
     label = ""
 
     def emit(self, record: logging.LogRecord) -> None:

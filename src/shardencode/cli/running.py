@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from dataclasses import replace
 
-from shardencode.audit.estimate import price_lines
+from shardencode.audit.price import price_lines
 from shardencode.cli.arguments import job_of, range_of
 from shardencode.cli.process import label_lines
 from shardencode.cluster import CONCLUDE_VARIABLE, claims
@@ -20,11 +20,12 @@ from shardencode.errors import Error
 from shardencode.job import Job
 from shardencode.ledger.plan import Range
 from shardencode.ledger.state import Ledger
+from shardencode.pipeline.events import ShardRun
 from shardencode.pipeline.progress import Display
 from shardencode.pipeline.rank import Outcome, run_rank
 from shardencode.pipeline.work import Place, Work
-from shardencode.planning import preparation
-from shardencode.text import count_text, printable, size_text, time_text
+from shardencode.planning.setup import set_up, set_up_dry_run
+from shardencode.wording import count_text, printable, size_text, time_text
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +33,11 @@ log = logging.getLogger(__name__)
 def prepare(parsed: argparse.Namespace) -> int:
     job = job_of(parsed)
     sbatch_options(job)
-    prepared = preparation.prepare(job, Range())
-    for key, pin in prepared.manifest["models"].items():
+    setup = set_up(job, Range())
+    for key, pin in setup.manifest["models"].items():
         print(f"{key}: {pin['name']}" + (f" at {pin['revision'][:12]}" if pin["revision"] else ""))
     print(
-        f"Ready: {len(prepared.pending):,} of {count_text(len(prepared.selected), 'shard')} "
+        f"Ready: {len(setup.pending):,} of {count_text(len(setup.selected), 'shard')} "
         f"to encode into {job.sink.store.root}"
     )
     return 0
@@ -55,13 +56,13 @@ def run(parsed: argparse.Namespace) -> int:
     range_of(parsed, place.ranks)
     if not parsed.rank:
         return run_task(job, asked, place)
-    prepared = preparation.prepare(job, asked, may_grow=False)
-    return encode(work_of(replace(prepared, selected=even_part(prepared.selected, place.rank, place.ranks)), place))
+    setup = set_up(job, asked, may_grow=False)
+    return encode(work_of(replace(setup, selected=even_part(setup.selected, place.rank, place.ranks)), place))
 
 
 def run_alone(job: Job, asked: Range) -> int:
     claims.refuse_overlap(Ledger(job.sink.store), asked, only_running=True)
-    return encode(work_of(preparation.prepare(job, asked), alone()))
+    return encode(work_of(set_up(job, asked), alone()))
 
 
 def run_task(job: Job, asked: Range, place: Place) -> int:
@@ -83,9 +84,8 @@ def alone() -> Place:
 
 
 def encode(work: Work, display: Display | None = None) -> int:
-    prepared, place, pending = work.prepared, work.place, work.shards
-    assert prepared.ledger
-    root, who = prepared.ledger.store.root, f"Rank {place.rank}: " if place.ranks > 1 else ""
+    setup, place, pending = work.setup, work.place, work.shards
+    root, who = setup.ledger.store.root, f"Rank {place.rank}: " if place.ranks > 1 else ""
     before = work.done_before
     if pending:
         outcome = run_rank(work, display)
@@ -100,24 +100,25 @@ def encode(work: Work, display: Display | None = None) -> int:
     if outcome.failed:
         raise Error(f"{count_text(len(outcome.failed), 'shard')} failed. Mend the causes above, and run again.")
     if not outcome.written and (outcome.skipped or not pending):
-        refuse_all_bad(prepared.ledger)
+        refuse_all_bad(setup.ledger)
         if outcome.skipped and place.ranks == 1 and not before:
-            raise all_bad(prepared.ledger)
+            raise all_bad(setup.ledger)
     return 0
 
 
 def dry_run(job: Job, asked: Range, place: Place | None = None) -> int:
     options = sbatch_options(job)
-    prepared = preparation.prepare_dry_run(job, asked)
+    setup = set_up_dry_run(job, asked)
     place = place or alone()
-    shards = even_part(prepared.selected, place.rank, place.ranks)
+    shards = even_part(setup.selected, place.rank, place.ranks)
     if not shards:
         return 0
-    outcome = run_rank(Work(prepared, shards, place))
+    runs: list[ShardRun] = []
+    outcome = run_rank(Work(setup, shards, place), on_done=runs.append)
     _print_outcome(outcome, "Dry run of", ", and nothing stored")
     if not outcome.written:
         raise Error("no sample was encoded, so there is no price. Mend the causes above, or try another --start-shard.")
-    print("\n".join(price_lines(prepared, outcome, options["nodes"], rank_count(options))))
+    print("\n".join(price_lines(setup, outcome, runs, options["nodes"], rank_count(options))))
     return 1 if outcome.failed else 0
 
 

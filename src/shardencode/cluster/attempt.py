@@ -18,10 +18,10 @@ from shardencode.job import Job
 from shardencode.ledger.heartbeats import heartbeats_of
 from shardencode.ledger.plan import Range
 from shardencode.ledger.records import Start
-from shardencode.ledger.state import Ledger, preparing_path, start_path
-from shardencode.pipeline.queues import start
+from shardencode.ledger.state import Ledger, setting_up_path, start_path
+from shardencode.pipeline.runtime.queues import start
 from shardencode.pipeline.work import Place, Work
-from shardencode.planning.preparation import Prepared, join, prepare
+from shardencode.planning.setup import Setup, join, set_up
 
 log = logging.getLogger(__name__)
 
@@ -31,45 +31,45 @@ SILENT_SECONDS = 15.0  # Before rank 1 stands in. Each later rank waits a third 
 
 def take_part(job: Job, asked: Range, place: Place) -> Work | None:
     """None if this rank has no shard to start on."""
-    ledger, prepared = Ledger(job.sink.store), None
+    ledger, setup = Ledger(job.sink.store), None
     published = _wait_for_list(ledger, place, job.run.start_seconds) if place.rank else None
     if published is None:
-        prepared, published = _lead(job, asked, place, ledger)
+        setup, published = _lead(job, asked, place, ledger)
     if "error" in published:
         raise (UsageError if published["exit_code"] == 2 else Error)(f"rank 0 could not start: {published['error']}")
     numbers = published["pending"]
     own = even_part(numbers, place.rank, place.ranks)
-    if not own and not prepared:
+    if not own and not setup:
         return None
     # A step that runs the command twice finds its own list, and all turns at its shards used up.
     is_shared = published.get("may_take_over", False) and not heartbeats_of(ledger, place.attempt, [place.rank])
-    if prepared and (unlisted := {shard.number for shard in prepared.pending}.difference(numbers)):
+    if setup and (unlisted := {shard.number for shard in setup.pending}.difference(numbers)):
         own, is_shared = [*own, *sorted(unlisted)], False
     wanted = numbers if is_shared else own
-    return work_of(prepared.with_shards(wanted) if prepared else join(job, wanted), place, is_shared=is_shared)
+    return work_of(setup.with_shards(wanted) if setup else join(job, wanted), place, is_shared=is_shared)
 
 
-def _lead(job: Job, asked: Range, place: Place, ledger: Ledger) -> tuple[Prepared, Start]:
+def _lead(job: Job, asked: Range, place: Place, ledger: Ledger) -> tuple[Setup, Start]:
     path = start_path(place.attempt)
     try:
         with _signs_of_life(ledger, place):
             claims.refuse_overlap(ledger, asked, only_running=True)
-            prepared = prepare(job, asked)
-            pending = working_order(prepared.pending, place.ranks)
+            setup = set_up(job, asked)
+            pending = working_order(setup.pending, place.ranks)
             claims.record_attempt(ledger, asked, len(pending), job.run.max_idle_requeues)
     except Exception as error:
         with contextlib.suppress(Error):
             ledger.write(path, Start(error=str(error), exit_code=getattr(error, "exit_code", 1)))
         raise
-    ours = Start(pending=pending, ranks=place.ranks, may_take_over=prepared.is_exclusive and place.ranks > 1)
+    ours = Start(pending=pending, ranks=place.ranks, may_take_over=setup.is_exclusive and place.ranks > 1)
     if not ledger.exists(path):
         ledger.write_new(path, ours)
     published = ledger.read(path, Start) or {}
     if "pending" not in published:  # An error from earlier in this step.
         ledger.write(path, published := ours)
-    if pending and place.ranks > 1 and not prepared.is_exclusive:
+    if pending and place.ranks > 1 and not setup.is_exclusive:
         log.info("%s has no conditional writes, so the ranks keep to the even split", ledger.store.root)
-    return prepared, published
+    return setup, published
 
 
 @contextlib.contextmanager
@@ -79,7 +79,7 @@ def _signs_of_life(ledger: Ledger, place: Place) -> Iterator[None]:
     def sign() -> None:
         while not has_ended.wait(_SIGN_SECONDS):
             with contextlib.suppress(Error):
-                ledger.write(preparing_path(place.attempt), {"rank": place.rank, "time": time.time()})
+                ledger.write(setting_up_path(place.attempt), {"rank": place.rank, "time": time.time()})
 
     start("preparing", sign)
     try:
@@ -93,7 +93,7 @@ def _wait_for_list(ledger: Ledger, place: Place, seconds: float) -> Start | None
     path, began, pause = start_path(place.attempt), time.monotonic(), 0.1
     sign, heard = None, began
     while (published := ledger.read(path, Start)) is None:
-        if (latest := ledger.raw(preparing_path(place.attempt))) != sign:
+        if (latest := ledger.raw(setting_up_path(place.attempt))) != sign:
             sign, heard = latest, time.monotonic()
         if time.monotonic() - heard > SILENT_SECONDS * (2 + place.rank) / 3:
             log.warning(

@@ -12,10 +12,10 @@ from typing import Any
 from shardencode.cluster.ranks import slurm_gave_a_gpu
 from shardencode.cluster.split import even_part, working_order
 from shardencode.pipeline.progress import Display, Snapshot, terminal_or_log
-from shardencode.pipeline.queues import no_more_processes
+from shardencode.pipeline.runtime.queues import no_more_processes
 from shardencode.pipeline.work import Place
-from shardencode.planning.preparation import Prepared
-from shardencode.text import ending_text
+from shardencode.planning.setup import Setup
+from shardencode.wording import ending_text
 
 log = logging.getLogger(__name__)
 
@@ -25,22 +25,22 @@ _STOP_SECONDS = 10
 def local_devices(device: str) -> list[str]:
     if device not in ("auto", "cuda"):
         return device.split(",")
-    from shardencode.pipeline.device import gpu_count
+    from shardencode.pipeline.runtime.device import gpu_count
 
     return [f"cuda:{index}" for index in range(gpu_count())] or [device]
 
 
-def run_ranks(prepared: Prepared, attempt: str, devices: list[str], task: Callable[..., None]) -> None:
+def run_ranks(setup: Setup, attempt: str, devices: list[str], task: Callable[..., None]) -> None:
     """Each calls `task(job file, shard numbers, whether they are shared, place, display)`, which exits."""
-    context, is_shared = multiprocessing.get_context("spawn"), prepared.is_exclusive
-    pending, count = working_order(prepared.pending, len(devices)), len(devices)
+    context, is_shared = multiprocessing.get_context("spawn"), setup.is_exclusive
+    pending, count = working_order(setup.pending, len(devices)), len(devices)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     processes, latest = [], {}
     try:
         for rank, device in enumerate(devices):
             if numbers := even_part(pending, rank, count):
-                table = prepared.job.file.table
-                file = replace(prepared.job.file, table=table | {"run": table.get("run", {}) | {"device": device}})
+                file = setup.job.file
+                file.set(["run", "device"], device)
                 place = Place(attempt, rank, count, rank, max(cpus // count, 1), slurm_gave_a_gpu())
                 ours, theirs = context.Pipe(duplex=False)
                 arguments = (file, pending if is_shared else numbers, is_shared, place, _Reporter(theirs))
@@ -52,7 +52,7 @@ def run_ranks(prepared: Prepared, attempt: str, devices: list[str], task: Callab
                 processes.append(process)
                 theirs.close()
                 latest[ours] = Snapshot(len(numbers))
-        _show_progress(latest, processes, len(pending), terminal_or_log(prepared.job.run.log_seconds))
+        _show_progress(latest, processes, len(pending), terminal_or_log(setup.job.run.log_seconds))
     finally:
         for process in processes:
             process.terminate()

@@ -17,7 +17,7 @@ from shardencode.ledger.draft import Overtaken
 from shardencode.ledger.marks import Mark, read_marks
 from shardencode.ledger.turns import Turns
 from shardencode.pipeline.work import Place, Work
-from shardencode.planning.preparation import Prepared
+from shardencode.planning.setup import Setup
 from shardencode.shard import Shard
 
 log = logging.getLogger(__name__)
@@ -27,22 +27,21 @@ _POLL_SECONDS = 0.05, 15.0  # The least and the most between two looks at the ma
 LONGEST_WAIT = 60.0  # Then a rank repeats a shard that is not overdue, rather than hold an idle GPU.
 
 
-def work_of(prepared: Prepared, place: Place, *, is_shared: bool = False) -> Work:
-    """`prepared.selected` are this rank's shards or, if they are shared, the pending ones of all ranks."""
+def work_of(setup: Setup, place: Place, *, is_shared: bool = False) -> Work:
+    """`setup.selected` are this rank's shards or, if they are shared, the pending ones of all ranks."""
     if is_shared:
-        return SharedWork(prepared, place, Split(prepared.selected, place.ranks))
-    return Work(prepared, prepared.pending, place)
+        return SharedWork(setup, place, Split(setup.selected, place.ranks))
+    return Work(setup, setup.pending, place)
 
 
 class SharedWork(Work):
     """One rank's view of the shards of all. Owners go through a part from its start, and takers from its end."""
 
-    def __init__(self, prepared: Prepared, place: Place, split: Split) -> None:
-        assert prepared.ledger
+    def __init__(self, setup: Setup, place: Place, split: Split) -> None:
         own = split.parts[place.rank]
-        super().__init__(prepared, [shard for shard in own if not prepared.receipts.current(shard)], place)
+        super().__init__(setup, [shard for shard in own if not setup.receipts.current(shard)], place)
         self.done_before = len(own) - len(self.shards)
-        self._split, self._ledger, self._turns = split, prepared.ledger, Turns(prepared.ledger, place.attempt)
+        self._split, self._ledger, self._turns = split, setup.ledger, Turns(setup.ledger, place.attempt)
         # By part, the indices of the shards that may be unstarted.
         self._unstarted = {part: range(len(shards)) for part, shards in enumerate(split.parts)}
         self._following = dict(itertools.pairwise(shard.number for shard in self.shards))
@@ -131,7 +130,7 @@ class SharedWork(Work):
         span, begun = self._unstarted.pop(part), self._turns.begun_in(part)
         for at in reversed(span):
             shard = self._split.parts[part][at]
-            if shard.number not in begun and not self.prepared.receipts.current(shard) and self._take(shard, []):
+            if shard.number not in begun and not self.setup.receipts.current(shard) and self._take(shard, []):
                 self._unstarted[part] = range(span.start, at)
                 return shard
         self._turns.close(part)

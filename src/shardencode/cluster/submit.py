@@ -32,7 +32,7 @@ def sbatch_options(job: Job) -> dict[str, Any]:
             raise UsageError(f"slurm.{key} must be a whole number above 0, not {value!r}.")
     asks_for_gpus = given.keys() & {"gres", "gpus", "gpus-per-node"}
     options = {
-        "job-name": "shardencode-" + re.sub(r"[^\w.-]", "_", job.file.name),
+        "job-name": "shardencode-" + re.sub(r"[^\w.-]", "_", job.name),
         "nodes": 1,
         "ntasks-per-node": "ntasks" not in given and 8,
         "cpus-per-task": 12,
@@ -86,9 +86,11 @@ def _executor(options: dict[str, Any], folder: Path) -> Any:
     from submitit.slurm.slurm import SlurmExecutor
 
     class Executor(SlurmExecutor):
+        """submitit's, which also works where there is no Slurm."""
+
         @classmethod
         def affinity(cls) -> int:
-            return 1  # So that --dry-run works without Slurm.
+            return 1  # For --dry-run.
 
     executor = Executor(folder)
     executor.update_parameters(

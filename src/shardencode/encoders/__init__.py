@@ -1,12 +1,15 @@
-"""Encoders turn samples into arrays. These modules import torch only in `load`, so that a login node needs none."""
+"""Encoders turn samples into arrays. `contract.py` says what one provides, and each type has a file.
+
+These modules import torch only when a model is loaded, so that a login node needs none.
+"""
 
 TYPES = {
-    "vq": "vq:VqEncoder",
-    "text": "text:TextEncoder",
-    "image": "image:ImageEncoder",
-    "timm": "timm:TimmEncoder",
-    "open_clip": "open_clip:OpenClipEncoder",
-    "vae": "vae:VaeEncoder",
-    "scale": "numeric:ScaleEncoder",
-    "one_hot": "numeric:OneHotEncoder",
+    "vq": "vq:VqSettings",
+    "text": "text:TextSettings",
+    "image": "image:ImageSettings",
+    "timm": "timm:TimmSettings",
+    "open_clip": "open_clip:OpenClipSettings",
+    "vae": "vae:VaeSettings",
+    "scale": "numeric:ScaleSettings",
+    "one_hot": "numeric:OneHotSettings",
 }

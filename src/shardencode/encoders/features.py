@@ -1,10 +1,11 @@
 """The outputs that image backbones share, whichever library runs them."""
 
 import math
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
-from shardencode.encoders.base import Precision
-from shardencode.encoders.pretrained import PixelEncoder
+from shardencode.encoders.contract import Facts, Results
+from shardencode.encoders.pixel_input import LoadedPixelEncoder, Normalise, PixelSettings
 from shardencode.errors import UsageError
 from shardencode.options import option
 
@@ -12,34 +13,47 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class FeatureEncoder(PixelEncoder):
-    normalize: bool = False
-    final_norm: bool = True
-    tokens: int | None = option(default=None, minimum=1)
-    position_embeddings: Literal["interpolate", "zeros"] = "interpolate"
+class FeatureSettings(PixelSettings):
+    """The keys of `image`, `timm` and `open_clip`."""
+
+    normalize: bool = False  # Scale `pooled` to length 1.
+    final_norm: bool = True  # Or else a transformer's features are taken before it.
+    tokens: int | None = option(default=None, minimum=1)  # Average the tokens down to so many.
+    position_embeddings: Literal["interpolate", "zeros"] = "interpolate"  # Zeros give an old script's features.
 
     outputs: ClassVar = ("pooled", "grid", "tokens", "dim")
 
-    def _features(self, images: "Tensor") -> "tuple[Tensor, Tensor, int]":
-        """The pooled vectors, the tokens (N x T x C), and how many of those come before the patches."""
-        raise NotImplementedError
 
-    def _gpu_precision(self) -> Precision:
-        return "fp16"
+class Features(NamedTuple):
+    """What a backbone gives for a batch."""
 
-    def encode(self, batch: "Tensor") -> dict[str, Any]:
+    pooled: "Tensor"  # N x C.
+    tokens: "Tensor"  # N x T x C.
+    leading: int  # How many of the tokens come before the patches.
+
+
+class LoadedBackbone(LoadedPixelEncoder):
+    """Makes the outputs from a backbone's features."""
+
+    def __init__(
+        self, settings: FeatureSettings, facts: Facts, normalise: Normalise, backbone: Callable[["Tensor"], Features]
+    ) -> None:
+        super().__init__(facts.pixels)
+        self._settings, self._stored, self._normalise, self._backbone = settings, facts.stored, normalise, backbone
+
+    def encode(self, batch: "Tensor") -> Results:
         import torch
         from torch.nn import functional as F
 
-        pooled, tokens, leading = self._features(self._normalised(batch))
-        results = {"pooled": F.normalize(pooled.float(), dim=-1) if self.normalize else pooled, "tokens": tokens}
-        if "dim" in self._wanted:
+        settings, (pooled, tokens, leading) = self._settings, self._backbone(self._normalise(batch))
+        results = {"pooled": F.normalize(pooled.float(), dim=-1) if settings.normalize else pooled, "tokens": tokens}
+        if "dim" in self._stored:
             results["dim"] = torch.full((len(batch),), pooled.shape[-1], dtype=torch.int32, device=batch.device)
-        if "grid" in self._wanted:
+        if "grid" in self._stored:
             side = math.isqrt(tokens.shape[1] - leading)
             if side * side != tokens.shape[1] - leading:
-                raise UsageError(f"the patches of {self._where}.model are no square grid. Store its tokens.")
+                raise UsageError(f"the patches of {settings.where}.model are no square grid. Store its tokens.")
             results["grid"] = tokens[:, leading:].unflatten(1, (side, side))
-        if "tokens" in self._wanted and self.tokens:
-            results["tokens"] = F.adaptive_avg_pool1d(tokens.float().mT, self.tokens).mT
+        if "tokens" in self._stored and settings.tokens:
+            results["tokens"] = F.adaptive_avg_pool1d(tokens.float().mT, settings.tokens).mT
         return results

@@ -2,10 +2,13 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from shardencode.encoders.features import FeatureEncoder
-from shardencode.encoders.models import Model
+from shardencode.encoders.contract import Facts
+from shardencode.encoders.features import Features, FeatureSettings, LoadedBackbone
+from shardencode.encoders.model_files import ModelFiles
+from shardencode.encoders.pixel_input import Normalise, with_pixels
+from shardencode.encoders.pretrained import from_pretrained, loading, quiet_transformers
 from shardencode.errors import UsageError
-from shardencode.pixels import Pixels, Resample
+from shardencode.media.pixels import Pixels, Resample
 
 if TYPE_CHECKING:
     import torch
@@ -23,78 +26,96 @@ _PROCESSING: dict[str, dict[str, Any]] = {
 }
 
 
-class ImageEncoder(FeatureEncoder):
-    _configs: ClassVar = ("config.json", "preprocessor_config.json", "processor_config.json")
+class ImageSettings(FeatureSettings):
+    """`type = "image"`."""
 
-    def _configure(self, models: dict[str, Model], wanted: set[str]) -> dict[str, Any]:
-        super()._configure(models, wanted)
-        config = self._files.config()
+    configs: ClassVar = ("config.json", "preprocessor_config.json", "processor_config.json")
+
+    def examine(self, facts: Facts) -> Facts:
+        files = facts.files["model"]
+        config = files.config()
         if config.get("model_type") not in _FAMILIES:
             kind = config.get("model_type") or ("timm" if "architecture" in config else "non-transformers")
             raise UsageError(
-                f"{self._where}.model is a {kind} model, and an image encoder takes CLIP, SigLIP, "
+                f"{self.where}.model is a {kind} model, and an image encoder takes CLIP, SigLIP, "
                 "DINOv2 or ViT. Try the type timm or open_clip, or your own encoder class."
             )
-        self._family = _FAMILIES[config["model_type"]]
-        vision = config.get("vision_config") or config
-        self._own_size = vision.get("image_size", 224)
-        stated = self._files.config("processor_config.json").get("image_processor")
-        stated = stated or self._files.config("preprocessor_config.json")
-        self._processing = {"resample": 3, "do_center_crop": True, **_PROCESSING[self._family]}
-        self._processing |= {key: value for key, value in stated.items() if value is not None}
-        facts = self._use_pixels(self._own_pixels())
-        patch = vision.get("patch_size", 16 if self._family != "clip" else 32)
-        if isinstance(patch, int) and self._pixels.resolution < patch:
-            raise UsageError(f"{self._where}.resolution is under the model's patch of {patch} pixels. Raise it.")
-        return facts
+        pixels = self.pixels(self._own_pixels(files))
+        patch = _vision(files).get("patch_size", 16 if _family(files) != "clip" else 32)
+        if isinstance(patch, int) and pixels.resolution < patch:
+            raise UsageError(f"{self.where}.resolution is under the model's patch of {patch} pixels. Raise it.")
+        return with_pixels(facts, pixels, gpu_precision="fp16")
 
-    def _own_pixels(self) -> Pixels:
-        crops, size = self._processing["do_center_crop"], self._processing.get("size", self._own_size)
+    def load(self, facts: Facts, device: "torch.device") -> LoadedBackbone:
+        files = facts.files["model"]
+        family, processing = _family(files), _processing(files)
+        projects = family == "clip" and self.final_norm and bool(facts.stored & {"pooled", "dim"})
+        is_resized = family != "dinov2" and facts.decided["resolution"] != _own_size(files)
+        network = self._network(files, projects).to(device)
+
+        def backbone(images: "torch.Tensor") -> Features:
+            output = network(pixel_values=images, **({"interpolate_pos_encoding": True} if is_resized else {}))
+            tokens = output.last_hidden_state
+            if family == "siglip":
+                return Features(tokens.mean(1) if output.pooler_output is None else output.pooler_output, tokens, 0)
+            leading = 1 + getattr(network.config, "num_register_tokens", 0)
+            return Features(output.image_embeds if projects else tokens[:, 0], tokens, leading)
+
+        normalises = processing.get("do_normalize", True)
+        mean, deviation = (processing["image_mean"], processing["image_std"]) if normalises else ([0], [1])
+        return LoadedBackbone(self, facts, Normalise(mean, deviation, device), backbone)
+
+    def _own_pixels(self, files: ModelFiles) -> Pixels:
+        processing = _processing(files)
+        crops, size = processing["do_center_crop"], processing.get("size", _own_size(files))
         keeps_aspect = bool(size.get("shortest_edge")) if isinstance(size, dict) else crops
         side = _side(size)
-        crop = _side(self._processing.get("crop_size", side)) if crops else side
-        resample = _RESAMPLE.get(self._processing["resample"])
+        crop = _side(processing.get("crop_size", side)) if crops else side
+        resample = _RESAMPLE.get(processing["resample"])
         if resample is None or not side or not 0 < crop <= side:
-            raise UsageError(f"the preprocessing of {self._where}.model is not a resize to a square. Write an encoder.")
+            raise UsageError(f"the preprocessing of {self.where}.model is not a resize to a square. Write an encoder.")
         return Pixels(crop, side, "crop" if keeps_aspect else "squash", resample, crop_rounds_down=True)
 
-    def load(self, device: "torch.device") -> None:
+    def _network(self, files: ModelFiles, projects: bool) -> Any:
         import torch
-        import transformers
 
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        with self._loading():
-            config = transformers.AutoConfig.from_pretrained(self._files.folder, trust_remote_code=False)
+        transformers, family = quiet_transformers(), _family(files)
+        with loading(files, self.where):
+            config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
             settings = {"config": getattr(config, "vision_config", config), "dtype": torch.float32}
-            self._projects = self._family == "clip" and self.final_norm and bool(self._wanted & {"pooled", "dim"})
-            if self._projects:
+            if projects:
                 settings["config"].projection_dim = config.projection_dim
             model_class = {
-                "clip": "CLIPVisionModelWithProjection" if self._projects else "CLIPVisionModel",
+                "clip": "CLIPVisionModelWithProjection" if projects else "CLIPVisionModel",
                 "siglip": "SiglipVisionModel",
-            }.get(self._family, "AutoModel")
-            settings |= {"add_pooling_layer": False} if self._family == "vit" else {}
-            self._network = self._from_pretrained(getattr(transformers, model_class), **settings)
-        for name, parameter in self._network.named_parameters():
+            }.get(family, "AutoModel")
+            settings |= {"add_pooling_layer": False} if family == "vit" else {}
+            network = from_pretrained(getattr(transformers, model_class), files, self.where, **settings)
+        for name, parameter in network.named_parameters():
             if self.position_embeddings == "zeros" and "position_embedding" in name:
                 parameter.zero_()
-        for name, _ in list(self._network.named_modules()):
+        for name, _ in list(network.named_modules()):
             if not self.final_norm and name.removeprefix("vision_model.") in ("layernorm", "post_layernorm"):
-                self._network.set_submodule(name, torch.nn.Identity())
-        self._network.to(device)
-        normalises = self._processing.get("do_normalize", True)
-        mean, deviation = (self._processing["image_mean"], self._processing["image_std"]) if normalises else ([0], [1])
-        self._use_statistics(mean, deviation, device)
+                network.set_submodule(name, torch.nn.Identity())
+        return network
 
-    def _features(self, images: "torch.Tensor") -> "tuple[torch.Tensor, torch.Tensor, int]":
-        resized = self._family != "dinov2" and self._pixels.resolution != self._own_size
-        output = self._network(pixel_values=images, **({"interpolate_pos_encoding": True} if resized else {}))
-        tokens = output.last_hidden_state
-        if self._family == "siglip":
-            return tokens.mean(1) if output.pooler_output is None else output.pooler_output, tokens, 0
-        leading = 1 + getattr(self._network.config, "num_register_tokens", 0)
-        return output.image_embeds if self._projects else tokens[:, 0], tokens, leading
+
+def _family(files: ModelFiles) -> str:
+    return _FAMILIES[files.config()["model_type"]]
+
+
+def _vision(files: ModelFiles) -> dict[str, Any]:
+    return files.config().get("vision_config") or files.config()
+
+
+def _own_size(files: ModelFiles) -> Any:
+    return _vision(files).get("image_size", 224)
+
+
+def _processing(files: ModelFiles) -> dict[str, Any]:
+    stated = files.config("processor_config.json").get("image_processor") or files.config("preprocessor_config.json")
+    usual = {"resample": 3, "do_center_crop": True, **_PROCESSING[_family(files)]}
+    return usual | {key: value for key, value in stated.items() if value is not None}
 
 
 def _side(size: Any) -> int:

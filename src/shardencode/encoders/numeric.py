@@ -1,50 +1,70 @@
 """Encoders without a model, for rows of numbers."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
-from shardencode.encoders.base import Encoder
+from shardencode.encoders.contract import EncoderSettings, Facts, LoadedEncoder
 from shardencode.errors import BadSample, UsageError
-from shardencode.fields import passed_through
 from shardencode.options import option
-from shardencode.sample import Sample
+from shardencode.sample import Sample, passed_through
 
 
-class _NumericEncoder(Encoder):
+class _NumericSettings(EncoderSettings):
+    """All the work is in `values`, which runs in the workers."""
+
     outputs: ClassVar = ("values",)
-    _needs_gpu: ClassVar = False
+    needs_gpu: ClassVar = False
+
+    def values(self, sample: Sample) -> np.ndarray:
+        raise NotImplementedError
+
+    def examine(self, facts: Facts) -> Facts:
+        return replace(facts, reads_image=False)
+
+    def load(self, facts: Facts, device: Any) -> LoadedEncoder:
+        return _WithoutModel(self.values)
+
+
+@dataclass(frozen=True)
+class _WithoutModel(LoadedEncoder):
+    """Stores what was prepared."""
+
+    values: Callable[[Sample], np.ndarray]  # Of one sample.
+
+    def prepare(self, sample: Sample) -> np.ndarray:
+        return self.values(sample)
 
     def encode(self, batch: Any) -> Any:
         return batch
 
-    def _image_side(self) -> int:
-        return 0
 
+class ScaleSettings(_NumericSettings):
+    """`type = "scale"`: numbers, divided by a constant."""
 
-class ScaleEncoder(_NumericEncoder):
-    field: str = "values"
-    divide_by: float = 255.0
+    field: str = "values"  # Of the input.
+    divide_by: float = 255.0  # Not 0.
 
-    def check(self, where: str) -> None:
+    def check(self) -> None:
         if not self.divide_by:
-            raise UsageError(f"{where}.divide_by must not be 0.")
+            raise UsageError(f"{self.where}.divide_by must not be 0.")
 
-    def prepare(self, sample: Sample) -> np.ndarray:
+    def values(self, sample: Sample) -> np.ndarray:
         return np.asarray(passed_through(sample, self.field, "float64") / self.divide_by)
 
 
-class OneHotEncoder(_NumericEncoder):
-    field: str = "label"
-    classes: int = option(default=10, minimum=1)
+class OneHotSettings(_NumericSettings):
+    """`type = "one_hot"`: a label, as a row with one 1."""
 
-    def check(self, where: str) -> None:
-        self._where = where
+    field: str = "label"  # Of the input.
+    classes: int = option(default=10, minimum=1)  # The length of the row.
 
-    def prepare(self, sample: Sample) -> np.ndarray:
+    def values(self, sample: Sample) -> np.ndarray:
         label = passed_through(sample, self.field, "int64")
         if label.ndim or not 0 <= label < self.classes:
-            raise BadSample(f"label out of range: {label}, with {self._where}.classes = {self.classes}")
+            raise BadSample(f"label out of range: {label}, with {self.where}.classes = {self.classes}")
         row = np.zeros(self.classes)
         row[label] = 1
         return row

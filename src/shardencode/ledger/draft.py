@@ -15,7 +15,6 @@ from shardencode.ledger.records import Receipt, ReceiptName
 from shardencode.ledger.state import Ledger, current_of, encoded
 from shardencode.shard import Shard
 from shardencode.storage import PendingFile, Staged, StoredFile, Unpublished, WritingPool
-from shardencode.storage.pending import Discarded
 
 _SMALL_FILES_AHEAD = 128
 
@@ -33,9 +32,9 @@ def not_ours(urls: list[str]) -> UsageError:
 
 
 class DraftFiles:
-    """What a sink writes to. Without a ledger it is a dry run, and nothing is stored."""
+    """What a sink writes to."""
 
-    def __init__(self, ledger: Ledger | None, pool: WritingPool) -> None:
+    def __init__(self, ledger: Ledger, pool: WritingPool) -> None:
         self._ledger, self._pool = ledger, pool
         self._all: list[PendingFile] = []
         self._large: list[PendingFile] = []
@@ -82,8 +81,7 @@ class DraftFiles:
     def _new(self, name: str, pool: WritingPool | None, head: int) -> PendingFile:
         with self._lock:
             self._check()
-            ledger = self._ledger
-            file = ledger.store.create(name, pool, head) if ledger else PendingFile(name, Discarded(), pool, head)
+            file = self._ledger.store.create(name, pool, head)
             self._all.append(file)
         return file
 

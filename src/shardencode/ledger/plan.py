@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from shardencode.errors import some
 from shardencode.ledger.records import Plan
 from shardencode.ledger.state import Ledger
 from shardencode.shard import Shard
+from shardencode.wording import some
 
 _COLUMNS = ("number", "name", "size", "fingerprint", "split", "ordinal", "absent", "part", "moved_from")
 
@@ -16,8 +16,8 @@ _COLUMNS = ("number", "name", "size", "fingerprint", "split", "ordinal", "absent
 class Range:
     """Shard numbers, inclusive. Without a start, all."""
 
-    start: int | None = None
-    end: int | None = None
+    start: int | None = None  # The first shard's number.
+    end: int | None = None  # The last one's.
 
     def __contains__(self, number: int) -> bool:
         return (self.start or 0) <= number and (self.end is None or number <= self.end)

@@ -50,6 +50,8 @@ class Details(TypedDict, total=False):
     field_bytes: dict[str, int]  # By field.
     started: float  # When the rank began to write.
     seconds: dict[str, float]  # By stage.
+    encoder_seconds: dict[str, float]  # By encoder, on the device.
+    waits: dict[str, float]  # The seconds for which stages held each other up.
     kernels: dict[str, str]  # By encoder, the path that ran.
     spot_checks: dict[str, Any]  # By encoder, how far the fused path was from the plain one.
     rank: str  # ATTEMPT.RANK
@@ -113,7 +115,7 @@ class Heartbeat(TypedDict, total=False):
 
 
 class Start(TypedDict, total=False):
-    """What the rank that prepared tells the others of its Slurm step."""
+    """What the rank that set the job up tells the others of its Slurm step."""
 
     pending: list[int]  # The shards to do.
     ranks: int  # How many share them.

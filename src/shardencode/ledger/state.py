@@ -38,8 +38,8 @@ def start_path(attempt: str) -> str:
     return f"attempts/{attempt}"
 
 
-def preparing_path(attempt: str) -> str:
-    return f"attempts/{attempt}.preparing"
+def setting_up_path(attempt: str) -> str:
+    return f"attempts/{attempt}.setting-up"
 
 
 def claim_path(name: str) -> str:
@@ -181,12 +181,6 @@ class Receipts:
 
     def __init__(self) -> None:
         self.by_number: dict[int, list[ReceiptName]] = defaultdict(list)
-
-    def refuse_unplanned(self, plan: list[Shard], root: str) -> None:
-        """Of two runs that add different shards to the plan at the same moment, one's additions can be lost."""
-        numbers = self.by_number.keys() - {shard.number for shard in plan}
-        if count := sum(any(name.written for name in self.by_number[number]) for number in numbers):
-            raise Error(f"{root} has {count:,} finished shards that its plan lacks. Run the job with all of its input.")
 
     def of(self, shard: Shard) -> list[ReceiptName]:
         return self.by_number.get(shard.number, [])

@@ -37,7 +37,7 @@ class Fused:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._prepared: dict[object, Any] = {}
+        self._setup: dict[object, Any] = {}
 
     def enter(self, images: Tensor) -> Sum:
         return Sum(F.pad(images.permute(0, 2, 3, 1).to(self._dtype), (0, -images.shape[1] % _ALIGNED)).contiguous())
@@ -113,9 +113,9 @@ class Fused:
         return x.values if x.residual is None else self._total(x)
 
     def _once(self, owner: object, prepare: Callable[[], T]) -> T:
-        if owner not in self._prepared:
-            self._prepared[owner] = prepare()
-        return self._prepared[owner]
+        if owner not in self._setup:
+            self._setup[owner] = prepare()
+        return self._setup[owner]
 
 
 def _nhwc(result: Tensor) -> Tensor:
@@ -124,3 +124,7 @@ def _nhwc(result: Tensor) -> Tensor:
 
 def _plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return second if first is None else first if second is None else first + second
+
+
+def fused_at(precision: str) -> Fused:
+    return Fused({"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32))

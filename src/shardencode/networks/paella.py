@@ -9,6 +9,8 @@ from shardencode.networks.operations import Map, Operations
 
 
 class Paella(nn.Module):
+    """From images to latents."""
+
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         levels, latent = config.get("levels", 2), config.get("c_latent", 4)
@@ -36,6 +38,8 @@ class Paella(nn.Module):
 
 
 class _Block(nn.Module):
+    """A depthwise step and a feed-forward step, each with a residual."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.gammas = nn.Parameter(torch.zeros(6))

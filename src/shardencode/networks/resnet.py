@@ -24,6 +24,8 @@ class Shape:
 
 
 class ResnetEncoder(nn.Module):
+    """Levels of residual blocks, each at half the size of the one before."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         width = shape.widths[-1]
@@ -44,6 +46,8 @@ class ResnetEncoder(nn.Module):
 
 
 class _Level(nn.Module):
+    """The blocks that work at one size."""
+
     def __init__(self, shape: Shape, level: int) -> None:
         super().__init__()
         width_in, width = [shape.stem, *shape.widths][level : level + 2]
@@ -60,6 +64,8 @@ class _Level(nn.Module):
 
 
 class _Halve(nn.Module):
+    """From one level's size to the next one's."""
+
     def __init__(self, shape: Shape, width: int) -> None:
         super().__init__()
         self.conv = nn.Conv2d(width, width, 3, stride=2) if shape.halves_by_conv else None
@@ -69,6 +75,8 @@ class _Halve(nn.Module):
 
 
 class _Block(nn.Module):
+    """Two convolutions and a residual."""
+
     def __init__(self, shape: Shape, width_in: int, width: int) -> None:
         super().__init__()
         self.norm1, self.conv1 = _norm(shape, width_in), nn.Conv2d(width_in, width, 3, padding=1)
@@ -82,6 +90,8 @@ class _Block(nn.Module):
 
 
 class _Attention(nn.Module):
+    """Self-attention over the pixels, and a residual."""
+
     def __init__(self, shape: Shape, width: int) -> None:
         super().__init__()
         self.norm = _norm(shape, width)

@@ -9,6 +9,8 @@ from shardencode.networks.resnet import ResnetEncoder, Shape
 
 
 class Vqgan(nn.Module):
+    """From images to latents."""
+
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         stem, blocks = config.get("hidden_channels", 128), config.get("num_res_blocks", 2)

@@ -10,21 +10,23 @@ from typing import Any
 
 from shardencode.pipeline.events import ShardRun
 from shardencode.shard import Shard
-from shardencode.text import time_text
+from shardencode.wording import time_text
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Snapshot:
-    shards: int
-    done: int = 0
-    failed: int = 0
-    samples: int = 0
-    rate: float = 0.0
-    fraction: float = 0.0
-    seconds_left: float | None = None
-    shard: str | None = None
+    """A rank's progress at one moment, as its heartbeat and the display get it."""
+
+    shards: int  # How many it is to do.
+    done: int = 0  # Shards.
+    failed: int = 0  # Shards.
+    samples: int = 0  # Written so far.
+    rate: float = 0.0  # Samples a second.
+    fraction: float = 0.0  # Of its input's bytes.
+    seconds_left: float | None = None  # At that rate.
+    shard: str | None = None  # The name of the latest one.
 
     def text(self) -> str:
         failed = f", {self.failed:,} failed" if self.failed else ""
@@ -38,6 +40,8 @@ Display = Callable[[Snapshot, bool], None]  # The flag is set on the last call.
 
 
 class Progress:
+    """The counts behind a `Snapshot`. Any thread may add to them."""
+
     def __init__(self, shards: list[Shard]) -> None:
         self._now = Snapshot(len(shards))
         self._total = sum(shard.size + 1 for shard in shards)
@@ -59,6 +63,12 @@ class Progress:
             self._under_way[run] = position * (run.shard.size + 1)
             self.last_batch = time.monotonic()
             self.first_batch = self.first_batch or (self.last_batch, samples)
+
+    def withdraw(self, run: ShardRun) -> None:
+        """Nothing of this run counts, and the shard will have another."""
+        with self._lock:
+            self._under_way.pop(run, None)
+            self._now.samples -= run.written
 
     def add(self, shard: Shard, count: int = 1) -> None:
         """The rank has taken over a shard or, with -1, has lost one to another."""

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,20 +15,20 @@ from shardencode.errors import Error, Interrupted
 from shardencode.ledger.heartbeats import write_heartbeat
 from shardencode.ledger.records import Details
 from shardencode.pipeline.events import Batch, Begin, End, ShardRun
-from shardencode.pipeline.memory import keep_freed_memory
 from shardencode.pipeline.progress import Display, Progress, terminal_or_log
-from shardencode.pipeline.queues import Halt, Stopped, ahead, no_more_processes
-from shardencode.pipeline.reading import read_shards
-from shardencode.pipeline.uploader import Uploader
+from shardencode.pipeline.runtime.memory import keep_freed_memory
+from shardencode.pipeline.runtime.queues import Halt, Stopped, Waits, ahead, no_more_processes
+from shardencode.pipeline.stages.reading import read_shards
+from shardencode.pipeline.stages.uploader import Uploader
 from shardencode.pipeline.watch import Watch
 from shardencode.pipeline.work import Work
 from shardencode.sample import reasons
 from shardencode.shard import Shard
-from shardencode.text import count_text
+from shardencode.wording import count_text
 
 if TYPE_CHECKING:
-    from shardencode.pipeline.encoding import Encoding
-    from shardencode.pipeline.workers import Workers
+    from shardencode.pipeline.runtime.workers import Workers
+    from shardencode.pipeline.stages.encoding import Encoding
 
 log = logging.getLogger(__name__)
 
@@ -42,24 +42,26 @@ _NEARLY_DONE = 0.9
 class Outcome:
     """Totals over the shards that this rank has finished."""
 
-    done: int = 0
+    done: int = 0  # Shards.
     taken_over: int = 0  # Of those, the ones from other ranks' parts.
-    failed: list[str] = field(default_factory=list)
-    written: int = 0
-    skipped: Counter[str] = field(default_factory=Counter)
-    example_skip: tuple[str, str] | None = None
-    notes: Counter[str] = field(default_factory=Counter)
-    stored_bytes: int = 0
-    runs: list[ShardRun] = field(default_factory=list)  # Of a dry run only.
-    seconds: float = 0.0
+    failed: list[str] = field(default_factory=list)  # The names of the shards that it could not finish.
+    written: int = 0  # Samples.
+    skipped: Counter[str] = field(default_factory=Counter)  # Samples, by reason.
+    example_skip: tuple[str, str] | None = None  # The first one's key and full reason.
+    notes: Counter[str] = field(default_factory=Counter)  # What was odd, and kept.
+    stored_bytes: int = 0  # Of the shards' files.
+    seconds: float = 0.0  # From the first read to the last commit.
     steady_rate: float | None = None  # Samples a second after the first batch.
-    device: str = ""
-    workers: int = 0
+    device: str = ""  # Its name.
+    workers: int = 0  # How many processes prepared samples.
 
 
-def run_rank(work: Work, display: Display | None = None) -> Outcome:
+def run_rank(
+    work: Work, display: Display | None = None, on_done: Callable[[ShardRun], None] = lambda _: None
+) -> Outcome:
+    """`on_done` is called for each shard that the rank commits."""
     try:
-        return _Rank(work).run(display or terminal_or_log(work.prepared.job.run.log_seconds))
+        return _Rank(work, on_done).run(display or terminal_or_log(work.setup.job.run.log_seconds))
     except RuntimeError as error:
         if "can't start new thread" not in str(error):  # Python has no class for it.
             raise
@@ -69,9 +71,10 @@ def run_rank(work: Work, display: Display | None = None) -> Outcome:
 class _Rank:
     """Sets up the stages, feeds them shards, and counts what comes out."""
 
-    def __init__(self, work: Work) -> None:
-        self._work, prepared, shards = work, work.prepared, work.shards
-        self._prepared, self._job, self._place = prepared, prepared.job, work.place
+    def __init__(self, work: Work, on_done: Callable[[ShardRun], None]) -> None:
+        self._on_done, self._waits = on_done, Waits()
+        self._work, setup, shards = work, work.setup, work.shards
+        self._setup, self._job, self._place = setup, setup.job, work.place
         self._unbegun = {shard.number: shard for shard in shards}
         self._halt, self._outcome = Halt(), Outcome()
         self._progress = Progress(shards)
@@ -80,8 +83,8 @@ class _Rank:
         self._lock = threading.Lock()
 
     def run(self, display: Display) -> Outcome:
-        ledger, place, outcome = self._prepared.ledger, self._place, self._outcome
-        report = partial(write_heartbeat, ledger, place.attempt, place.rank) if ledger else None
+        ledger, place, outcome = self._setup.ledger, self._place, self._outcome
+        report = partial(write_heartbeat, ledger, place.attempt, place.rank)
         watch = Watch(self._progress, self._job.run.stall_seconds, display, report)
         try:
             self._encode_all()
@@ -99,23 +102,25 @@ class _Rank:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         import torch
 
-        from shardencode.pipeline.encoding import open_encoding
-        from shardencode.pipeline.preparing import Preparer
-        from shardencode.pipeline.workers import Workers
+        from shardencode.pipeline.runtime.workers import Workers
+        from shardencode.pipeline.stages.encoding import open_encoding
+        from shardencode.pipeline.stages.preparing import Preparer
 
         job, halt, progress, place, outcome = self._job, self._halt, self._progress, self._place, self._outcome
         if job.run.threads:
             torch.set_num_threads(job.run.threads)
-        encode = open_encoding(job, place.local_rank, place.was_given_gpu, progress.beat)
+        encode = open_encoding(self._setup, place.local_rank, place.was_given_gpu, progress.beat)
         device = encode.device
         outcome.device, outcome.workers = device.name, self._worker_count(device.torch.type)
         log.info("encoding %s on %s", count_text(len(self._work.shards), "shard"), device.name)
 
         about: Details = {"rank": f"{place.attempt}.{place.rank}", "device": device.name, "workers": outcome.workers}
-        about["precision"] = {name: encoder._precision_on(device.torch.type) for name, encoder in job.encoders.items()}
-        uploader = Uploader(self._work, halt, progress, about, self._on_end)
+        about["precision"] = {
+            name: facts.precision_on(device.torch.type) for name, facts in self._setup.encoders.items()
+        }
+        uploader = Uploader(self._work, halt, progress, self._waits, about, self._on_end)
         keep_freed_memory()
-        workers = Workers(Preparer(job).chunk, outcome.workers, halt)
+        workers = Workers(Preparer(self._setup, encode.encoders).chunk, outcome.workers, halt)
         progress.started = time.monotonic()
         try:
             self._encode_work(workers, encode, uploader)
@@ -161,14 +166,18 @@ class _Rank:
     def _encode_shards(
         self, shards: Iterable[Shard], workers: "Workers", encode: "Encoding", uploader: Uploader
     ) -> None:
-        from shardencode.pipeline.batching import collect_batches, submit_chunks
-        from shardencode.pipeline.workers import SLOTS_A_WORKER
+        from shardencode.pipeline.runtime.workers import SLOTS_A_WORKER
+        from shardencode.pipeline.stages.batching import collect_batches, submit_chunks
 
-        job, halt, room = self._job, self._halt, self._job.run.queue_mb << 20
-        chunks = ahead("read", read_shards(job, shards), halt, _QUEUED_CHUNKS, room)
+        job, halt, waits, room = self._job, self._halt, self._waits, self._job.run.queue_mb << 20
+        is_filling = True
+        chunks = ahead("read", read_shards(job, shards), halt, _QUEUED_CHUNKS, room, waits.counter("read"))
         tickets = ahead("submit", submit_chunks(chunks, workers), halt, self._outcome.workers * SLOTS_A_WORKER + 2)
         batches = collect_batches(tickets, job.run, encode.device, self._progress.beat)
-        for event in ahead("batch", batches, halt, _QUEUED_BATCHES, room):
+        for event in ahead("batch", batches, halt, _QUEUED_BATCHES, room, waits.counter("prepare")):
+            if is_filling and isinstance(event, Batch):  # The wait for the first batch says nothing about the limit.
+                is_filling = False
+                waits.take()
             if isinstance(event, Begin):
                 run = event.run
                 if is_ours := self._work.may_begin(run.shard):
@@ -178,9 +187,9 @@ class _Rank:
                     run.is_overtaken = True
             elif not is_ours:
                 continue
-            elif not isinstance(event, Batch):
-                if isinstance(event, End):
-                    encode.end_shard()
+            elif isinstance(event, End):
+                encode.end_shard()
+                run.waits.update(waits.take())
                 uploader.put(event)
             elif not run.is_void:
                 encoded, position = encode(event), event.position
@@ -232,5 +241,4 @@ class _Rank:
             outcome.example_skip = outcome.example_skip or next(iter(run.skipped), None)
             outcome.notes += run.notes
             outcome.stored_bytes += run.stored_bytes
-            if not self._prepared.ledger:
-                outcome.runs.append(run)
+            self._on_done(run)

@@ -1,19 +1,18 @@
 """One encoder on the device: in pieces of its own batch size, at its own precision."""
 
-import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from shardencode.encoders.base import Encoder
-from shardencode.errors import Error, some
-from shardencode.pipeline.device import Device
-from shardencode.pipeline.preparing import encoder_bug
-
-log = logging.getLogger(__name__)
+from shardencode.encoders.contract import Facts, LoadedEncoder
+from shardencode.errors import Error, encoder_bug
+from shardencode.pipeline.runtime.device import Device
+from shardencode.pipeline.runtime.halving import Halving
+from shardencode.wording import some
 
 Inputs = dict[str | None, Any]  # By the names that `prepare` gave.
 
@@ -24,14 +23,15 @@ class EncoderFailed(Error):
     """An encoder raised an exception that is not ours. That is the `__cause__`."""
 
 
-def piece_size(encoder: Encoder, batch_size: int, device_type: str) -> int:
-    own = encoder.batch_size or (device_type == "cpu" and encoder._cpu_batch_size())
+def piece_size(facts: Facts, batch_size: int, device_type: str) -> int:
+    own = facts.settings.batch_size or (device_type == "cpu" and facts.cpu_batch_size)
     return min(own or batch_size, batch_size)
 
 
-def load(name: str, encoder: Encoder, device: Device) -> None:
+def load(facts: Facts, device: Device) -> LoadedEncoder:
+    name = facts.name
     try:
-        encoder.load(device.torch)
+        return facts.settings.load(facts, device.torch)
     except Error:
         raise
     except torch.OutOfMemoryError:
@@ -44,45 +44,47 @@ def load(name: str, encoder: Encoder, device: Device) -> None:
 class Runner:
     """Call it with a batch that is on the device. It gives the wanted outputs in the dtypes that are stored."""
 
-    name: str  # The encoder's, in the job.
-    encoder: Encoder  # Loaded.
+    facts: Facts  # Of the encoder.
+    encoder: LoadedEncoder  # On the device.
     encode: Callable[[Any], Any]  # The encoder's `encode`, or what stands in for it.
     wanted: Collection[str]  # The outputs to give.
-    size: int  # Of a piece. It is halved when memory runs out.
+    size: int  # Of a piece, until memory runs out.
     precision: str  # Not `auto`.
     device: Device  # Where the encoder is.
     beat: Callable[[], None] = lambda: None  # Called after each piece.
     has_one_shape: bool = False  # Short pieces are padded, so that kernels are compiled or chosen once.
     is_fused: bool = False  # `encode` is the fused path.
-    may_reuse: bool = False  # A user's encoder may write its next result into the same tensor.
+
+    @property
+    def name(self) -> str:
+        return self.facts.name
+
+    @cached_property
+    def _halving(self) -> Halving:
+        return Halving(f"encoders.{self.name}", self.device, self.size, self.has_one_shape)
 
     def __call__(self, inputs: Inputs, keys: list[str]) -> dict[str, torch.Tensor]:
-        pieces: list[dict[str, torch.Tensor]] = []
-        done = 0
-        while done < len(keys):
-            count = min(self.size, len(keys) - done)
+        def encode(rows: slice) -> dict[str, torch.Tensor]:
             try:
-                pieces.append(self._piece({part: value[done : done + count] for part, value in inputs.items()}, count))
-                done += count
-                self.beat()
-                continue
-            except torch.OutOfMemoryError:
-                pass  # Dealt with below, where the traceback no longer holds the failed attempt's tensors.
-            except Error:
+                piece = self._piece({part: value[rows] for part, value in inputs.items()}, len(keys[rows]))
+            except (Error, torch.OutOfMemoryError):
                 raise
             except Exception as error:
-                bug = encoder_bug(f"encoders.{self.name}", f"the batch from {keys[done]}", error, _WAY_OUT)
+                bug = encoder_bug(f"encoders.{self.name}", f"the batch from {keys[rows.start]}", error, _WAY_OUT)
                 raise EncoderFailed(*bug.args) from error
-            self.size = halved(self.size if self.has_one_shape else count, f"encoders.{self.name}", self.device)
+            self.beat()
+            return piece
+
+        pieces = self._halving.map(encode, len(keys))
         return {out: torch.cat([piece[out] for piece in pieces]) for out in self.wanted} if pieces[1:] else pieces[0]
 
     def _piece(self, inputs: Inputs, count: int) -> dict[str, torch.Tensor]:
-        rows = self.size if self.has_one_shape else count
+        rows = self._halving.size if self.has_one_shape else count
         if self.has_one_shape:  # Always a fresh tensor, because torch.compile tells a view from its base.
             inputs = {part: _padded(value, rows - count) for part, value in inputs.items()}
         with self.device.computing(self.precision, is_fused=self.is_fused):
             result = self.encode(inputs.get(None, inputs))
-        outputs = result if isinstance(result, Mapping) else {self.encoder.outputs[0]: result}
+        outputs = result if isinstance(result, Mapping) else {self.facts.settings.outputs[0]: result}
         return {out: self._stored(out, outputs, rows)[:count] for out in self.wanted}
 
     def _stored(self, out: str, outputs: Mapping[str, Any], rows: int) -> torch.Tensor:
@@ -95,21 +97,12 @@ class Runner:
                 f"encoders.{self.name} returned {got} as {out}. It must be a tensor with a row a sample: {rows}."
             )
         if value.is_floating_point():  # Integers are narrowed on the host, where a misfit can be seen.
-            dtype = self.encoder.dtype or ""
+            dtype = self.facts.settings.dtype or ""
             natural = torch.float64 if value.dtype == torch.float64 else torch.float32
             value = value.to(getattr(torch, dtype) if dtype.startswith("float") else natural)
-        return value.clone(memory_format=torch.contiguous_format) if self.may_reuse else value.contiguous()
-
-
-def halved(failed: int, who: str, device: Device) -> int:
-    if failed == 1:
-        raise Error(
-            f"{who} runs out of memory on {device.name} with a single sample.\n"
-            "Lower the resolution or the precision, or run.batch_size."
-        )
-    device.free_memory()
-    log.warning("%s ran out of memory, and goes on %d samples at a time", who, failed // 2)
-    return failed // 2
+        if self.facts.settings.is_opaque:  # It may write its next result into the same tensor.
+            return value.clone(memory_format=torch.contiguous_format)
+        return value.contiguous()
 
 
 def _padded(value: Any, extra: int) -> Any:

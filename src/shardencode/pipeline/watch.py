@@ -14,7 +14,7 @@ from shardencode.errors import Error
 from shardencode.ledger import heartbeats
 from shardencode.ledger.state import State
 from shardencode.pipeline.progress import Display, Progress
-from shardencode.pipeline.queues import start, wait_for_all
+from shardencode.pipeline.runtime.queues import start, wait_for_all
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,8 @@ _STDERR = 2
 
 
 class Watch:
+    """A thread that shows a rank's progress, writes its heartbeat, and ends it if it stalls."""
+
     def __init__(
         self, progress: Progress, stall_seconds: float, display: Display, report: Callable[[State], None] | None
     ) -> None:

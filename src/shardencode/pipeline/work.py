@@ -9,7 +9,7 @@ from functools import cached_property
 from shardencode.errors import ShardFailed
 from shardencode.ledger.draft import Draft
 from shardencode.ledger.marks import Mark, read_marks
-from shardencode.planning.preparation import Prepared
+from shardencode.planning.setup import Setup
 from shardencode.shard import Shard
 
 
@@ -28,9 +28,9 @@ class Place:
 class Work:
     """The rank does its `own` shards, then those that `take_unstarted` gives, and then those of `take_overdue`."""
 
-    def __init__(self, prepared: Prepared, shards: list[Shard], place: Place) -> None:
-        self.prepared, self.shards, self.place = prepared, shards, place
-        self.done_before = len(prepared.selected) - len(shards)  # Of its part.
+    def __init__(self, setup: Setup, shards: list[Shard], place: Place) -> None:
+        self.setup, self.shards, self.place = setup, shards, place
+        self.done_before = len(setup.selected) - len(shards)  # Of its part.
         self._drafts: dict[int, Draft] = {}
 
     def own(self) -> Iterator[Shard]:
@@ -51,14 +51,14 @@ class Work:
         """This may wait for one."""
         return None
 
-    def draft(self, shard: Shard) -> Draft | None:
-        """The same one until the shard has ended. None in a dry run."""
-        ledger, place = self.prepared.ledger, self.place
-        if ledger and shard.number not in self._drafts:
-            draft = Draft(ledger, shard, self.prepared.receipts.of(shard), place.attempt, place.rank)
+    def draft(self, shard: Shard) -> Draft:
+        """The same one until the shard has ended."""
+        ledger, place = self.setup.ledger, self.place
+        if shard.number not in self._drafts:
+            draft = Draft(ledger, shard, self.setup.receipts.of(shard), place.attempt, place.rank)
             draft.rivals = self._earlier_marks.get(shard.number, [])
             self._drafts[shard.number] = draft
-        return self._drafts.get(shard.number)
+        return self._drafts[shard.number]
 
     def end(self, shard: Shard, *, is_done: bool = False) -> None:
         """This rank has finished the shard, or else it has failed or is another rank's."""
@@ -67,9 +67,8 @@ class Work:
 
     @cached_property
     def _earlier_marks(self) -> dict[int, list[Mark]]:
-        assert self.prepared.ledger
         marks = defaultdict(list)
         with contextlib.suppress(ShardFailed):  # They only tell where there is something to clear away.
-            for mark in read_marks(self.prepared.ledger):
+            for mark in read_marks(self.setup.ledger):
                 marks[mark.number].append(mark)
         return marks

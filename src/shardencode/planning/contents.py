@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from shardencode.errors import ShardFailed
 from shardencode.ledger.records import Receipt
 from shardencode.ledger.state import Ledger, Receipts
+from shardencode.options import RunOptions
 from shardencode.planning.changes import Change, Comparison
-from shardencode.run_options import RunOptions
 from shardencode.sample import new_checksum
 from shardencode.shard import Shard
 from shardencode.sources.base import Restart, Source

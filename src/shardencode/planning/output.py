@@ -5,14 +5,14 @@ from functools import cached_property
 from typing import Any
 
 from shardencode.errors import Error, UsageError
-from shardencode.fields import Field
-from shardencode.job import build_sink, build_source
-from shardencode.jobfile import JobFile
+from shardencode.job.building import build_sink, build_source
+from shardencode.job.file import JobFile
 from shardencode.ledger.plan import read_plan
 from shardencode.ledger.records import Receipt, ReceiptName
 from shardencode.ledger.state import Ledger
 from shardencode.shard import Shard
 from shardencode.sinks.base import Row, Schema, Stored
+from shardencode.sinks.fields import Field
 from shardencode.sources.base import Source
 from shardencode.storage import Location
 
@@ -32,8 +32,8 @@ class Output:
             raise NoOutput(f"{self.root} is not an output of shardencode. Check the location, or run the job first.")
         self.manifest = manifest
         self.fields = [Field(**field) for field in manifest["fields"]]
-        self.sink = build_sink(JobFile(manifest["job"], {"output": manifest["output"] | location.access()}))
-        self.sink.bind(Schema(self.fields, manifest["unique_keys"]))
+        sink = build_sink(JobFile(manifest["job"], {"output": manifest["output"] | location.access()}))
+        self.sink = sink.bound_to(Schema(self.fields, manifest["unique_keys"]))
 
     @cached_property
     def plan(self) -> list[Shard]:

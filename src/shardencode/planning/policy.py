@@ -13,7 +13,7 @@ from shardencode.ledger.state import Receipts
 from shardencode.planning.changes import Change, Comparison
 from shardencode.shard import Shard
 from shardencode.sources.base import Source
-from shardencode.text import count_text
+from shardencode.wording import count_text
 
 log = logging.getLogger(__name__)
 

@@ -1,31 +1,35 @@
 """The manifest that a job would write, and whether it has the recipe of a stored one."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
 import shardencode
-from shardencode.encoders.models import Model
-from shardencode.errors import UsageError, some
+from shardencode.encoders.contract import Facts
+from shardencode.encoders.model_files import ModelFiles
+from shardencode.errors import UsageError
 from shardencode.job import Job
 from shardencode.ledger.records import Manifest
 from shardencode.options import keys_of, show
 from shardencode.storage import Location, absolute
+from shardencode.wording import some
 
 
-def describe(job: Job, models: dict[str, Model], facts: dict[str, Any]) -> Manifest:
-    """The manifest that this job would start an output with. `models` are by the key that names them."""
+def describe(job: Job, encoders: Mapping[str, Facts]) -> Manifest:
+    """The manifest that this job would start an output with."""
     sink = {key: getattr(job.sink, key) for key in keys_of(job.sink) if key not in keys_of(Location)}
     return {
         "created": datetime.now(UTC).isoformat(timespec="microseconds"),
-        "job": job.file.name,
+        "job": job.name,
         "version": shardencode.__version__,
-        "recipe": job.recipe() | {key: f"sha256:{model.sha256}" for key, model in models.items()},
+        "recipe": _recipe(job, encoders),
         "encoders": {
-            name: {"model": getattr(encoder, "model", None), **facts[name]} for name, encoder in job.encoders.items()
+            name: {"model": getattr(facts.settings.table, "model", None), **facts.published}
+            for name, facts in encoders.items()
         },
-        "models": {key: model.pin() for key, model in models.items()},
+        "models": {key: files.pin() for key, files in _files(encoders).items()},
         "fields": [asdict(field) for field in job.fields],
         "unique_keys": job.source.unique_keys,
         "index_prefix": job.source.index_prefix(),
@@ -48,20 +52,22 @@ def updated(stored: Manifest, ours: Manifest) -> Manifest:
     return stored | {"models": ours["models"], "input": ours["input"], "output": ours["output"], "index_prefix": prefix}
 
 
-def check_recipe(stored: Manifest, job: Job, models: dict[str, Model] | None) -> None:
-    """Compare key by key. Without `models`, what they decide is left out: their hashes, and the keys left unset."""
+def check_recipe(stored: Manifest, job: Job, encoders: Mapping[str, Facts] | None) -> None:
+    """Compare key by key. Without `encoders`, what their files decide is left out: hashes, and keys left unset."""
     theirs = job.recipe(defaults=True) | stored["recipe"]  # An older release did not know every key.
-    ours = job.recipe() | {key: f"sha256:{model.sha256}" for key, model in (models or {}).items()}
+    ours, models = _recipe(job, encoders or {}), _files(encoders or {})
+    for settings in job.encoders.values():
+        ours |= {key: theirs[key] for key, values in settings.also_matches().items() if theirs.get(key) in values}
     keys = sorted(dict.fromkeys([*ours, *theirs]), key=lambda key: not key.endswith(".type"))
     differing = [key for key in keys if not _same(ours.get(key), theirs.get(key))]
-    if models is None:
+    if encoders is None:
         differing = [key for key in differing if ours.get(key) is not None or not key.startswith("encoders.")]
     if not differing:
         return
     key, *others = differing
     was, now = (show(stored["recipe"].get(key, theirs.get(key) if key in ours else None)), show(ours.get(key)))
     way_out = "Use another --output, or the same setting."
-    if models and key in models and key in stored["models"]:
+    if key in models and key in stored["models"]:
         was, now = (
             f"{pin['name']} (content {pin['sha256'][:12]})" for pin in (stored["models"][key], models[key].pin())
         )
@@ -71,6 +77,18 @@ def check_recipe(stored: Manifest, job: Job, models: dict[str, Model] | None) ->
         )
     also = f" It also differs in {some(others, 5)}." if others else ""
     raise UsageError(f"{job.sink.store.root} was encoded with {key} = {was}, and this run has {now}.{also}\n{way_out}")
+
+
+def _recipe(job: Job, encoders: Mapping[str, Facts]) -> dict[str, Any]:
+    recipe = job.recipe()
+    for facts in encoders.values():
+        recipe |= {f"{facts.settings.where}.{key}": value for key, value in facts.decided.items()}
+    return recipe | {key: f"sha256:{files.sha256}" for key, files in _files(encoders).items()}
+
+
+def _files(encoders: Mapping[str, Facts]) -> dict[str, ModelFiles]:
+    """By the key that names them."""
+    return {f"{facts.settings.where}.{key}": files for facts in encoders.values() for key, files in facts.files.items()}
 
 
 def _same(ours: Any, theirs: Any) -> bool:

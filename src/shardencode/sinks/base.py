@@ -1,16 +1,17 @@
 """What a sink provides."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
 from shardencode.errors import ShardFailed
-from shardencode.fields import Field
 from shardencode.options import option
 from shardencode.shard import Shard
+from shardencode.sinks.fields import Field
 from shardencode.storage import Entry, Location, PendingFile
 
 Row = dict[str, Any]
@@ -29,6 +30,8 @@ class Files(Protocol):
 
 
 class Writer(Protocol):
+    """Takes one shard's rows in order."""
+
     def write(self, key: str, row: Row) -> None: ...
 
     def close(self) -> None: ...
@@ -36,7 +39,9 @@ class Writer(Protocol):
 
 @dataclass(frozen=True)
 class Schema:
-    fields: list[Field]
+    """What a sink is to store."""
+
+    fields: list[Field]  # Of each sample.
     unique_keys: bool  # No key is in two shards.
 
 
@@ -44,11 +49,11 @@ class Schema:
 class Stored:
     """A finished shard, as its receipt describes it."""
 
-    shard: Shard
-    sizes: dict[str, int]
-    forms: Forms
+    shard: Shard  # As the plan has it.
+    sizes: dict[str, int]  # Of its files, by name.
+    forms: Forms  # Of its fields.
     other_kinds: dict[str, dict[str, str]]  # By field and key, where a value is not of its form's kind, such as a null.
-    count: int
+    count: int  # Of its samples.
 
     def form(self, field: str, key: str) -> dict[str, Any]:
         kind = self.other_kinds.get(field, {}).get(key)
@@ -56,12 +61,22 @@ class Stored:
 
 
 class Sink(Location):
-    part_mb: int = option(default=16, recipe=False, minimum=5)
+    """The [output] table. A subclass adds its keys, and writes `names_of`, `open` and `read`."""
 
-    takes_trimmed: ClassVar[bool] = True
+    part_mb: int = option(default=16, recipe=False, minimum=5)  # The size of an upload's parts.
 
-    def bind(self, schema: Schema) -> None:
-        self.schema = schema
+    takes_trimmed: ClassVar[bool] = True  # It can hold arrays whose lengths differ.
+    schema: ClassVar[Schema]  # `bound_to` sets it for each instance.
+
+    def bound_to(self, schema: Schema) -> Self:
+        """A copy that stores these fields."""
+        bound = copy.copy(self)
+        vars(bound)["schema"] = schema
+        bound.check_fields()
+        return bound
+
+    def check_fields(self) -> None:
+        """Raise UsageError if the schema does not suit this sink."""
 
     def names_of(self, shard: Shard) -> list[str]:
         """The shard's files, as far as they are known before it is read."""

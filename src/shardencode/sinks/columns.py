@@ -7,22 +7,26 @@ from functools import partial
 from typing import Any, ClassVar, Protocol
 
 from shardencode.errors import ShardFailed, UsageError
-from shardencode.fields import Field
 from shardencode.shard import Shard
-from shardencode.sinks.base import Files, Row, Schema, Sink, Stored
+from shardencode.sinks.base import Files, Row, Sink, Stored
+from shardencode.sinks.fields import Field
 from shardencode.storage import Entry
 
 _NAMES = re.compile(r"(?:[\w.=/-]|\{(?:shard|field|split|ordinal)\})+")
 
 
 class Column(Protocol):
+    """Takes one field's values in order."""
+
     def append(self, value: Any) -> None: ...
 
     def close(self) -> None: ...
 
 
 class ColumnSink(Sink):
-    names: str = "{shard}.{field}"
+    """A sink with a file for each field of a shard, and one for its keys."""
+
+    names: str = "{shard}.{field}"  # The pattern of the files' names.
 
     takes_trimmed: ClassVar = False
 
@@ -36,21 +40,20 @@ class ColumnSink(Sink):
         """A value for each row's form."""
         raise NotImplementedError
 
-    def check(self, where: str) -> None:
-        super().check(where)
+    def check(self) -> None:
+        super().check()
         if (
             not _NAMES.fullmatch(self.names)
             or "{field}" not in self.names
             or {"", ".", ".."} & {*self.names.split("/")}
         ):
             raise UsageError(
-                f"{where}.names must be a relative file name with {{field}} in it. "
+                f"{self.where}.names must be a relative file name with {{field}} in it. "
                 "It may also hold {shard}, {split} and {ordinal}."
             )
 
-    def bind(self, schema: Schema) -> None:
-        super().bind(schema)
-        stems = [field_stem(field.name) for field in schema.fields]
+    def check_fields(self) -> None:
+        stems = [field_stem(field.name) for field in self.schema.fields]
         if len({"keys", *stems}) <= len(stems):
             raise UsageError("two of output.fields would share a file, or one is named keys. Rename it.")
 

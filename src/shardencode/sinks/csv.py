@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 import orjson
 
-from shardencode.fields import Field
 from shardencode.sinks.base import Files
 from shardencode.sinks.columns import Column, ColumnSink
+from shardencode.sinks.fields import Field
 from shardencode.sinks.members import json_text, json_value
 from shardencode.storage import Entry, PendingFile
 
 
 class CsvSink(ColumnSink):
+    """`type = "csv"`."""
+
     def extension(self, field: Field) -> str:
         return "csv"
 
@@ -34,6 +36,8 @@ class CsvSink(ColumnSink):
 
 
 class _Rows:
+    """One field's file."""
+
     def __init__(self, file: PendingFile, is_array: bool) -> None:
         self._file, self._is_array = file, is_array
 

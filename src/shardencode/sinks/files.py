@@ -6,7 +6,7 @@ from typing import Any
 
 from shardencode.errors import UsageError
 from shardencode.shard import Shard
-from shardencode.sinks.base import Files, Row, Schema, Sink, Stored
+from shardencode.sinks.base import Files, Row, Sink, Stored
 from shardencode.sinks.members import deserialise, escape, file_name, format_of, serialise, unescape
 from shardencode.storage import in_parallel
 
@@ -14,10 +14,11 @@ _MAX_NAME_BYTES = 240
 
 
 class FilesSink(Sink):
-    array_name: str = "feat"
+    """`type = "files"`."""
 
-    def bind(self, schema: Schema) -> None:
-        super().bind(schema)
+    array_name: str = "feat"  # The array's name in an .npz file.
+
+    def check_fields(self) -> None:
         if len(set(self.folders())) < len(self.places):
             raise UsageError(
                 "two of output.fields differ only in their extension, and would share a folder. Rename one."
@@ -64,6 +65,8 @@ class FilesSink(Sink):
 
 
 class _Writer:
+    """Hands each value to the pool as a file."""
+
     def __init__(self, sink: FilesSink, middle: str, files: Files) -> None:
         self._sink, self._middle, self._files = sink, middle, files
 

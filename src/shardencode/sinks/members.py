@@ -1,4 +1,7 @@
-"""One value as the bytes of one file, in the format that the file's extension names."""
+"""One value as the bytes of one file, in the format that the file's extension names.
+
+A `.pth` file is filled into a template, because torch.save pickles with the GIL in hand, and that would limit a rank.
+"""
 
 import functools
 import io
@@ -12,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from shardencode.errors import UsageError
-from shardencode.fields import Field
+from shardencode.sinks.fields import Field
 
 _BINARY_FORMATS = ("pth", "pt", "npy", "npz")
 _ARRAY_FORMATS = (*_BINARY_FORMATS, "json", "txt", "cls")
@@ -115,10 +118,7 @@ def npy_header(dtype: str, shape: tuple[int, ...], size: int | None = None) -> b
 
 @functools.lru_cache(maxsize=1024)
 def _pth_template(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, bytes, bytes, bytes]:
-    """What torch.save writes for such a tensor, less its data and the two copies of the data's checksum.
-
-    Filling that in takes no pickling and hardly holds the GIL.
-    """
+    """What torch.save writes for such a tensor, less its data and the two copies of the data's checksum."""
     saved = _torch_save(np.zeros(shape, dtype))
     member = next(info for info in zipfile.ZipFile(io.BytesIO(saved)).infolist() if "/data/" in info.filename)
     start = member.header_offset + 30 + sum(struct.unpack_from("<HH", saved, member.header_offset + 26))

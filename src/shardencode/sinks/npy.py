@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from shardencode.fields import Field
 from shardencode.sinks.base import Files, row_bytes
 from shardencode.sinks.columns import Column, ColumnSink
+from shardencode.sinks.fields import Field
 from shardencode.sinks.members import json_text, json_value, npy_header
 from shardencode.storage import Entry, PendingFile
 
@@ -15,6 +15,8 @@ HEADER_SIZE = 128
 
 
 class NpySink(ColumnSink):
+    """`type = "npy"`."""
+
     def extension(self, field: Field) -> str:
         return "npy" if field.is_array else "jsonl"
 
@@ -32,6 +34,8 @@ class NpySink(ColumnSink):
 
 
 class _Array:
+    """An .npy file, whose header gets its row count last."""
+
     def __init__(self, file: PendingFile) -> None:
         self._file, self._rows = file, 0
         file.write(bytes(HEADER_SIZE))
@@ -46,6 +50,8 @@ class _Array:
 
 
 class _Lines:
+    """A JSON Lines file, for a field that is no array."""
+
     def __init__(self, file: PendingFile) -> None:
         self._file = file
 

@@ -14,25 +14,26 @@ from typing import Any
 import numpy as np
 
 from shardencode.errors import ShardFailed, UsageError, need_extra
-from shardencode.fields import Field
-from shardencode.images import EXTENSIONS
+from shardencode.media.images import EXTENSIONS
+from shardencode.media.text import decode
 from shardencode.options import option
 from shardencode.sample import weigh
 from shardencode.shard import Shard, digest
-from shardencode.sinks.base import Files, Row, Schema, Sink, Stored
+from shardencode.sinks.base import Files, Row, Sink, Stored
+from shardencode.sinks.fields import Field
 from shardencode.sinks.members import json_text, json_value
-from shardencode.text import decode
 
 _ROW_GROUP_BYTES = 16 << 20
 _BINARY = {*EXTENSIONS, "image", "npy", "npz", "pth", "pt", "bin"}
 
 
 class ParquetSink(Sink):
-    key_column: str = "key"
-    short_names: dict[str, str] | None = option(default=None, recipe=False)
+    """`type = "parquet"`."""
 
-    def bind(self, schema: Schema) -> None:
-        super().bind(schema)
+    key_column: str = "key"  # Empty for none.
+    short_names: dict[str, str] | None = option(default=None, recipe=False)  # By model, for the Hub's splits.
+
+    def check_fields(self) -> None:
         need_extra("pyarrow", "parquet", 'output.type = "parquet"')
         if any(self.key_column in columns for columns in self.groups.values()):
             raise UsageError(f"{self.key_column} is both a field and the column of keys. Change output.key_column.")

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardencode.media.buffers import LARGE
+from shardencode.media.tarstream import TarStream
 from shardencode.shard import Shard
 from shardencode.sinks.base import Files, Row, Sink, Stored
 from shardencode.sinks.members import deserialise, escape, file_name, format_of, pieces_of, unescape
 from shardencode.storage import PendingFile
-from shardencode.tarstream import TarStream
 
 
 class TarSink(Sink):
+    """`type = "webdataset"`."""
+
     def names_of(self, shard: Shard) -> list[str]:
         return [f"{shard.name}.tar"]
 

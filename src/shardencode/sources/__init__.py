@@ -4,7 +4,7 @@ TYPES = {
     "webdataset": "tars:TarSource",
     "parquet": "parquet:ParquetSource",
     "folder": "folder:FolderSource",
-    "manifest": "manifest:ManifestSource",
+    "manifest": "json_list:JsonListSource",
     "csv": "csv:CsvSource",
     "numeric_csv": "numeric_csv:NumericCsvSource",
     "random": "random:RandomSource",

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from shardencode.errors import UsageError
-from shardencode.options import option
-from shardencode.run_options import RunOptions
+from shardencode.options import RunOptions, option
 from shardencode.sample import Decoding, Record
 from shardencode.shard import Shard
 from shardencode.storage import Entry, Location
@@ -36,18 +35,20 @@ class Listing:
 
 
 class Source(Location):
-    image: str | None = None
-    text: str | None = None
-    meta: str | None = None
-    encoding: str | None = None
-    missing_text: Literal["skip", "empty"] = "skip"
-    apply_exif: bool = True
-    alpha_on_white: bool = True
-    fast_decode: bool = False
-    allow_missing: bool = option(default=False, recipe=False)
+    """The [input] table. A subclass adds its keys, and writes `plan` and `read`."""
+
+    image: str | None = None  # The image's field, if it is not a usual one.
+    text: str | None = None  # The caption's, likewise.
+    meta: str | None = None  # The JSON object's, likewise.
+    encoding: str | None = None  # For text that is not Unicode.
+    missing_text: Literal["skip", "empty"] = "skip"  # What to do with a sample without a caption.
+    apply_exif: bool = True  # Turn images upright.
+    alpha_on_white: bool = True  # Lay transparency on white.
+    fast_decode: bool = False  # Decode JPEG at reduced size, and resize in 8 bits.
+    allow_missing: bool = option(default=False, recipe=False)  # Go on without absent shards.
 
     unique_keys: ClassVar[bool] = True  # No key is in two shards.
-    location_keys: ClassVar[tuple[str, ...]] = ("path",)
+    location_keys: ClassVar[tuple[str, ...]] = ("path",)  # The keys that hold paths.
 
     def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         """The shards of the input as it is now. One that was `planned` before keeps its name and its samples.
@@ -92,13 +93,13 @@ class Source(Location):
         """What an exported index puts before each key."""
         return ""
 
-    def check(self, where: str) -> None:
-        super().check(where)
+    def check(self) -> None:
+        super().check()
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise UsageError(
-                f'{where}.encoding = "{self.encoding}" is unknown. Try cp1251, shift_jis or gbk.'
+                f'{self.where}.encoding = "{self.encoding}" is unknown. Try cp1251, shift_jis or gbk.'
             ) from None
 
     def decoding(self, run: RunOptions, draft: int | None = None) -> Decoding:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardencode.errors import UsageError
-from shardencode.images import EXTENSIONS
+from shardencode.media.images import EXTENSIONS
 from shardencode.sample import TEXT_NAMES
 from shardencode.sources.files import extension
-from shardencode.sources.manifest import PATH_NAMES, ManifestSource
+from shardencode.sources.json_list import PATH_NAMES, JsonListSource
 
 log = logging.getLogger(__name__)
 
@@ -19,15 +19,17 @@ SEPARATORS = (",", "\t", ";", "|")
 _LINES_TO_SNIFF = 50
 
 
-class CsvSource(ManifestSource):
-    columns: list[str] | None = None
-    separator: str | None = None
-    quotes: bool | None = None
+class CsvSource(JsonListSource):
+    """`type = "csv"`."""
 
-    def check(self, where: str) -> None:
-        super().check(where)
+    columns: list[str] | None = None  # Their names, for a table without a header.
+    separator: str | None = None  # Unset, it is found.
+    quotes: bool | None = None  # Whether quotes enclose cells. Unset, that is checked.
+
+    def check(self) -> None:
+        super().check()
         if self.separator is not None and len(self.separator) != 1:
-            raise UsageError(f'{where}.separator must be one character, such as ";" or "\\t".')
+            raise UsageError(f'{self.where}.separator must be one character, such as ";" or "\\t".')
 
     def entries(self) -> Iterator[tuple[dict[str, Any], str | None]]:
         lines = self.lines()

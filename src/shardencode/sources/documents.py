@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from shardencode import text
 from shardencode.errors import UsageError
+from shardencode.media import text
 from shardencode.storage import Entry, Store
+from shardencode.wording import count_text
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +34,15 @@ def find(store: Store, name: str, key: str) -> Entry:
 
 
 def read_lines(store: Store, name: str, encoding: str | None, key: str) -> Iterator[str]:
-    number, warned = 0, bool(encoding)
+    number, guessed = 0, 0
     try:
-        for number, (line, fell_back) in enumerate(text.lines(store.stream(find(store, name, key)), encoding), 1):
-            if fell_back and not warned:
-                log.warning("%s is not UTF-8 at line %d, and is read as Windows-1252", store.url(name), number)
-                warned = True
+        for line, is_guess in text.lines(store.stream(find(store, name, key)), encoding):
+            number, guessed = number + 1, guessed + is_guess
             yield line
     except ValueError as error:
         raise UsageError(f"{store.url(name)}, line {number + 1}, is not readable text: {error}.") from None
+    if guessed:
+        log.warning("%s has %s with %s", store.url(name), count_text(guessed, "line"), text.GUESSED)
 
 
 def read_json(store: Store, name: str, encoding: str | None, key: str) -> Any:

@@ -13,11 +13,12 @@ from typing import ClassVar
 
 from braceexpand import braceexpand
 
-from shardencode.errors import ShardFailed, UsageError, some
+from shardencode.errors import ShardFailed, UsageError
 from shardencode.shard import Shard, fingerprint
 from shardencode.sources.base import Listing, Sieve, Source
 from shardencode.storage import AccessDenied, Entry, Store, absolute, in_parallel, split
 from shardencode.storage.base import STATE_FOLDER
+from shardencode.wording import some
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def contents_text(entries: Iterable[Entry]) -> str:
 class FileSource(Source):
     """An input in which each file is a shard."""
 
-    suffixes: ClassVar[tuple[str, ...]]
+    suffixes: ClassVar[tuple[str, ...]]  # Of the files that are shards.
 
     def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         entries, missing, listed = self._find(without_outputs)

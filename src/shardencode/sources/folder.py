@@ -10,16 +10,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-from shardencode.errors import UsageError, some
-from shardencode.images import EXTENSIONS
-from shardencode.options import option
-from shardencode.run_options import RunOptions
+from shardencode.errors import UsageError
+from shardencode.media.images import EXTENSIONS
+from shardencode.options import RunOptions, option
 from shardencode.sample import Decoding
 from shardencode.sources.base import NoInput, Sieve
 from shardencode.sources.documents import read_json
 from shardencode.sources.files import contents_text, extension, mention_broken_links, visible
 from shardencode.sources.loose import LooseSource, Row
 from shardencode.storage import Entry, split
+from shardencode.wording import some
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,9 @@ _LIST_TYPES = {"jsonl": "manifest", "csv": "csv", "tsv": "csv"}
 
 
 class FolderSource(LooseSource):
-    captions: str | None = option(default=None, recipe=False)
+    """`type = "folder"`."""
+
+    captions: str | None = option(default=None, recipe=False)  # A JSON map of path to caption.
 
     location_keys: ClassVar = ("path", "captions")
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardencode.errors import UsageError
-from shardencode.options import option
-from shardencode.run_options import RunOptions
+from shardencode.options import RunOptions, option
 from shardencode.sample import META_NAMES, Record
 from shardencode.shard import Shard, digest, fingerprint
 from shardencode.sources.base import Listing, NoInput, Sieve, Source
@@ -43,7 +42,9 @@ def _unpack(part: str) -> Iterator[Row]:
 
 
 class LooseSource(Source):
-    shard_size: int = option(default=1000, recipe=False, minimum=1)
+    """A subclass writes `rows`."""
+
+    shard_size: int = option(default=1000, recipe=False, minimum=1)  # Samples in a new shard.
 
     def rows(self, without_outputs: Sieve) -> Iterator[Row | Entry]:
         """Every sample, and every broken link, which may stand for many. Then NoInput, if no file is there."""

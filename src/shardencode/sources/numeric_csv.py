@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 import logging
 import os
 import re
@@ -14,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from shardencode.errors import UsageError
-from shardencode.options import option
-from shardencode.run_options import RunOptions
+from shardencode.options import RunOptions, option
 from shardencode.sample import Record
 from shardencode.shard import Shard, fingerprint
 from shardencode.sources.base import Listing, Sieve, Source
@@ -23,7 +23,6 @@ from shardencode.sources.csv import SEPARATORS
 from shardencode.sources.documents import find
 from shardencode.sources.files import contents_text, extension, visible
 from shardencode.storage import Entry, Store, split
-from shardencode.text import sniff
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +33,11 @@ _LABEL_NAMES = {"label", "labels", "class", "class_id", "category", "target"}
 
 
 class NumericCsvSource(Source):
-    files: dict[str, str] | None = option(default=None, recipe=False)
-    shard_size: int = option(default=10_000, minimum=1)
-    header: bool | None = None
+    """`type = "numeric_csv"`."""
+
+    files: dict[str, str] | None = option(default=None, recipe=False)  # By split, when the path is a folder.
+    shard_size: int = option(default=10_000, minimum=1)  # Rows.
+    header: bool | None = None  # Whether the first row is one. Unset, that is found.
 
     @cached_property
     def store(self) -> Store:
@@ -104,8 +105,7 @@ class NumericCsvSource(Source):
 
     def _scan(self, entry: Entry) -> Iterator[dict[str, Any]]:
         file = self.store.stream(entry)
-        encoding, offset = sniff(file.peek(64))
-        encoding = "latin-1" if encoding == "utf-8" else encoding
+        encoding, offset = _encoding_and_mark(file.peek(4))
         file.read(offset)
         lines = _lines(file, encoding)
         start = list(itertools.islice(lines, _LINES_TO_SNIFF))
@@ -168,6 +168,15 @@ def _has_label_elsewhere(header: list[str]) -> bool:
 
 def _first_column_error(url: str, name: str) -> UsageError:
     return UsageError(f"the first column of {url} is {name or 'unnamed'}, and must be the label. Move or remove it.")
+
+
+def _encoding_and_mark(start: bytes) -> tuple[str, int]:
+    """A codec that can start at any row and gives each byte back, and the length of the byte-order mark."""
+    encoding = json.detect_encoding(start)
+    mark = len("".encode(encoding))
+    if encoding in ("utf-16", "utf-32"):
+        return f"{encoding}-{'le' if start[0] == 0xFF else 'be'}", mark
+    return "latin-1" if encoding.startswith("utf-8") else encoding, mark
 
 
 def _lines(file: io.BufferedReader, encoding: str) -> Iterator[str]:

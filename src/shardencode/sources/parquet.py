@@ -8,20 +8,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from shardencode.errors import ShardFailed, UsageError, need_extra, some, suggest
-from shardencode.options import option
-from shardencode.run_options import RunOptions
+from shardencode.errors import ShardFailed, UsageError, need_extra
+from shardencode.options import RunOptions, option
 from shardencode.sample import IMAGE_NAMES, META_NAMES, Record
 from shardencode.shard import Shard, fingerprint
 from shardencode.sources.base import Listing, Sieve
 from shardencode.sources.files import FileSource, finder
+from shardencode.wording import some, suggest
 
 _ROWS_AT_ONCE = 32
 
 
 class ParquetSource(FileSource):
-    key: str | None = None
-    splits: list[str] | None = option(default=None, recipe=False)
+    """`type = "parquet"`."""
+
+    key: str | None = None  # The column of keys.
+    splits: list[str] | None = option(default=None, recipe=False)  # Those to encode.
 
     suffixes: ClassVar = (".parquet", ".pq", ".arrow")
     unique_keys: ClassVar = False

@@ -5,19 +5,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardencode.options import option
-from shardencode.run_options import RunOptions
+from shardencode.options import RunOptions, option
 from shardencode.sample import Record
 from shardencode.shard import Shard, digest, fingerprint
 from shardencode.sources.base import Listing, Sieve, Source
 
 
 class RandomSource(Source):
-    rows: dict[str, int]
-    seed: int = option(default=0, minimum=0)
-    width: int = option(default=150_528, minimum=1)
-    classes: int = option(default=10, minimum=1)
-    shard_size: int = option(default=10_000, minimum=1)
+    """`type = "random"`."""
+
+    rows: dict[str, int]  # By split.
+    seed: int = option(default=0, minimum=0)  # Decides all values.
+    width: int = option(default=150_528, minimum=1)  # Values in a row.
+    classes: int = option(default=10, minimum=1)  # How many labels there are.
+    shard_size: int = option(default=10_000, minimum=1)  # Rows.
 
     def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         shards = []

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import IO
 
-from shardencode.images import EXTENSIONS
+from shardencode.media.images import EXTENSIONS
+from shardencode.media.tarstream import Member
 from shardencode.sample import IMAGE_NAMES, META_NAMES, TEXT_NAMES, Record
-from shardencode.tarstream import Member
 
 _IMAGE_RANK = {name: rank for rank, name in enumerate(IMAGE_NAMES)}
 _SAMPLE_NAMES = {*IMAGE_NAMES, *TEXT_NAMES, *META_NAMES, "cls"}

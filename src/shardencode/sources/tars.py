@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from shardencode.errors import ShardFailed
-from shardencode.options import option
-from shardencode.run_options import RunOptions
+from shardencode.media.tarstream import DamagedTar, Member, TarStream, TarTooLarge
+from shardencode.options import RunOptions, option
 from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.sources.base import Restart
@@ -18,11 +18,12 @@ from shardencode.sources.files import FileSource
 from shardencode.sources.tar_groups import Scattered, adjacent_groups, gathered_groups, records_of
 from shardencode.storage import AccessDenied
 from shardencode.storage.local import explained
-from shardencode.tarstream import DamagedTar, Member, TarStream, TarTooLarge
 
 
 class TarSource(FileSource):
-    salvage: bool = option(default=False, recipe=False)
+    """`type = "webdataset"`."""
+
+    salvage: bool = option(default=False, recipe=False)  # Keep what can be read of a damaged tar.
 
     suffixes: ClassVar = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.zstd")
     unique_keys: ClassVar = False

@@ -33,15 +33,19 @@ class NameClash(ShardFailed):
 
 
 class InputChanged(ShardFailed):
+    """A file is no longer the version that was listed."""
+
     def __init__(self, url: str) -> None:
         super().__init__(f"{url} was replaced or deleted after it was listed. Run again to read what is there now.")
 
 
 class Entry(NamedTuple):
-    name: str
-    size: int
+    """A file, as a listing shows it."""
+
+    name: str  # Below the store's root.
+    size: int  # In bytes.
     version: str  # ETag or mtime
-    modified: float = 0.0
+    modified: float = 0.0  # By the storage's clock.
 
     @property
     def is_broken_link(self) -> bool:
@@ -201,6 +205,8 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = 1
 
 
 class _Stream(io.RawIOBase):
+    """Blocks, as a file that is read once."""
+
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks, self._rest, self._offset = blocks, memoryview(b""), 0
 
@@ -220,6 +226,8 @@ class _Stream(io.RawIOBase):
 
 
 class _Seekable(io.RawIOBase):
+    """A file whose every read is a request for a range."""
+
     def __init__(self, store: Store, entry: Entry) -> None:
         self._store, self._entry, self._offset = store, entry, 0
 

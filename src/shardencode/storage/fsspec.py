@@ -22,6 +22,8 @@ _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", 
 
 
 class FsspecStore(Store):
+    """Any URL that fsspec knows."""
+
     def __init__(self, root: str, retries: int) -> None:
         super().__init__(root)
         self._retries = retries

@@ -34,6 +34,8 @@ def explained(action: str, path: str) -> Iterator[None]:
 
 
 class LocalStore(Store):
+    """A folder, on a local disk or a shared one."""
+
     remote = False
 
     def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[Entry]:

@@ -15,25 +15,26 @@ _CREDENTIALS = re.compile(r"://[^/]*:[^/]*@|https?://[^/]*@|https?://.*\?.*=")
 class Location(Options):
     """The keys that [input] and [output] share."""
 
-    path: str = option(recipe=False)
-    endpoint_url: str | None = option(default=None, recipe=False)
-    profile: str | None = option(default=None, recipe=False)
-    region: str | None = option(default=None, recipe=False)
-    anonymous: bool = option(default=False, recipe=False)
-    requester_pays: bool = option(default=False, recipe=False)
-    retries: int = option(default=10, recipe=False, minimum=0)
-    timeout_seconds: float = option(default=60.0, recipe=False, minimum=0.1)
+    path: str = option(recipe=False)  # A path or a URL.
+    endpoint_url: str | None = option(default=None, recipe=False)  # Of an S3-compatible store.
+    profile: str | None = option(default=None, recipe=False)  # AWS's, for the credentials.
+    region: str | None = option(default=None, recipe=False)  # AWS's.
+    anonymous: bool = option(default=False, recipe=False)  # Send no credentials.
+    requester_pays: bool = option(default=False, recipe=False)  # Accept the bucket's charges.
+    retries: int = option(default=10, recipe=False, minimum=0)  # Of one request.
+    timeout_seconds: float = option(default=60.0, recipe=False, minimum=0.1)  # Of silence.
 
-    def check(self, where: str) -> None:
-        self.where = where
+    def check(self) -> None:
         for key, value in vars(self).items():
             if isinstance(value, str) and _CREDENTIALS.search(value):
                 raise UsageError(
-                    f"{where}.{key} holds a password, token or signature, which would be stored with the output.\n"
+                    f"{self.where}.{key} holds a password, token or signature, which would be stored with the output.\n"
                     "Give credentials through the environment or a profile."
                 )
         if not self.path or re.search(r"[\x00-\x1f]", self.path) or self.path.startswith("pipe:"):
-            raise UsageError(f"{where}.path must be a path or a URL, such as s3://bucket/prefix, not {self.path!r}.")
+            raise UsageError(
+                f"{self.where}.path must be a path or a URL, such as s3://bucket/prefix, not {self.path!r}."
+            )
 
     def access(self) -> dict[str, Any]:
         """These keys alone, without those that a source or sink adds."""

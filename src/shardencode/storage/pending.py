@@ -173,18 +173,3 @@ class PendingFile:
             self._sending.popleft().result()
         if self._aborted:
             raise ShardFailed(f"the upload of {self.name} was aborted. Run again to finish it.")
-
-
-class Discarded:
-    """The parts of a dry run."""
-
-    def put(self, index: int, offset: int, data: memoryview) -> None:
-        pass
-
-    commit = put
-
-    def stage(self, index: int, offset: int, data: memoryview) -> list[str]:
-        return []
-
-    def abort(self) -> None:
-        pass

@@ -10,6 +10,8 @@ log = logging.getLogger(__name__)
 
 
 class Backoff:
+    """Growing pauses between the tries of one request."""
+
     def __init__(self, what: str, retries: int) -> None:
         self._what, self._retries, self.failures = what, retries, 0
 

@@ -25,6 +25,8 @@ _UNSUPPORTED = (400, 405, 501)
 
 
 class S3Store(Store):
+    """A prefix of a bucket."""
+
     def __init__(self, root: str, client: Client) -> None:
         super().__init__(root)
         self._client = client
@@ -141,6 +143,8 @@ class S3Store(Store):
 
 
 class _Upload:
+    """One file's multipart upload."""
+
     def __init__(self, client: Client, target: dict[str, str], url: str) -> None:
         self._client, self._target, self._url = client, target, url
         self._id: str | None = None

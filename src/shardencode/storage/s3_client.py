@@ -41,6 +41,8 @@ class Refused(ShardFailed):
 
 
 class Client:
+    """boto3's, with retries and plain errors."""
+
     def __init__(self, boto: Any, where: str, requester_pays: bool, retries: int) -> None:
         self._boto, self._where, self._retries = boto, where, retries
         self._extra = {"RequestPayer": "requester"} if requester_pays else {}

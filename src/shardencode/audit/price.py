@@ -1,0 +1,82 @@
+"""The price of a whole job, from a dry run of a part of it."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
+from shardencode.pipeline.events import ShardRun
+from shardencode.pipeline.rank import Outcome
+from shardencode.planning.setup import Setup
+from shardencode.wording import count_text, size_text, time_text
+
+
+def price_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun], nodes: int, ranks: int) -> Iterator[str]:
+    measured = sum(run.position * run.shard.size for run in runs)
+    scale = sum(shard.size for shard in setup.plan) / measured if measured else 1
+    samples = outcome.written * scale
+    rate = outcome.steady_rate or outcome.written / outcome.seconds
+    seconds, on_cpu = samples / rate, outcome.device == "cpu"
+    rounds = -(-len(setup.plan) // ranks)
+
+    yield f"The whole job, from {count_text(outcome.written, 'sample')} at {rate:,.1f} samples/s on {outcome.device}:"
+    yield f"  samples    about {samples:,.0f} in {count_text(len(setup.plan), 'shard')}"
+    yield f"  compute    {seconds / 3600:,.{2 if seconds < 36_000 else 0}f} GPU-hours" + (
+        ", with this CPU in place of each GPU" if on_cpu else ""
+    )
+    wall = time_text(seconds / len(setup.plan) * rounds)
+    yield f"  wall time  {wall} on {count_text(nodes, 'node')} ({count_text(ranks, 'rank')})"
+    total = outcome.stored_bytes * scale
+    yield f"  output     {size_text(total)}"
+    by_field = sum((run.field_bytes for run in runs), Counter[str]())
+    for name, size in by_field.most_common():
+        yield f"    {size_text(size * scale):>9}  {name}"
+    if (rest := outcome.stored_bytes - by_field.total()) > 0:
+        yield f"    {size_text(rest * scale):>9}  headers, padding and formatting"
+
+    yield from _time_lines(setup, outcome, runs)
+    yield from _compact_lines(setup, outcome, runs, by_field, scale)
+    unmeasured = ["uploading", "many ranks sharing the network and the disk", "time in the queue", "loading the models"]
+    if on_cpu:
+        unmeasured.append("a GPU")
+    if not outcome.steady_rate:
+        unmeasured.append("the rate after warm-up (one batch only)")
+    yield f"Not measured: {', '.join(unmeasured)}."
+
+
+def _time_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun]) -> Iterator[str]:
+    waits = totals(run.waits for run in runs)
+    waited = [f"{WAITS[name]} {share:.0%} of the time" for name, share in shares(waits).items() if share >= 0.01]
+    yield f"  limit      {bottleneck(waits)}" + (f" ({'; '.join(waited)})" if waited else "")
+    if not setup.encoders:
+        return
+    seconds = totals(run.encoder_seconds for run in runs)
+    each = (f"{name} {1000 * spent / outcome.written:,.2f} ms" for name, spent in seconds.items())
+    yield f"  encoders   {', '.join(each)} a sample"
+    paths = {name: sorted({run.kernels["kernels"][name] for run in runs if run.written}) for name in setup.encoders}
+    yield "  kernels    " + ", ".join(f"{name} {' and '.join(ran)}" for name, ran in paths.items())
+
+
+def _compact_lines(
+    setup: Setup, outcome: Outcome, runs: list[ShardRun], by_field: Counter[str], scale: float
+) -> Iterator[str]:
+    job, saved, settings = setup.job, 0.0, []
+    forms = next(run.forms for run in runs if run.written)
+    for field in job.fields:
+        name, _, out = field.value.partition(".")
+        saving = setup.encoders[name].savings.get(out) if name in job.encoders else None
+        if saving is None or (saving.row_count and not job.sink.takes_trimmed):
+            continue
+        shape, rows = forms[field.name]["shape"], outcome.written
+        if saving.row_count:
+            shape, rows = shape[1:], sum(run.row_totals[f"{name}.{saving.row_count}"] for run in runs)
+        if (less := by_field[field.name] - rows * math.prod(shape) * saving.item_bytes) > 0:
+            saved += less
+            settings += [f"encoders.{name}.{key}={value}" for key, value in saving.settings.items()]
+    if settings:
+        compact = outcome.stored_bytes - saved
+        yield (
+            f"  compact    {size_text(compact * scale)}, {outcome.stored_bytes / compact:.1f} times smaller, saving "
+            f"{size_text(saved * scale)}, with"
+        )
+        yield "             " + " ".join(f"--set {setting}" for setting in settings)

@@ -1,0 +1,124 @@
+"""One self-contained HTML page about an output. `templates/report.html` lays out what is gathered here."""
+
+import time
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+
+from shardencode.audit.report import charts
+from shardencode.audit.report.samples import cards, codebooks
+from shardencode.audit.status import status
+from shardencode.ledger.records import Receipt
+from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
+from shardencode.planning.survey import STATES, Survey, spread
+from shardencode.wording import count_text, size_text, time_text
+
+_MOST_RECEIPTS = 1000
+_STAGES = {
+    "read": "reading",
+    "prepare": "decoding and resizing, a worker",
+    "encode": "encoders",
+    "write": "serialising and sending",
+    "commit": "committing",
+}
+
+
+def report(survey: Survey, label: str | None = None) -> str:
+    manifest, state = survey.output.manifest, status(survey)
+    receipts = survey.output.ledger.read_all([name.path for _, name in spread(survey.done, _MOST_RECEIPTS)], Receipt)
+    samples = state["samples"]
+    scale = samples["written"] / max(sum(receipt["written"] for receipt in receipts), 1)
+    part = f"From {len(receipts):,} of {len(survey.done):,} receipts." if len(receipts) < len(survey.done) else ""
+    size = sum(file["size"] for receipt in receipts for file in receipt["files"]) * scale
+    figures = {
+        "shards done": f"{len(survey.done):,} of {survey.total:,}",
+        "samples written": f"{samples['written']:,}",
+        "samples skipped": f"{samples['skipped']:,}",
+        "stored": ("about " if part else "") + size_text(size),
+    }
+    if state["seconds_left"]:
+        figures["left"] = time_text(state["seconds_left"])
+    field_bytes = sum((Counter(receipt.get("field_bytes", {})) for receipt in receipts), Counter[str]())
+    skips = samples["skipped_by_reason"] | {f"kept: {note}": count for note, count in samples["notes"].items()}
+    return charts.TEMPLATES.get_template("report.html").render(
+        job=manifest["job"],
+        root=survey.output.root,
+        label=label,
+        part=part,
+        figures=figures,
+        legend={name: survey.counts[name] for name in (*STATES, "missing") if survey.counts[name]},
+        shard_map=charts.shard_map(survey.states),
+        failures=[failure["cause"] for failure in state["failures"][:20]],
+        cards=cards(survey),
+        codebooks=codebooks(survey),
+        skips=charts.bars(skips, "{:,.0f}".format),
+        skips_are_exact=samples["exact"],
+        sizes=charts.bars({name: size * scale for name, size in field_bytes.most_common()}, size_text),
+        recipe=manifest["recipe"],
+        **_speed(survey, receipts),
+    )
+
+
+def _speed(survey: Survey, receipts: list[Receipt]) -> dict[str, Any]:
+    """Adopted shards have none of these figures, and those of the first release only some."""
+    waits = totals(receipt.get("waits", {}) for receipt in receipts)
+    ran = Counter(f"{name}, {path}" for receipt in receipts for name, path in receipt.get("kernels", {}).items())
+    spot_checks = defaultdict(list)
+    for receipt in receipts:
+        for name, check in receipt.get("spot_checks", {}).items():
+            spot_checks[name].append(check)
+    return {
+        "over_time": _over_time(survey, receipts),
+        "by_rank": _by_rank(receipts),
+        "stages": _time_bars(_stage_seconds(receipts)),
+        "encoders": _time_bars(totals(receipt.get("encoder_seconds", {}) for receipt in receipts)),
+        "bottleneck": waits and bottleneck(waits),
+        "waits": charts.bars({WAITS[name]: share for name, share in shares(waits).items()}, "{:.0%}".format, top=1),
+        "kernels": charts.bars(dict(sorted(ran.items())), lambda count: count_text(int(count), "shard")),
+        "spot_checks": spot_checks,
+    }
+
+
+def _over_time(survey: Survey, receipts: list[Receipt]) -> str:
+    """Each shard's samples, spread over the time in which it was written."""
+    timed = [r for r in receipts if "started" in r and r["finished"] > r["started"]]
+    if not timed:
+        return ""
+    first, last = min(r["started"] for r in timed), max(r["finished"] for r in timed)
+    edges = np.linspace(first, last, 61)
+    if len(receipts) < len(survey.done):  # The listing has every shard's end, which is smoother than a sample.
+        names = [name for _, name in survey.done]
+        counts = np.histogram([name.modified for name in names], edges, weights=[name.written for name in names])[0]
+    else:
+        counts = np.diff([np.interp(edges, (r["started"], r["finished"]), (0, r["written"])) for r in timed]).sum(0)
+    rates = counts / (edges[1] - edges[0])
+    start = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(first))
+    return charts.columns(rates, f"peak {rates.max():,.1f} samples/s", start, f"{time_text(last - first)} later")
+
+
+def _by_rank(receipts: list[Receipt]) -> str:
+    samples, seconds = Counter[str](), defaultdict[str, float](float)
+    for receipt in receipts:
+        if "seconds" in receipt:
+            name = f"rank {receipt['rank'].rpartition('.')[2]} on {receipt['host']}"
+            samples[name] += receipt["written"]
+            seconds[name] += receipt["finished"] - receipt["started"]
+    rates = dict(sorted(((name, samples[name] / max(seconds[name], 1e-6)) for name in samples), key=lambda x: x[1]))
+    if len(rates) <= 12:
+        return charts.bars(rates, "{:,.1f}/s".format)
+    slowest, rate = next(iter(rates.items()))
+    top = f"{len(rates)} ranks, up to {max(rates.values()):,.1f} samples/s"
+    return charts.columns(list(rates.values()), top, f"slowest: {slowest}, {rate:,.1f}/s", "fastest")
+
+
+def _stage_seconds(receipts: list[Receipt]) -> dict[str, float]:
+    seconds = totals(receipt.get("seconds", {}) for receipt in receipts)
+    if "prepare" in seconds:
+        seconds["prepare"] = sum(r.get("seconds", {}).get("prepare", 0) / max(r.get("workers", 0), 1) for r in receipts)
+    return {label: seconds[stage] for stage, label in _STAGES.items() if stage in seconds}
+
+
+def _time_bars(seconds: dict[str, float]) -> Markup:
+    return charts.bars(seconds, lambda spent: f"{spent:.2f}s" if spent < 60 else time_text(spent))

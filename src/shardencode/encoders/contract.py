@@ -1,0 +1,142 @@
+"""The contract between an encoder and the rest of shardencode. An encoder goes through three stages.
+
+    EncoderSettings   its table in the job file        made when the job is read
+    Facts             what its model's files say       made by `examine`, without torch
+    LoadedEncoder     its weights on a device          made by `load`, in a rank
+
+Code outside this package uses only what is declared here, and knows no output by its name.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from shardencode.encoders.model_files import ModelFiles, ModelRequest
+from shardencode.media.pixels import Pixels
+from shardencode.options import Options, option, recipe_of
+from shardencode.sample import Dtype, Sample
+
+if TYPE_CHECKING:
+    import torch
+
+Precision = Literal["auto", "fp32", "tf32", "fp16", "bf16"]
+Results = dict[str, "torch.Tensor"]
+
+NOT_FINITE = -(2**63)  # What an integer output holds in place of NaN.
+PRECISION_SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+DTYPE_SYNONYMS = {"fp16": "float16", "fp32": "float32", "fp64": "float64"}
+
+
+class EncoderSettings(Options):
+    """An [encoders.NAME] table. A subclass adds its keys, and writes `load`."""
+
+    precision: Precision = option(default="auto", synonyms=PRECISION_SYNONYMS)  # Of the computation.
+    dtype: Dtype | None = option(default=None, synonyms=DTYPE_SYNONYMS)  # Of what is stored.
+    batch_size: int | None = option(default=None, recipe=False, minimum=1)  # If smaller than the run's.
+
+    outputs: ClassVar[tuple[str, ...]]  # The names of what `encode` gives. The first is the main one.
+    needs_gpu: ClassVar[bool] = True  # A job in which no encoder does runs on the CPU.
+    is_opaque: ClassVar[bool] = False  # It is a user's code, of which nothing may be assumed.
+
+    @property
+    def table(self) -> Any:
+        """The dataclass whose fields are the table's keys."""
+        return self
+
+    def recipe(self, *, defaults: bool = False) -> dict[str, Any]:
+        """The keys that change values; with `defaults`, what an older release that lacked them would have meant."""
+        return recipe_of(self.table, self.where, defaults=defaults)
+
+    def also_matches(self) -> dict[str, list[Any]]:
+        """By key of the recipe, other values that an output may have stored for the same settings."""
+        return {}
+
+    def usual_outputs(self) -> tuple[str, ...]:
+        """What is stored when the job has no [output.fields]."""
+        return self.outputs[:1]
+
+    def row_counts(self) -> dict[str, str]:
+        """Outputs that are cut to length, each with the output that holds a sample's length."""
+        return {}
+
+    def model_requests(self) -> dict[str, ModelRequest]:
+        """The files to fetch, by the key that names them."""
+        return {}
+
+    def examine(self, facts: "Facts") -> "Facts":
+        """Read `facts.files`, refuse what does not fit, and return the facts with what was found."""
+        return facts
+
+    def load(self, facts: "Facts", device: "torch.device") -> "LoadedEncoder":
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Saving:
+    """How an output could be stored in fewer bytes. The dry run suggests it."""
+
+    settings: Mapping[str, str]  # The keys that do it, as `--set` takes them.
+    item_bytes: int  # Of each value, afterwards.
+    row_count: str | None = None  # The output that holds how many of a sample's rows would be kept, if not all.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """All that is known of an encoder before it is loaded. `examine` is given the first four."""
+
+    name: str  # In the job.
+    settings: EncoderSettings  # As they were written.
+    stored: frozenset[str]  # The outputs that the job stores.
+    files: Mapping[str, ModelFiles]  # What `model_requests` asked for.
+
+    decided: Mapping[str, Any] = field(default_factory=dict)  # Keys that the model settles, for the recipe.
+    published: Mapping[str, Any] = field(default_factory=dict)  # For the manifest, where a trainer finds it.
+    pixels: Pixels | None = None  # How it has images resized, if it leaves that to `Sample.pixels`.
+    reads_image: bool = True  # Without `pixels`, that is at full size.
+    gpu_precision: Precision = "tf32"  # What `auto` means on a GPU. Recipes hold "auto", so it must never change.
+    cpu_batch_size: int | None = None  # Where a small batch is faster on a CPU.
+    savings: Mapping[str, Saving] = field(default_factory=dict)  # By output.
+    is_fusable: bool = False  # `load` gives a `FusableEncoder`.
+
+    def precision_on(self, device_type: str) -> Precision:
+        if self.settings.precision != "auto":
+            return self.settings.precision
+        return self.gpu_precision if device_type == "cuda" else "fp32"
+
+    def needed(self) -> set[str]:
+        """The stored outputs, and those that count their rows."""
+        counts = {out: saving.row_count for out, saving in self.savings.items()} | self.settings.row_counts()
+        return {*self.stored, *(count for out, count in counts.items() if count and out in self.stored)}
+
+
+class LoadedEncoder:
+    """An encoder that is ready to work. Its methods are those of the public `Encoder`."""
+
+    def prepare(self, sample: Sample) -> Any:
+        """One sample's input. Runs in a worker process, and must not use the GPU."""
+        raise NotImplementedError
+
+    def encode(self, batch: Any) -> Any:
+        """A tensor with a row a sample, or a dict of them. Reading a tensor's value here makes the GPU wait."""
+        raise NotImplementedError
+
+
+class FusableEncoder(LoadedEncoder):
+    """One that also has a fused path. `encode` is the plain path. Both give `compared`, stored or not."""
+
+    compared: ClassVar[tuple[str, ...]]  # The results that `distance` needs.
+
+    def fuse(self, precision: str) -> None:
+        """It raises where there is no Triton, or there are no kernels for this model."""
+        raise NotImplementedError
+
+    def encode_fused(self, batch: Any) -> Results:
+        raise NotImplementedError
+
+    def distance(self, ours: Results, reference: Results) -> "torch.Tensor":
+        """For each sample, a relative error that is small for rounding, and large for anything else."""
+        raise NotImplementedError
+
+    def inputs_of(self, pixels: "torch.Tensor") -> dict[str | None, Any]:
+        """A batch of these pixels, by the names that `prepare` gives."""
+        return {None: pixels}

@@ -1,0 +1,1 @@
+"""Copies of a finished output in other forms."""

@@ -1,0 +1,219 @@
+"""Join an output into one memory-mappable `.npy` for each field, and `index.json` from key to row."""
+
+import array
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from shardencode.errors import Error, UsageError
+from shardencode.ledger.records import Receipt
+from shardencode.ledger.state import FORMAT
+from shardencode.planning.output import stored
+from shardencode.planning.survey import Survey
+from shardencode.shard import Shard, digest
+from shardencode.sinks.base import row_bytes
+from shardencode.sinks.columns import field_stem
+from shardencode.sinks.members import json_text, npy_header
+from shardencode.sinks.npy import HEADER_SIZE, NpySink
+from shardencode.storage import in_parallel
+from shardencode.storage.local import explained, sync_folder
+from shardencode.wording import size_text
+
+_STATE = ".shardencode-export.json"
+_INDEX = "index.json"
+_KEYS = "keys"
+_CHECKPOINT_BYTES = 64 << 20
+
+
+def export_arrays(survey: Survey, folder: Path) -> list[Path]:
+    with explained("write to", str(folder)):
+        return _Export(survey, folder).run()
+
+
+class _Export:
+    """Files grow under hidden names. The state file says how much of them is safely on the disk."""
+
+    def __init__(self, survey: Survey, folder: Path) -> None:
+        self._output, self._folder = survey.output, folder
+        self._done = [(shard, name) for shard, name in survey.done if name.written]
+        if not self._done:
+            raise Error(f"{self._output.root} holds no sample. `shardencode status` says why.")
+        self._rows = sum(name.written for _, name in self._done)
+        self._forms = self._output.receipt(self._done[0][1])["fields"]
+        fields = self._output.fields
+        self._names = {f.name: f"{field_stem(f.name)}.{'npy' if f.is_array else 'jsonl'}" for f in fields}
+        self._arrays = {f.name: self._forms[f.name] for f in fields if f.is_array}
+        # A trimmed field's rows are stored end to end, and a second file says where each sample's start.
+        trimmed = [name for name, form in self._arrays.items() if -1 in form["shape"]]
+        self._offset_names = {name: f"{field_stem(name)}.offsets.npy" for name in trimmed}
+        self._file_names = [*self._names.values(), *self._offset_names.values()]
+        if len(set(self._file_names)) < len(self._file_names):
+            raise UsageError(f"two fields of {self._output.root} would share a file. Use shardencode.Dataset.")
+        about = [self._output.manifest["created"], self._output.manifest["index_prefix"]]
+        self._identity = digest(about + [f"{name.path} {name.modified}" for _, name in self._done], 16)
+
+    def run(self) -> list[Path]:
+        finals = [self._folder / name for name in (*self._file_names, _INDEX)]
+        state = self._starting_state(finals)
+        if state["shards"] < len(self._done):
+            self._check_space(sum(state["offsets"].values()))
+            self._copy(state)
+        if self._partial(_KEYS).exists():
+            self._write_index()
+            for path in finals:  # The index comes last, so that it means "whole".
+                if self._partial(path.name).exists():
+                    self._partial(path.name).replace(path)
+            sync_folder(str(self._folder))
+            self._partial(_KEYS).unlink()
+        return finals
+
+    def _starting_state(self, finals: list[Path]) -> dict[str, Any]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path = self._folder / _STATE
+        state = json.loads(path.read_bytes()) if path.exists() else {}
+        if state.get("manifest") != self._output.manifest["created"] and (found := [p for p in finals if p.exists()]):
+            raise UsageError(f"{found[0]} exists, and is no export of {self._output.root}. Use another folder.")
+        if state.get("identity") == self._identity and self._is_still_there(state["offsets"]):
+            return dict(state)
+        self._check_space(sum(path.stat().st_size for path in finals if path.exists()))
+        for path in reversed(finals):
+            path.unlink(missing_ok=True)
+        return self._save(0, dict.fromkeys((*self._file_names, _KEYS), 0))
+
+    def _is_still_there(self, offsets: dict[str, int]) -> bool:
+        """Whether each file holds what the state counts, under its hidden name or its final one."""
+        has_index = (self._folder / _INDEX).exists()  # Then the list of keys has served, and is gone.
+        return all(
+            any(path.exists() and path.stat().st_size >= size for path in (self._partial(name), self._folder / name))
+            for name, size in offsets.items()
+            if not (name == _KEYS and has_index)
+        )
+
+    @cached_property
+    def _array_bytes(self) -> int:
+        size = self._rows * sum(row_bytes(f) for name, f in self._arrays.items() if name not in self._offset_names)
+        if self._offset_names:  # Only the receipts know how long the trimmed rows are.
+            for receipt in in_parallel(self._output.receipt, (name for _, name in self._done)):
+                size += sum(receipt.get("field_bytes", {}).get(name, 0) for name in self._offset_names)
+        return size
+
+    def _check_space(self, there: int) -> None:
+        needed, free = self._array_bytes - there, shutil.disk_usage(self._folder).free
+        if needed > free:
+            raise Error(
+                f"the export needs {size_text(needed)}, and {self._folder} has {size_text(free)} free. Make room."
+            )
+
+    def _copy(self, state: dict[str, Any]) -> None:
+        with ExitStack() as stack:
+            files: dict[str, BinaryIO] = {}
+            for file_name, offset in state["offsets"].items():
+                files[file_name] = stack.enter_context(self._partial(file_name).open("r+b" if offset else "wb"))
+                files[file_name].truncate(files[file_name].seek(offset))
+            syncing = stack.enter_context(ThreadPoolExecutor(1))
+            if not state["shards"]:
+                self._write_headers(files)
+            checkpoint: Future[None] | None = None
+            saved = sum(state["offsets"].values())
+            for count, (shard, name) in enumerate(self._done[state["shards"] :], state["shards"] + 1):
+                for key in self._append(shard, self._output.receipt(name), files):
+                    files[_KEYS].write(json.dumps([shard.name, key]).encode() + b"\n")
+                if count == len(self._done):
+                    self._count_trimmed_rows(files)
+                for file in files.values():
+                    file.flush()
+                offsets = {name: os.fstat(file.fileno()).st_size for name, file in files.items()}
+                is_due = sum(offsets.values()) - saved > _CHECKPOINT_BYTES and (not checkpoint or checkpoint.done())
+                if is_due or count == len(self._done):
+                    if checkpoint:
+                        checkpoint.result()
+                    checkpoint, saved = syncing.submit(self._checkpoint, files, count, offsets), sum(offsets.values())
+            assert checkpoint
+            checkpoint.result()
+
+    def _write_headers(self, files: dict[str, BinaryIO]) -> None:
+        for field, form in self._arrays.items():
+            if field in self._offset_names:
+                files[self._names[field]].write(bytes(HEADER_SIZE))
+                files[self._offset_names[field]].write(npy_header("<i8", (self._rows + 1,)) + bytes(8))
+            else:
+                files[self._names[field]].write(npy_header(np.dtype(form["dtype"]).str, (self._rows, *form["shape"])))
+
+    def _count_trimmed_rows(self, files: dict[str, BinaryIO]) -> None:
+        for field in self._offset_names:
+            file, form = files[self._names[field]], self._arrays[field]
+            shape = (_rows_in(file, form), *form["shape"][1:])
+            file.seek(0)
+            file.write(npy_header(np.dtype(form["dtype"]).str, shape, HEADER_SIZE))
+
+    def _append(self, shard: Shard, receipt: Receipt, files: dict[str, Any]) -> Iterator[str]:
+        sink = self._output.sink
+        if isinstance(sink, NpySink) and all(receipt["fields"][name] == form for name, form in self._arrays.items()):
+            parts = stored(shard, receipt)
+            for field in self._output.fields:
+                entry = sink.entry(sink.name(shard, field), parts.sizes)
+                sink.store.copy_to(files[self._names[field.name]], entry, HEADER_SIZE if field.is_array else 0)
+            yield from sink.keys(parts)
+            return
+        for key, row in self._output.samples(shard, receipt):
+            for name, value in row.items():
+                self._write_value(key, name, value, files)
+            yield key
+
+    def _write_value(self, key: str, field: str, value: Any, files: dict[str, BinaryIO]) -> None:
+        file, form = files[self._names[field]], self._arrays.get(field)
+        if not form:
+            file.write(f"{json_text(value)}\n".encode())
+            return
+        shape = [-1, *value.shape[1:]] if field in self._offset_names else list(value.shape)
+        if (shape, value.dtype.name) != (form["shape"], form["dtype"]):
+            raise Error(f"{field} of {key} is {value.shape}, unlike earlier rows. Use shardencode.Dataset.")
+        file.write(value.tobytes())
+        if field in self._offset_names:
+            files[self._offset_names[field]].write(_rows_in(file, form).to_bytes(8, "little"))
+
+    def _checkpoint(self, files: dict[str, BinaryIO], shards: int, offsets: dict[str, int]) -> None:
+        for file in files.values():
+            os.fsync(file.fileno())
+        self._save(shards, offsets)
+
+    def _save(self, shards: int, offsets: dict[str, int]) -> dict[str, Any]:
+        state = {"format": FORMAT, "manifest": self._output.manifest["created"], "identity": self._identity}
+        state |= {"shards": shards, "offsets": offsets}
+        with self._partial("state").open("w") as file:
+            json.dump(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        self._partial("state").replace(self._folder / _STATE)
+        return state
+
+    def _write_index(self) -> None:
+        """Where two shards hold the same key, every key gets its shard's name in front."""
+        with self._partial(_KEYS).open() as lines, self._partial(_INDEX).open("w") as index:
+            qualify = False
+            if not self._output.manifest["unique_keys"]:
+                hashes = np.frombuffer(array.array("q", (hash(json.loads(line)[1]) for line in lines)), np.int64)
+                qualify = len(np.unique(hashes)) < len(hashes)
+                lines.seek(0)
+            prefix = self._output.manifest["index_prefix"]
+            for row, (shard, key) in enumerate(map(json.loads, lines)):
+                name = f"{shard}/{key}" if qualify else prefix + key
+                index.write(f"{',' if row else '{'}\n{json.dumps(name)}: {row}")
+            index.write("\n}\n")
+            index.flush()
+            os.fsync(index.fileno())
+
+    def _partial(self, name: str) -> Path:
+        return self._folder / f".{name}.partial"
+
+
+def _rows_in(file: BinaryIO, form: dict[str, Any]) -> int:
+    return (file.tell() - HEADER_SIZE) // row_bytes(form)

@@ -1,0 +1,134 @@
+"""Validating a job file, and building a `Job` of it."""
+
+import copy
+import os
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from importlib import import_module
+from types import MappingProxyType, ModuleType
+from typing import Any
+
+from shardencode import encoders, sinks, sources
+from shardencode.encoders.contract import EncoderSettings
+from shardencode.encoders.user import user_settings
+from shardencode.errors import UsageError
+from shardencode.job.fields import parse_fields
+from shardencode.job.file import SAME_AS_INPUT, JobFile
+from shardencode.job.job import Job
+from shardencode.options import RunOptions, UnknownKey, build, keys_of, show
+from shardencode.sinks.base import Schema, Sink
+from shardencode.sinks.fields import Field
+from shardencode.sinks.members import file_name
+from shardencode.sources.base import Source
+from shardencode.wording import suggest
+
+_TABLES = ("input", "encoders", "output", "run", "slurm")
+_RESERVED = ("input", "job", "encoder")
+
+
+def build_job(file: JobFile) -> Job:
+    file = copy.deepcopy(file)
+    for name in file.table.keys() - set(_TABLES):
+        raise UsageError(f"unknown table {name} in {file.name}. {suggest(name, _TABLES)}")
+    source, sink = build_source(file), build_sink(file)
+    built = {name: _build_encoder(file, name) for name in file.section("encoders")}
+    fields = _fields(file.section("output"), built)
+    sink, run = sink.bound_to(Schema(fields, source.unique_keys)), build(RunOptions, file.section("run"), "run")
+    job = Job(file.name, file, source, MappingProxyType(built), sink, tuple(fields), run)
+    _check_references(job)
+    return job
+
+
+def build_source(file: JobFile) -> Source:
+    return _build_part(sources, file.section("input"), "input", file.droppable.get("input", ()))
+
+
+def build_sink(file: JobFile) -> Sink:
+    table = {key: value for key, value in file.section("output").items() if key not in ("fields", "per_encoder")}
+    if table.get("path") == SAME_AS_INPUT:
+        table["path"] = build_source(file).store.root
+    return _build_part(sinks, table, "output", file.droppable.get("output", ()))
+
+
+def _build_part(package: ModuleType, table: dict[str, Any], where: str, droppable: Collection[str]) -> Any:
+    kind = str(table.get("type", "webdataset"))
+    if kind not in package.TYPES:
+        raise UsageError(f'{where}.type = "{kind}" is unknown. {suggest(kind, package.TYPES)}')
+    keys = {key: value for key, value in table.items() if key != "type"}
+    try:
+        return build(_class_of(package, kind), keys, where, droppable)
+    except UnknownKey:
+        fitting = [other for other in package.TYPES if keys.keys() <= keys_of(_class_of(package, other)).keys()]
+        if "type" in table or not fitting:
+            raise
+        foreign = next(key for key in keys if key not in keys_of(_class_of(package, kind)))
+        raise UsageError(
+            f'{where}.type is not set, so it is "{kind}", which has no key {foreign}.\n'
+            f"Set {where}.type = {' or '.join(map(show, fitting))}."
+        ) from None
+
+
+def _class_of(package: ModuleType, kind: str) -> Any:
+    module, _, name = package.TYPES[kind].partition(":")
+    return getattr(import_module(f"{package.__name__}.{module}"), name)
+
+
+def _build_encoder(file: JobFile, name: str) -> EncoderSettings:
+    table, where = file.section("encoders")[name], f"encoders.{name}"
+    if not re.fullmatch(r"[A-Za-z]\w*(-\w+)*", name, re.ASCII) or name in _RESERVED:
+        raise UsageError(f"an encoder cannot be named {name!r}. Use letters, digits and _, and not input or job.")
+    if not isinstance(table, dict) or "type" not in table:
+        others = [other for other in file.section("encoders") if other != name]
+        raise UsageError(
+            f"{where} has no type. A new encoder needs one of {', '.join(encoders.TYPES)}, or my_file.py:MyEncoder."
+            + (f"\nIf it is one of the job's: {suggest(name, others)}" if others else "")
+        )
+    droppable = file.droppable.get(where, ())
+    if ":" not in str(table["type"]):
+        return _build_part(encoders, table, where, droppable)
+    if ".py:" in table["type"]:
+        table["type"] = os.path.abspath(os.path.expanduser(table["type"]))
+    return user_settings(table, file.code, where, droppable)
+
+
+def _fields(output: dict[str, Any], built: dict[str, EncoderSettings]) -> list[Field]:
+    table = output.get("fields") or {
+        f"{name}.{out}": f"{name}.{out}" for name, encoder in built.items() for out in encoder.usual_outputs()
+    }
+    if not isinstance(table, dict) or not table:
+        raise UsageError(
+            "the job stores nothing. Add an [encoders.NAME] table, or list what to store in [output.fields]."
+        )
+    fields = list(parse_fields(table))
+    if output.get("per_encoder", False) is False or not output.get("fields"):
+        return fields
+    if output["per_encoder"] is not True:
+        raise UsageError("output.per_encoder must be true or false.")
+    return [
+        replace(field, name=f"{name}/{field.name}", value=re.sub(r"^encoder\.", f"{name}.", field.value))
+        for name in built
+        for field in fields
+    ]
+
+
+def _check_references(job: Job) -> None:
+    known = {"job.created"}
+    for name, encoder in job.encoders.items():
+        known |= {f"{name}.{out}" for out in (*encoder.outputs, *keys_of(encoder.table).keys() & {"model"})}
+    for reference in job.references:
+        if reference not in known and not re.fullmatch(r"input\..+", reference):
+            raise UsageError(
+                f'output.fields names "{reference}", which is neither an encoder\'s output nor input.FIELD. '
+                + suggest(reference, known)
+            )
+    for name, encoder in job.encoders.items():
+        if not job.stored(name):
+            example = f"{name}.{encoder.outputs[0]}"
+            raise UsageError(f'nothing of encoders.{name} is stored. Add "{example}" = "{example}" to [output.fields].')
+        if job.stored(name) & encoder.row_counts().keys() and not job.sink.takes_trimmed:
+            raise UsageError(
+                f"encoders.{name}.trim gives rows of different lengths, which this output.type cannot hold."
+            )
+    if len({file_name(field).lower() for field in job.fields}) < len(job.fields):
+        raise UsageError("two of output.fields would get the same file name. Rename one.")

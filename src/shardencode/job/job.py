@@ -1,0 +1,65 @@
+"""The frozen `Job`."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from shardencode.encoders.contract import EncoderSettings
+from shardencode.job.file import JobFile
+from shardencode.options import RunOptions, recipe_of
+from shardencode.sinks.base import Sink
+from shardencode.sinks.fields import Field, is_output
+from shardencode.sources.base import Source
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to read, compute and store. Neither it nor its parts change once it is built."""
+
+    name: str  # The job file's stem.
+    _file: JobFile  # With the command line's changes.
+    source: Source  # [input]
+    encoders: Mapping[str, EncoderSettings]  # [encoders.NAME]
+    sink: Sink  # [output]
+    fields: tuple[Field, ...]  # [output.fields]
+    run: RunOptions  # [run]
+
+    @property
+    def file(self) -> JobFile:
+        """A copy, from which another process can build the same job."""
+        return copy.deepcopy(self._file)
+
+    @property
+    def references(self) -> list[str]:
+        return list(dict.fromkeys(reference for field in self.fields for reference in field.references))
+
+    @property
+    def needs_gpu(self) -> bool:
+        return any(encoder.needs_gpu for encoder in self.encoders.values())
+
+    def stored(self, encoder: str) -> frozenset[str]:
+        """The outputs of this encoder that the fields name."""
+        outputs = (reference.partition(".") for reference in self.references if is_output(reference))
+        return frozenset(out for name, _, out in outputs if name == encoder)
+
+    def recipe(self, *, defaults: bool = False) -> dict[str, Any]:
+        """The settings that change values, without what the models' files decide."""
+        parts = {
+            "input": recipe_of(self.source, "input", defaults=defaults),
+            **{encoder.where: encoder.recipe(defaults=defaults) for encoder in self.encoders.values()},
+            "output": recipe_of(self.sink, "output", defaults=defaults),
+        }
+        recipe: dict[str, Any] = {}
+        for where, keys in parts.items():
+            recipe |= keys if defaults else {f"{where}.type": self.type_of(where)} | keys
+        for field in () if defaults else self.fields:
+            entry = {key: value for key, value in asdict(field).items() if key != "name" and value not in (None, {})}
+            recipe[f'output.fields."{field.name}"'] = entry if len(entry) > 1 else field.value
+        return recipe
+
+    def type_of(self, where: str) -> str:
+        section, _, name = where.partition(".")
+        table = self._file.section(section)
+        # Of a user's encoder only the class name counts, because its file may move.
+        return str((table[name] if name else table).get("type", "webdataset")).rpartition(":")[2]

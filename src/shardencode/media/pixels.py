@@ -1,0 +1,155 @@
+"""Resize and crop a decoded image to the square that a model takes."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from shardencode.media.images import Decoded
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Fit = Literal["crop", "squash"]
+Resample = Literal[
+    "float_bilinear", "aliased_bilinear", "bilinear", "bicubic", "pillow_bilinear", "pillow_bicubic", "pillow_lanczos"
+]
+
+_FASTEST: dict[Resample, Resample] = {
+    "float_bilinear": "bilinear",
+    "pillow_bilinear": "bilinear",
+    "pillow_bicubic": "bicubic",
+}
+_BAND = 8
+_MAX_ASPECT = 8  # Past this, only the part that survives the crop is resized.
+_MAX_DEFERRED_PIXELS = 1_500_000
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """One way to resize. Results are H x W x 3: float32 in [0, 1] or uint8, as `resample` computes."""
+
+    resolution: int  # The side of the result.
+    short_side: int  # What the image is resized to, before the crop.
+    fit: Fit  # Whether the aspect ratio is kept.
+    resample: Resample  # The filter.
+    crop_rounds_down: bool = False  # transformers floors the crop's offset, and torchvision rounds it.
+
+    @property
+    def is_float(self) -> bool:
+        return self.resample in ("float_bilinear", "aliased_bilinear")
+
+    def in_8_bits(self) -> "Pixels":
+        """With the fastest resize of the same filter."""
+        return replace(self, resample=_FASTEST.get(self.resample, self.resample))
+
+    def geometry(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
+        """The resized width and height, and the crop's left and top."""
+        width, height = size
+        if self.fit == "squash":
+            width = height = self.short_side
+        else:
+            width, height = (side * self.short_side // min(size) for side in size)
+        offset = int if self.crop_rounds_down else round
+        return width, height, offset((width - self.resolution) / 2), offset((height - self.resolution) / 2)
+
+    def apply(self, decoded: Decoded) -> np.ndarray:
+        image, side = decoded.image, self.resolution
+        width, height, left, top = self.geometry(decoded.size)
+        if image.size == (width, height):
+            cropped = np.asarray(image.crop((left, top, left + side, top + side)))
+            return cropped / np.float32(255) if self.is_float else cropped
+        if self.is_float:
+            antialias = self.resample == "float_bilinear"
+            rows = _bands(image.height, height, top, side, antialias)
+            return _resize_float(image, rows, _colour_bands(image.width, width, left, side, antialias), side)
+        method = self.resample.removeprefix("pillow_")
+        if max(width, height) > _MAX_ASPECT * self.short_side:
+            x, y = image.width / width, image.height / height
+            box = (left * x, top * y, min((left + side) * x, image.width), min((top + side) * y, image.height))
+            return np.asarray(image.resize((side, side), Image.Resampling[method.upper()], box))
+        if method != self.resample:
+            resized = np.asarray(image.resize((width, height), Image.Resampling[method.upper()]))
+        else:
+            import torch
+
+            resized = _interpolate(torch.from_numpy(np.array(image)), height, width, method, True).numpy()
+        return np.ascontiguousarray(resized[top : top + side, left : left + side])
+
+    def defer(self, decoded: Decoded) -> "Deferred":
+        """Leave the resize to the device, unless the image is too large to wait in a queue."""
+        width, height = decoded.size
+        if width * height > _MAX_DEFERRED_PIXELS or max(width, height) > _MAX_ASPECT * min(width, height):
+            return Deferred(self.apply(decoded), None)
+        return Deferred(np.asarray(decoded.image), self)
+
+    def apply_on_device(self, image: "Tensor") -> "Tensor":
+        width, height, left, top = self.geometry((image.shape[1], image.shape[0]))
+        resized = _interpolate(image / 255, height, width, "bilinear", self.resample == "float_bilinear")
+        return resized[top : top + self.resolution, left : left + self.resolution]
+
+
+@dataclass
+class Deferred:
+    """An image that the device is to resize."""
+
+    image: Any  # H x W x 3, as an array and later as a tensor.
+    pixels: Pixels | None  # None where the host has resized it already.
+
+
+def _interpolate(image: "Tensor", height: int, width: int, mode: str, antialias: bool) -> "Tensor":
+    from torch.nn.functional import interpolate
+
+    batch = image[None].permute(0, 3, 1, 2)
+    return interpolate(batch, (height, width), mode=mode, antialias=antialias)[0].permute(1, 2, 0)
+
+
+class _Bands(NamedTuple):
+    """The non-zero part of a resize's weight matrix, for runs of _BAND output pixels."""
+
+    starts: list[int]  # The first input pixel that each run reads.
+    span: int  # How many input pixels a run reads.
+    weights: np.ndarray  # One matrix for each run.
+
+
+def _resize_float(image: Image.Image, rows: _Bands, columns: _Bands, side: int) -> np.ndarray:
+    """torch's bilinear resize and a crop, as small matrix products.
+
+    That is faster, reads only what the crop keeps, and never holds the whole image as floats.
+    """
+    left, top = columns.starts[0], rows.starts[0]
+    right, bottom = columns.starts[-1] + columns.span, rows.starts[-1] + rows.span
+    source = np.asarray(image)[top:bottom, left:right].reshape(bottom - top, -1)
+    tall = np.empty((len(rows.starts), _BAND, source.shape[1]), np.float32)
+    for start, weights, band in zip(rows.starts, rows.weights, tall, strict=True):
+        np.matmul(weights, source[start - top :][: rows.span].astype(np.float32), out=band)
+    tall, out = tall.reshape(-1, source.shape[1])[:side], np.empty((side, len(columns.starts), _BAND * 3), np.float32)
+    for at, (start, weights) in enumerate(zip(columns.starts, columns.weights, strict=True)):
+        np.matmul(tall[:, (start - left) * 3 : (start - left + columns.span) * 3], weights, out=out[:, at])
+    return np.ascontiguousarray(out.reshape(side, -1, 3)[:, :side])
+
+
+@functools.lru_cache(maxsize=32)
+def _bands(size: int, resized: int, first: int, count: int, antialias: bool) -> _Bands:
+    # In float32, as torch computes them, so that the weights round the same way.
+    scale = np.float32(size) / np.float32(resized)
+    reach = max(float(scale), 1.0) if antialias else 1.0
+    outputs = first + np.arange(count + -count % _BAND).clip(max=count - 1)
+    centres = ((outputs + 0.5).astype(np.float32) * scale).reshape(-1, _BAND)
+    starts = np.floor(centres[:, 0] - reach + 0.5).clip(0, size - 1).astype(int)
+    span = int((np.ceil(centres[:, -1] + reach - 0.5).clip(1, size) - starts).max())
+    starts = starts.clip(max=size - span)
+    inputs = (starts[:, None] + np.arange(span) + 0.5).astype(np.float32)
+    weights = np.maximum(1 - abs(inputs[:, None] - centres[..., None]) / reach, 0)
+    return _Bands(starts.tolist(), span, weights / weights.sum(2, keepdims=True))
+
+
+@functools.lru_cache(maxsize=32)
+def _colour_bands(size: int, resized: int, first: int, count: int, antialias: bool) -> _Bands:
+    """For a row of interleaved colours. They also scale to [0, 1]."""
+    starts, span, weights = _bands(size, resized, first, count, antialias)
+    spread = np.zeros((len(starts), span, 3, _BAND, 3), np.float32)
+    spread[:, :, 0, :, 0] = spread[:, :, 1, :, 1] = spread[:, :, 2, :, 2] = weights.transpose(0, 2, 1) / 255
+    return _Bands(starts, span, spread.reshape(len(starts), span * 3, -1))

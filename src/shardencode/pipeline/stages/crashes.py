@@ -1,0 +1,42 @@
+"""Finding the sample that ended a worker, so that the others go on."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from shardencode.pipeline.runtime.workers import Ticket, WorkerDied, Workers
+from shardencode.pipeline.stages.preparing import PreparedChunk, Skipped, out_of_memory
+from shardencode.sample import Record
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def redeemed(ticket: Ticket, records: list[Record], workers: Workers) -> Iterator[PreparedChunk]:
+    try:
+        with ticket() as chunk:
+            yield chunk
+    except WorkerDied as how:
+        log.warning(
+            "a worker ended with %s, so the samples %s to %s are tried one by one", how, records[0].key, records[-1].key
+        )
+        yield _one_by_one(records, workers)
+
+
+def _one_by_one(records: list[Record], workers: Workers) -> PreparedChunk:
+    chunk = PreparedChunk([], 0.0, b"".join(record.checksum() for record in records))
+    for record in records:
+        try:
+            single: PreparedChunk = workers.alone([record])
+            chunk.samples += single.samples
+            chunk.seconds += single.seconds
+            chunk.failure = single.failure
+        except WorkerDied as how:
+            if str(how) == "SIGKILL":  # No decoder does that. The kernel does, when memory runs out.
+                chunk.failure = out_of_memory(f"the sample {record.key} ended a worker with SIGKILL twice")
+            else:
+                log.warning("the sample %s ends a worker with %s, and is skipped", record.key, how)
+                chunk.samples.append(Skipped(record.key, f"crashed a worker: it ended with {how}"))
+        if chunk.failure:
+            break
+    return chunk

@@ -1,0 +1,82 @@
+"""An encoded batch as rows to store: checked, cast, cut to length, and joined with the input's fields."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shardencode.encoders.contract import NOT_FINITE
+from shardencode.errors import Error, ShardFailed
+from shardencode.job import Job
+from shardencode.ledger.state import State
+from shardencode.pipeline.events import Encoded
+from shardencode.sinks.base import Row
+
+
+class NotFinite(ShardFailed):
+    """An encoder's output holds NaN or infinity."""
+
+    def __init__(self, message: str, encoder: str) -> None:
+        super().__init__(message)
+        self.encoder = encoder
+
+
+class Rows:
+    """Call it with an encoded batch, once the device is done with it."""
+
+    def __init__(self, job: Job, manifest: State) -> None:
+        self._job = job
+        self._constants = {f"{name}.model": facts["model"] for name, facts in manifest["encoders"].items()}
+        self._constants["job.created"] = manifest["created"]
+        self.lengths = {
+            f"{name}.{out}": f"{name}.{length}"
+            for name, encoder in job.encoders.items()
+            for out, length in encoder.row_counts().items()
+        }
+
+    def __call__(self, batch: Encoded) -> Iterator[tuple[str, Row]]:
+        arrays = {name: self._checked(name, tensor.numpy(), batch.keys) for name, tensor in batch.outputs.items()}
+
+        def value_of(reference: str, passed: str, index: int) -> Any:
+            if reference in arrays:
+                row = arrays[reference][index, ...]
+                # Copied, or a writer that keeps a view of it would keep the batch's padding too.
+                return row[: arrays[self.lengths[reference]][index]].copy() if reference in self.lengths else row
+            return self._constants[reference] if reference in self._constants else batch.values[index][passed]
+
+        for index, key in enumerate(batch.keys):
+            row = {}
+            for field in self._job.fields:
+                row[field.name] = value_of(field.value, field.name, index)
+                if field.add:
+                    row[field.name] = row[field.name] | {n: value_of(r, f"+{r}", index) for n, r in field.add.items()}
+            yield key, row
+
+    def _checked(self, reference: str, array: np.ndarray, keys: list[str]) -> np.ndarray:
+        name, _, out = reference.partition(".")
+        encoder = self._job.encoders[name]
+        flat = array.reshape(len(array), -1)
+        if array.dtype == np.float16:  # NumPy has no fast isfinite for halves.
+            broken = (flat.view(np.uint16) & 0x7C00).max(1, initial=0) == 0x7C00
+        elif array.dtype.kind == "f":
+            broken = ~np.isfinite(flat).all(1)
+        else:
+            broken = (flat == NOT_FINITE).any(1) if array.dtype == np.int64 else np.zeros(1, bool)
+        if broken.any():
+            raise NotFinite(
+                f"{reference} is not finite for {keys[broken.argmax()]}, stored as {array.dtype}: the precision is "
+                f'too low for this model.\nSet encoders.{name}.precision = "fp32" or "bf16", or a wider dtype.',
+                name,
+            )
+        is_main = out == encoder.outputs[0]
+        wants_floats = (encoder.dtype or "").startswith("float")
+        if not encoder.dtype or not (is_main or (array.dtype.kind != "f" and not wants_floats)):
+            return array
+        with np.errstate(all="ignore"):
+            cast = array.astype(encoder.dtype, copy=False)
+        if cast is not array and (misfits := cast != array).any():
+            raise Error(
+                f"{reference} holds {array[misfits][0]}, which does not fit {encoder.dtype}.\n"
+                f"Set encoders.{name}.dtype to a wider type."
+            )
+        return cast

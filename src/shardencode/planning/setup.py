@@ -1,0 +1,175 @@
+"""Everything that is checked and settled before a model is loaded. Nothing here imports torch."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from shardencode.encoders.contract import Facts
+from shardencode.errors import UsageError
+from shardencode.job import Job
+from shardencode.ledger.commit import standing
+from shardencode.ledger.heartbeats import at_work, read_heartbeats
+from shardencode.ledger.marks import finish_commits
+from shardencode.ledger.plan import Range, number_ranges, read_plan, write_plan
+from shardencode.ledger.records import Manifest
+from shardencode.ledger.state import Ledger, Receipts
+from shardencode.planning.changes import Change, Comparison, compare
+from shardencode.planning.contents import compare_contents
+from shardencode.planning.examining import examine_encoders
+from shardencode.planning.overwriting import check_names, refuse_foreign_files
+from shardencode.planning.policy import apply_policy
+from shardencode.planning.recipe import check_recipe, describe, input_table, updated
+from shardencode.planning.selection import select
+from shardencode.shard import Shard
+from shardencode.storage.base import STATE_FOLDER
+from shardencode.storage.null import NullStore
+from shardencode.wording import count_text, size_text
+
+log = logging.getLogger(__name__)
+
+_SAVE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A job with what its encoders' files say, and its shards."""
+
+    job: Job  # As it was given.
+    encoders: Mapping[str, Facts]  # By name.
+    ledger: Ledger  # The output's. That of a dry run keeps nothing.
+    manifest: Manifest  # The output's.
+    plan: list[Shard]  # All shards, by number.
+    selected: list[Shard]  # Those that were asked for.
+    receipts: Receipts  # As they were listed at the start.
+    is_exclusive: bool = False  # The output's storage was seen to honour conditional writes.
+
+    @property
+    def pending(self) -> list[Shard]:
+        return [shard for shard in self.selected if not self.receipts.current(shard)]
+
+    def with_shards(self, numbers: list[int]) -> "Setup":
+        by_number = {shard.number: shard for shard in self.plan}
+        if unknown := set(numbers) - by_number.keys():
+            root = self.job.sink.store.root
+            raise UsageError(f"the plan of {root} has lost the shards {number_ranges(unknown)}. Start the job again.")
+        return replace(self, selected=[by_number[number] for number in numbers])
+
+
+def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = True) -> Setup:
+    """Cheap checks come first, and nothing new is stored until all have passed."""
+    ledger = Ledger(job.sink.store)
+    if not ledger.store.remote and ledger.store.stat(""):
+        raise UsageError(f"{ledger.store.root} is a file, and an output is a folder. Use another --output.")
+    if stored := ledger.manifest():
+        finish_commits(ledger)
+    planned, receipts = read_plan(ledger), ledger.receipts()
+    # Another run may have made the output between those reads.
+    if stored is None and receipts.by_number and (stored := ledger.manifest()) is None:
+        raise UsageError(
+            f"{ledger.url('manifest')} is gone, and with it the recipe. Restore it, or use another --output."
+        )
+    starts_over = stored is not None and may_grow and _nothing_came_of_it(ledger, receipts)
+    if starts_over and stored and stored["input"] != input_table(job):
+        planned = []
+    elif stored and not starts_over:
+        check_recipe(stored, job, None)
+
+    try:
+        comparison = compare(planned, job.source, receipts, ledger.store.root, adopting=adopting)
+        plan = comparison.plan
+        selected = select(plan, asked, job.source, receipts)
+    except UsageError as error:
+        if planned and stored and stored["input"]["path"] != input_table(job)["path"] and not receipts.by_number:
+            raise UsageError(
+                f"{error}\nThis output was prepared for {stored['input']['path']}, and has no finished shard. "
+                f"If you do mean another input, delete {ledger.store.url(STATE_FOLDER)}."
+            ) from None
+        raise
+    if not may_grow and (stored is None or len(plan) > len(planned)):
+        raise UsageError(
+            f"{ledger.store.root} has no plan for all of the input, and ranks that each made one could leave gaps.\n"
+            "Run `shardencode prepare` with the same job first."
+        )
+    pending = [shard for shard in selected if not receipts.current(shard)]
+    touched = [shard for number, shard in comparison.touched.items() if number in asked]
+    check_names(job, plan)
+    apply_policy(comparison, job.source, receipts, ledger.store.root)
+    if pending and not adopting:
+        refuse_foreign_files(job, ledger, [s for s in pending if not receipts.of(s)], is_new=not stored)
+    is_exclusive = bool(pending or touched) and ledger.is_exclusive()  # This tries write access too.
+
+    encoders = examine_encoders(job, stored)
+    ours = describe(job, encoders)
+    if starts_over and stored and (ours["recipe"], ours["input"]) != (stored["recipe"], stored["input"]):
+        log.info("no sample was written with the earlier settings, so these replace them")
+        for number in ledger.owners() | receipts.by_number.keys():
+            now = standing(ledger, number, receipts.by_number.pop(number, []))
+            now.change(files=(), remove=now.owned())
+        ledger.write("manifest", stored := ours)
+        touched = []
+    if stored is None:
+        stored = ledger.manifest()  # First, because some stores ignore the condition.
+        stored = stored or (ours if ledger.write_new("manifest", ours) else ledger.manifest() or ours)
+    check_recipe(stored, job, encoders)
+    if touched:
+        _compare_contents(job, ledger, comparison, touched, receipts)
+        plan, selected = comparison.plan, [comparison.now[shard.number] for shard in selected]
+    if plan != planned:
+        write_plan(ledger, plan)
+    if (manifest := updated(stored, ours)) != stored:
+        ledger.write("manifest", manifest)
+    for name, text in job.sink.extra_files(plan).items():
+        before = ledger.store.read(name)
+        if before is None or (before != text.encode() and job.sink.is_unedited(before)):
+            ledger.store.write(name, text.encode())
+    setup = Setup(job, encoders, ledger, manifest, plan, selected, receipts, is_exclusive)
+    if stale := [shard.number for shard in setup.pending if receipts.of(shard)]:
+        log.warning("these shards are stale, because their input has changed: %s", number_ranges(stale))
+    return setup
+
+
+def join(job: Job, numbers: list[int]) -> Setup:
+    """For a rank that was given the pending shards by the one that set the job up."""
+    ledger = Ledger(job.sink.store)
+    manifest = ledger.manifest()
+    if manifest is None:
+        raise UsageError(f"{ledger.url('manifest')} is gone. The output must be on storage that all nodes share.")
+    encoders = examine_encoders(job, manifest)
+    check_recipe(manifest, job, encoders)
+    return Setup(job, encoders, ledger, manifest, read_plan(ledger), [], ledger.receipts()).with_shards(numbers)
+
+
+def set_up_dry_run(job: Job, asked: Range) -> Setup:
+    plan = compare([], job.source, Receipts()).plan
+    present = [shard for shard in plan if not shard.absent]
+    if len(present) < len(plan):
+        log.warning("the input lacks the shards %s", number_ranges(shard.number for shard in plan if shard.absent))
+    selected = present[:1] if asked == Range() else select(plan, asked, job.source, Receipts())
+    encoders = examine_encoders(job, None)
+    return Setup(
+        job, encoders, Ledger(NullStore(job.sink.path)), describe(job, encoders), present, selected, Receipts()
+    )
+
+
+def _compare_contents(
+    job: Job, ledger: Ledger, comparison: Comparison, shards: list[Shard], receipts: Receipts
+) -> None:
+    """This may take hours, so the plan keeps what is known as it goes."""
+    size = size_text(sum(shard.size for shard in shards))
+    log.info("comparing the content of %s (%s) with only a new mtime or ETag", count_text(len(shards), "shard"), size)
+    same, saved = 0, time.monotonic()
+    for done, change in enumerate(compare_contents(comparison, shards, job.source, job.run, ledger, receipts), 1):
+        same += change is Change.SAME
+        if time.monotonic() - saved > _SAVE_SECONDS:
+            write_plan(ledger, comparison.plan)
+            log.info("compared %s of %s", f"{done:,}", count_text(len(shards), "shard"))
+            saved = time.monotonic()
+    log.info("%s of them had the same samples as before", f"{same:,}")
+
+
+def _nothing_came_of_it(ledger: Ledger, receipts: Receipts) -> bool:
+    """Whether runs have ended without one sample. A wrong setting in a first try must not spoil the output."""
+    if any(receipt.written for names in receipts.by_number.values() for receipt in names):
+        return False
+    return any(beat["state"] == "failed" for beat in read_heartbeats(ledger)) and not at_work(ledger)

@@ -1,0 +1,1 @@
+"""Reading an output in order to train on it."""
