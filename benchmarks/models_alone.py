@@ -17,8 +17,8 @@ from benchmarks import inputs, plain
 from shardencode.cli.arguments import job_of
 from shardencode.cli.parser import parse
 from shardencode.ledger.plan import Range
-from shardencode.pipeline.stages.batching import _Filling
 from shardencode.pipeline.stages.encoding import open_encoding
+from shardencode.pipeline.stages.filling import Fillings
 from shardencode.pipeline.stages.preparing import Preparer
 from shardencode.planning.setup import set_up_dry_run
 from shardencode.sample import Record
@@ -70,12 +70,10 @@ def ours(arguments: list[Any], seconds: float) -> Measured:
     setup = set_up_dry_run(job, Range())
     start, size = time.perf_counter(), job.run.batch_size
     encode = open_encoding(setup, 0, False, lambda: None)
-    filling = _Filling(size, encode.device)
-    for sample in Preparer(setup, encode.encoders)(
-        [Record("key", {"jpg": photo, "txt": text}) for photo, text in samples(size)]
-    )[0]:
-        filling.add(sample)
-    batch, shard = filling.take(), encode.begin_shard()
+    fillings = Fillings(size, encode.device)
+    records = [Record("key", {"jpg": photo, "txt": text}) for photo, text in samples(size)]
+    (batch,) = (batch for sample in Preparer(setup, encode.encoders)(records)[0] for batch in fillings.add(sample))
+    shard = encode.begin_shard()
     (first,) = encode(batch)
     encode.end_shard()
     first.wait()

@@ -1,6 +1,7 @@
 """A sample as a source reads it, and as an encoder sees it."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -116,13 +117,28 @@ class Sample:
 
     @cached_property
     def text(self) -> str:
-        value = self._find(self._decoding.text, TEXT_NAMES)
-        if isinstance(value, list):
-            value = value[0] if value else None
+        return self.caption(None)
+
+    def caption(self, field: str | None) -> str:
+        """The one in that field, which is written as `input.text` is. Of a list it is the first."""
+        value = self._caption_field(field)
+        return self._as_caption((value[0] if value else None) if isinstance(value, list) else value, field)
+
+    def captions(self, field: str | None) -> list[str]:
+        """Every caption of a list, or every line of a text that is not blank. There is at least one."""
+        value = self._caption_field(field)
+        if not isinstance(value, list):
+            value = _lines_of(self._as_caption(value, field))
+        return [self._as_caption(each, field) for each in [each for each in value if each is not None] or [None]]
+
+    def _caption_field(self, field: str | None) -> Any:
+        return self._find(field or self._decoding.text, TEXT_NAMES)
+
+    def _as_caption(self, value: Any, field: str | None) -> str:
         if value is ABSENT or value is None or value != value:  # pandas writes a missing value as NaN.
             if not self._decoding.missing_text_is_empty:
-                raise self._lacks_caption()
-            self.notes["missing caption taken as empty"] += 1
+                raise self._lacks_caption(field)
+            self.notes["missing caption taken as empty"] = 1
             return ""
         if isinstance(value, dict | list):
             raise BadSample("caption is not text: set input.text to the part that is, as in json.caption")
@@ -181,7 +197,10 @@ class Sample:
             if field.lower() == name.lower():
                 return value
         outer, _, inner = name.rpartition(".")
-        holder = self._parsed(self.field(outer)) if outer else None
+        holder = self.field(outer) if outer else None
+        if inner.isdigit() and isinstance(holder, bytes | str) and not self._is_json(outer, holder):
+            holder = _lines_of(self._string(holder, "undecodable caption") if isinstance(holder, bytes) else holder)
+        holder = self._parsed(holder)
         if isinstance(holder, list) and inner.isdigit() and int(inner) < len(holder):
             return holder[int(inner)]
         return holder.get(inner, ABSENT) if isinstance(holder, dict) else ABSENT
@@ -189,8 +208,10 @@ class Sample:
     def lacks(self, reason: str, setting: str, other_way: str = "") -> BadSample:
         return BadSample(f"{reason}: the sample has the fields {some(self.fields, 20)}; set {setting}{other_way}")
 
-    def _lacks_caption(self) -> BadSample:
+    def _lacks_caption(self, field: str | None) -> BadSample:
         other_way = ', or input.missing_text = "empty"'
+        if field:
+            return self.lacks(f"missing caption {field}", "the encoder's caption", other_way)
         if self._decoding.caption_hint:
             return BadSample(f"missing caption: {self._decoding.caption_hint}{other_way} for a new output")
         return self.lacks("missing caption", "input.text", other_way)
@@ -205,6 +226,15 @@ class Sample:
         # A lone `photo.jpg` or `en.txt` is still the image or the caption.
         found = [value for name, value in by_name.items() if name.rpartition(".")[2] in usual]
         return found[0] if len(found) == 1 else ABSENT
+
+    def _is_json(self, name: str, value: bytes | str) -> bool:
+        """A caption may start with a bracket too, so what counts is that it parses."""
+        try:
+            return isinstance(self._parsed(value), list | dict)
+        except BadSample:
+            if name.lower().rpartition(".")[2] in META_NAMES:
+                raise
+            return False
 
     def _parsed(self, value: Any) -> Any:
         if not isinstance(value, bytes | str):
@@ -226,6 +256,10 @@ class Sample:
         if is_guess:
             self.notes[GUESSED] = 1
         return text
+
+
+def _lines_of(text: str) -> list[str]:
+    return [line for line in re.split(r"\r\n|\r|\n", text) if line.strip()] or [""]
 
 
 def passed_through(sample: Sample, reference: str, dtype: str | None = None, default: Any = None) -> Any:

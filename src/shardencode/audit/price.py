@@ -65,7 +65,7 @@ def _compact_lines(
     for field in job.fields:
         name, _, out = field.value.partition(".")
         saving = setup.encoders[name].savings.get(out) if name in job.encoders else None
-        if saving is None or (saving.row_count and not job.sink.takes_trimmed):
+        if saving is None or (saving.row_count and not job.sink.takes_shapes):
             continue
         shape, rows = forms[field.name]["shape"], outcome.written
         if saving.row_count:

@@ -11,6 +11,7 @@ from shardencode.ledger.heartbeats import at_work
 from shardencode.ledger.marks import delete_mark, read_marks
 from shardencode.ledger.records import Failure, Receipt, ReceiptName
 from shardencode.ledger.state import DamagedState, failure_path
+from shardencode.media.arrays import is_float
 from shardencode.planning.output import Output, stored
 from shardencode.planning.survey import Survey
 from shardencode.sample import reasons
@@ -132,6 +133,6 @@ def row_problem(key: str, row: Row, field_count: int) -> str | None:
     if len(row) < field_count:
         return f"{key} lacks a field"
     for name, value in row.items():
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and not np.isfinite(value).all():
+        if isinstance(value, np.ndarray) and is_float(value) and not np.isfinite(value).all():
             return f"{name} of {key} is not finite"
     return None

@@ -7,7 +7,7 @@
 Code outside this package uses only what is declared here, and knows no output by its name.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -20,21 +20,23 @@ if TYPE_CHECKING:
     import torch
 
 Precision = Literal["auto", "fp32", "tf32", "fp16", "bf16"]
+OutputDtype = Literal[Dtype, "bfloat16"]
 Results = dict[str, "torch.Tensor"]
 
 NOT_FINITE = -(2**63)  # What an integer output holds in place of NaN.
 PRECISION_SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-DTYPE_SYNONYMS = {"fp16": "float16", "fp32": "float32", "fp64": "float64"}
+DTYPE_SYNONYMS = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
 
 
 class EncoderSettings(Options):
     """An [encoders.NAME] table. A subclass adds its keys, and writes `load`."""
 
     precision: Precision = option(default="auto", synonyms=PRECISION_SYNONYMS)  # Of the computation.
-    dtype: Dtype | None = option(default=None, synonyms=DTYPE_SYNONYMS)  # Of what is stored.
+    dtype: OutputDtype | None = option(default=None, synonyms=DTYPE_SYNONYMS)  # Of what is stored.
     batch_size: int | None = option(default=None, recipe=False, minimum=1)  # If smaller than the run's.
 
     outputs: ClassVar[tuple[str, ...]]  # The names of what `encode` gives. The first is the main one.
+    integer_outputs: ClassVar[tuple[str, ...]] = ()  # Those that a float `dtype` leaves alone.
     needs_gpu: ClassVar[bool] = True  # A job in which no encoder does runs on the CPU.
     is_opaque: ClassVar[bool] = False  # It is a user's code, of which nothing may be assumed.
 
@@ -59,6 +61,10 @@ class EncoderSettings(Options):
         """Outputs that are cut to length, each with the output that holds a sample's length."""
         return {}
 
+    def varying_axes(self) -> Mapping[str, tuple[int, ...]]:
+        """Outputs whose shape differs from sample to sample, each with the axes that do."""
+        return dict.fromkeys(self.row_counts(), (0,))
+
     def model_requests(self) -> dict[str, ModelRequest]:
         """The files to fetch, by the key that names them."""
         return {}
@@ -69,6 +75,10 @@ class EncoderSettings(Options):
 
     def load(self, facts: "Facts", device: "torch.device") -> "LoadedEncoder":
         raise NotImplementedError
+
+    def load_decoder(self, facts: "Facts") -> "Callable[[torch.Tensor], torch.Tensor] | None":
+        """For the report, on the CPU: from one sample's main output to a 3 x H x W image in [0, 1]."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -82,17 +92,21 @@ class Saving:
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """All that is known of an encoder before it is loaded. `examine` is given the first four."""
+    """All that is known of an encoder before it is loaded. `examine` is given the first five."""
 
     name: str  # In the job.
     settings: EncoderSettings  # As they were written.
     stored: frozenset[str]  # The outputs that the job stores.
     files: Mapping[str, ModelFiles]  # What `model_requests` asked for.
+    # `Corrections.make`: for a name and a fault, whether this output gets the right values, or the first release's.
+    corrects: Callable[[str, str], bool]
 
+    details: Mapping[str, Any] = field(default_factory=dict)  # What `examine` found for its own `load`.
     decided: Mapping[str, Any] = field(default_factory=dict)  # Keys that the model settles, for the recipe.
     published: Mapping[str, Any] = field(default_factory=dict)  # For the manifest, where a trainer finds it.
     pixels: Pixels | None = None  # How it has images resized, if it leaves that to `Sample.pixels`.
     reads_image: bool = True  # Without `pixels`, that is at full size.
+    has_empty_prompt: bool = False  # Its outputs for an empty caption are stored once, for guidance.
     gpu_precision: Precision = "tf32"  # What `auto` means on a GPU. Recipes hold "auto", so it must never change.
     cpu_batch_size: int | None = None  # Where a small batch is faster on a CPU.
     savings: Mapping[str, Saving] = field(default_factory=dict)  # By output.

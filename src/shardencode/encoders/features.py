@@ -22,6 +22,7 @@ class FeatureSettings(PixelSettings):
     position_embeddings: Literal["interpolate", "zeros"] = "interpolate"  # Zeros give an old script's features.
 
     outputs: ClassVar = ("pooled", "grid", "tokens", "dim")
+    integer_outputs: ClassVar = ("dim",)
 
 
 class Features(NamedTuple):

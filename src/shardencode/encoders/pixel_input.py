@@ -1,13 +1,15 @@
 """What the encoders of images share: the keys that say how to resize, and the step from a batch to a model's input."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from shardencode.encoders.contract import Facts, LoadedEncoder
 from shardencode.encoders.pretrained import PretrainedSettings
+from shardencode.errors import UsageError
+from shardencode.media.buckets import default_buckets
 from shardencode.media.pixels import Fit, Pixels, Resample
-from shardencode.options import option
+from shardencode.options import as_json, option
 from shardencode.sample import Sample
 
 if TYPE_CHECKING:
@@ -17,20 +19,48 @@ if TYPE_CHECKING:
 class PixelSettings(PretrainedSettings):
     """An encoder of images. A key that is not set takes the model's own value."""
 
-    resolution: int | None = option(default=None, minimum=1)  # The side of the square.
-    fit: Fit | None = None  # How an image becomes that square.
+    resolution: int | None = option(default=None, minimum=1)  # The side of the square, or of one of the buckets' area.
+    fit: Fit | None = None  # How an image gets that shape.
     resample: Resample | None = None  # The resize's filter.
+    buckets: list[tuple[int, int]] | None = None  # Heights and widths, in place of the usual ones.
+    flip: bool = False  # It sees the mirrored image.
 
-    def pixels(self, own: Pixels) -> Pixels:
-        """The model's `own` way to resize, as the keys change it."""
+    # For a type that takes buckets: the outputs whose shape follows the image's, each with the axes that do.
+    spatial_axes: ClassVar[Mapping[str, tuple[int, ...]]] = {}
+
+    def check(self) -> None:
+        if self.buckets is not None and (self.fit != "bucket" or not self.buckets):
+            raise UsageError(f'{self.where}.buckets needs fit = "bucket", and at least one [height, width].')
+        if self.fit == "bucket" and not self.spatial_axes:
+            raise UsageError(f'{self.where} takes only squares. Set its fit to "crop" or "squash".')
+
+    def varying_axes(self) -> Mapping[str, tuple[int, ...]]:
+        return self.spatial_axes if self.fit == "bucket" else {}
+
+    def pixels(self, own: Pixels, multiple: int = 1) -> Pixels:
+        """The model's `own` way to resize, as the keys change it. The sides of buckets must be such multiples."""
         resolution, fit = self.resolution or own.resolution, self.fit or own.fit
         short_side = max(own.short_side * resolution // own.resolution, resolution) if fit == own.fit else resolution
-        return Pixels(resolution, short_side, fit, self.resample or own.resample, own.crop_rounds_down)
+        pixels = Pixels(
+            resolution, short_side, fit, self.resample or own.resample, own.crop_rounds_down, flip=self.flip
+        )
+        if fit != "bucket":
+            return pixels
+        for key, shape in [("resolution", (resolution,)), *(("buckets", shape) for shape in self.buckets or ())]:
+            if any(side < 1 or side % multiple for side in shape):
+                raise UsageError(
+                    f"{self.where}.{key} has {' x '.join(map(str, shape))}, which does not fit this model. "
+                    f"Use multiples of {multiple}."
+                )
+        buckets = tuple(self.buckets or default_buckets(resolution, multiple))
+        # An image may be resized to any bucket's long side, so a JPEG must not be decoded smaller than that.
+        return replace(pixels, buckets=buckets, short_side=max(map(max, buckets)))
 
 
 def with_pixels(facts: Facts, pixels: Pixels, published: dict[str, Any] | None = None, **more: Any) -> Facts:
-    decided = {"resolution": pixels.resolution, "fit": pixels.fit, "resample": pixels.resample}
-    published = {"pixels": asdict(pixels)} | (published or {})
+    decided: dict[str, Any] = {"resolution": pixels.resolution, "fit": pixels.fit, "resample": pixels.resample}
+    decided |= {"buckets": as_json(pixels.buckets)} if pixels.buckets else {}
+    published = {"pixels": as_json(pixels.to_json())} | (published or {})
     return replace(facts, pixels=pixels, decided=decided, published=published, **more)
 
 

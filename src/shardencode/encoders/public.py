@@ -3,10 +3,10 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
-from shardencode.encoders.contract import DTYPE_SYNONYMS, PRECISION_SYNONYMS, Precision
+from shardencode.encoders.contract import DTYPE_SYNONYMS, PRECISION_SYNONYMS, OutputDtype, Precision
 from shardencode.errors import UsageError
 from shardencode.options import option
-from shardencode.sample import Dtype, Sample
+from shardencode.sample import Sample
 
 if TYPE_CHECKING:
     import torch
@@ -32,7 +32,7 @@ class Encoder(_Keys):
     """Subclass this and write `prepare` and `encode`. Annotated attributes become keys of the job file."""
 
     precision: Precision = option(default="auto", synonyms=PRECISION_SYNONYMS)  # Of the computation.
-    dtype: Dtype | None = option(default=None, synonyms=DTYPE_SYNONYMS)  # Of what is stored.
+    dtype: OutputDtype | None = option(default=None, synonyms=DTYPE_SYNONYMS)  # Of what is stored.
     batch_size: int | None = option(default=None, recipe=False, minimum=1)  # If smaller than the run's.
 
     outputs: ClassVar[tuple[str, ...]] = ("features",)  # The names of what `encode` returns.

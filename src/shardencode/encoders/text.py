@@ -38,6 +38,7 @@ class TextSettings(PretrainedSettings):
     trim: bool = False  # Leave the padding's rows out.
 
     outputs: ClassVar = ("states", "pooled", "projected", "mask", "length", "ids")
+    integer_outputs: ClassVar = ("mask", "length", "ids")
 
     def row_counts(self) -> dict[str, str]:
         return dict.fromkeys(("states", "mask", "ids"), "length") if self.trim else {}

@@ -20,6 +20,8 @@ class VaeSettings(PixelSettings):
     """`type = "vae"`."""
 
     outputs: ClassVar = ("mean", "std", "original_size", "crop_offset")
+    integer_outputs: ClassVar = ("original_size", "crop_offset")
+    spatial_axes: ClassVar = {"mean": (-2, -1), "std": (-2, -1)}
     weights: ClassVar = ("diffusion_pytorch_model",)
 
     def usual_outputs(self) -> tuple[str, ...]:
@@ -38,8 +40,8 @@ class VaeSettings(PixelSettings):
         # Old configs leave the scale out, and diffusers then uses Stable Diffusion's.
         scales = {"scaling_factor": config.get("scaling_factor", 0.18215), "shift_factor": config.get("shift_factor")}
         scales |= {key: config[key] for key in ("latents_mean", "latents_std") if config.get(key)}
-        pixels = self.pixels(Pixels(side, side, "crop", "pillow_lanczos"))
         factor = 2 ** (len(config.get("block_out_channels", [64])) - 1)
+        pixels = self.pixels(Pixels(side, side, "crop", "pillow_lanczos"), factor)
         if pixels.resolution % factor:
             raise UsageError(f"{self.where}.resolution does not fit this model. Use a multiple of {factor}.")
         return with_pixels(facts, pixels, scales, cpu_batch_size=1, is_fusable=True)

@@ -19,6 +19,7 @@ class VqSettings(PixelSettings):
     """`type = "vq"`."""
 
     outputs: ClassVar = ("codes",)
+    spatial_axes: ClassVar = {"codes": (0, 1)}
 
     def examine(self, facts: Facts) -> Facts:
         files = facts.files["model"]
@@ -33,14 +34,14 @@ class VqSettings(PixelSettings):
                 f"{files.folder / 'config.json'} has _class_name {config.get('_class_name')}, and a vq encoder "
                 f"needs VQGANModel or PaellaVQModel. Correct {self.where}.model."
             )
-        pixels = self.pixels(Pixels(256, 256, "crop", "float_bilinear"))
+        pixels = self.pixels(Pixels(256, 256, "crop", "float_bilinear"), factor)
         side = pixels.resolution
         if side < factor or (side % 2 and config["_class_name"] == "PaellaVQModel"):
             raise UsageError(f"{self.where}.resolution = {side} does not fit this model. Use a multiple of {factor}.")
         return with_pixels(
             facts,
             pixels,
-            {"codebook_size": size, "shapes": {"codes": [(side // factor) ** 2]}},
+            {"codebook_size": size, "shapes": {"codes": [-1, -1] if pixels.buckets else [(side // factor) ** 2]}},
             gpu_precision="fp16",
             cpu_batch_size=1,  # One image's activations stay in the cache.
             savings={"codes": Saving({"dtype": "int16"}, 2)} if size <= 1 << 15 else {},
@@ -89,18 +90,20 @@ class LoadedVq(LoadedPixelEncoder, FusableEncoder):
     def distance(self, ours: Results, reference: Results) -> "torch.Tensor":
         # Not the share of equal codes: on a white background, one near-tie can flip most of a picture's.
         latents, last = reference["latents"].float(), len(self._codebook) - 1
-        ours_away, best_away = (
-            (latents - self._codebook[results["codes"].clamp(0, last)]).norm(dim=-1) for results in (ours, reference)
-        )
+        codes, best = ours["codes"].flatten(1), reference["codes"].flatten(1)
+        ours_away, best_away = ((latents - self._codebook[each.clamp(0, last)]).norm(dim=-1) for each in (codes, best))
         distance = relative(ours["latents"] - latents, latents) + relative(ours_away - best_away, latents)
-        return distance.where(((ours["codes"] >= 0) & (ours["codes"] <= last)).all(1), float("inf"))
+        return distance.where(((codes >= 0) & (codes <= last)).all(1), float("inf"))
 
     def _encode_with(self, ops: "Operations[Any]", batch: "torch.Tensor") -> Results:
-        latents = self._network(ops, as_images(batch)).permute(0, 2, 3, 1).flatten(1, 2)
+        grid = self._network(ops, as_images(batch)).permute(0, 2, 3, 1)
+        latents = grid.flatten(1, 2)
         codes = ops.nearest(self._codebook, latents.flatten(0, 1)).view(len(batch), -1)
         # A search hides NaN, so a sample whose latents overflowed gets codes that the writer refuses.
         is_finite = latents.isfinite().flatten(1).all(1, keepdim=True)
-        return {"codes": codes.where(is_finite, NOT_FINITE), "latents": latents}
+        codes = codes.where(is_finite, NOT_FINITE)
+        # A flat row of codes would not say which bucket it is from.
+        return {"codes": codes.view(grid.shape[:3]) if self.pixels.buckets else codes, "latents": latents}
 
 
 def _tensors(files: ModelFiles, needed: Results, where: str) -> Results:

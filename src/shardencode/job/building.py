@@ -18,8 +18,8 @@ from shardencode.job.file import SAME_AS_INPUT, JobFile
 from shardencode.job.job import Job
 from shardencode.options import RunOptions, UnknownKey, build, keys_of, show
 from shardencode.sinks.base import Schema, Sink
-from shardencode.sinks.fields import Field
-from shardencode.sinks.members import file_name
+from shardencode.sinks.fields import Field, is_output
+from shardencode.sinks.members import WITHOUT_BFLOAT16, file_name, format_of
 from shardencode.sources.base import Source
 from shardencode.wording import suggest
 
@@ -33,7 +33,7 @@ def build_job(file: JobFile) -> Job:
         raise UsageError(f"unknown table {name} in {file.name}. {suggest(name, _TABLES)}")
     source, sink = build_source(file), build_sink(file)
     built = {name: _build_encoder(file, name) for name in file.section("encoders")}
-    fields = _fields(file.section("output"), built)
+    fields = [_with_format(field, built, sink) for field in _fields(file.section("output"), built)]
     sink, run = sink.bound_to(Schema(fields, source.unique_keys)), build(RunOptions, file.section("run"), "run")
     job = Job(file.name, file, source, MappingProxyType(built), sink, tuple(fields), run)
     _check_references(job)
@@ -112,6 +112,20 @@ def _fields(output: dict[str, Any], built: dict[str, EncoderSettings]) -> list[F
     ]
 
 
+def _with_format(field: Field, built: dict[str, EncoderSettings], sink: Sink) -> Field:
+    name, _, out = field.value.partition(".")
+    is_bfloat16 = is_output(field.value) and name in built and built[name].dtype == "bfloat16"
+    is_bfloat16 = is_bfloat16 and out not in built[name].integer_outputs
+    form = format_of(field.name) if sink.has_file_formats else None
+    if is_bfloat16 and form in (None, *WITHOUT_BFLOAT16):
+        raise UsageError(
+            f"encoders.{name}.dtype is bfloat16, which {field.name if form else 'this output.type'} cannot hold.\n"
+            'Store it as .safetensors or .pth, with output.type = "webdataset" or "files", or choose float16.'
+        )
+    is_safetensors = form == "safetensors" or (is_bfloat16 and form not in ("pth", "pt"))
+    return replace(field, format="safetensors") if field.is_array and is_safetensors else field
+
+
 def _check_references(job: Job) -> None:
     known = {"job.created"}
     for name, encoder in job.encoders.items():
@@ -126,9 +140,11 @@ def _check_references(job: Job) -> None:
         if not job.stored(name):
             example = f"{name}.{encoder.outputs[0]}"
             raise UsageError(f'nothing of encoders.{name} is stored. Add "{example}" = "{example}" to [output.fields].')
-        if job.stored(name) & encoder.row_counts().keys() and not job.sink.takes_trimmed:
+        if (varying := job.stored(name) & encoder.varying_axes().keys()) and not job.sink.takes_shapes:
             raise UsageError(
-                f"encoders.{name}.trim gives rows of different lengths, which this output.type cannot hold."
+                f"{name}.{min(varying)} has a shape that differs from sample to sample, as with trim, buckets or "
+                "all_captions, and this output.type cannot hold that.\n"
+                'Use output.type = "webdataset", "parquet" or "files". `export` then makes .npy files of it.'
             )
     if len({file_name(field).lower() for field in job.fields}) < len(job.fields):
         raise UsageError("two of output.fields would get the same file name. Rename one.")

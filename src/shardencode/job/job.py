@@ -54,7 +54,11 @@ class Job:
         for where, keys in parts.items():
             recipe |= keys if defaults else {f"{where}.type": self.type_of(where)} | keys
         for field in () if defaults else self.fields:
-            entry = {key: value for key, value in asdict(field).items() if key != "name" and value not in (None, {})}
+            entry = {
+                key: value
+                for key, value in asdict(field).items()
+                if key not in ("name", "format") and value not in (None, {})
+            }
             recipe[f'output.fields."{field.name}"'] = entry if len(entry) > 1 else field.value
         return recipe
 

@@ -18,6 +18,7 @@ class Manifest(TypedDict):
     job: str  # The job file's name.
     version: str  # Of the release that began the output.
     recipe: dict[str, Any]  # The settings that change values, by dotted key.
+    corrections: NotRequired[list[str]]  # Of an earlier release's faults, those that this job would have met.
     encoders: dict[str, Any]  # What each encoder records for the output's users.
     models: dict[str, Any]  # The revision and hash of each model, by the key that names it.
     fields: list[dict[str, Any]]  # What is stored for a sample.
@@ -52,6 +53,9 @@ class Details(TypedDict, total=False):
     seconds: dict[str, float]  # By stage.
     encoder_seconds: dict[str, float]  # By encoder, on the device.
     waits: dict[str, float]  # The seconds for which stages held each other up.
+    batches: int  # How many the samples were encoded in.
+    buckets: dict[str, dict[str, int]]  # By encoder and `HEIGHTxWIDTH`, the samples.
+    cropped: dict[str, float]  # By encoder, the sum of the shares of those images that were cropped away.
     kernels: dict[str, str]  # By encoder, the path that ran.
     spot_checks: dict[str, Any]  # By encoder, how far the fused path was from the plain one.
     rank: str  # ATTEMPT.RANK

@@ -1,18 +1,20 @@
-"""Resize and crop a decoded image to the square that a model takes."""
+"""Resize and crop a decoded image to the shape that a model takes."""
 
 import functools
-from dataclasses import dataclass, replace
+import math
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from shardencode.media.buckets import Shape, nearest
 from shardencode.media.images import Decoded
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Fit = Literal["crop", "squash"]
+Fit = Literal["crop", "squash", "bucket"]
 Resample = Literal[
     "float_bilinear", "aliased_bilinear", "bilinear", "bicubic", "pillow_bilinear", "pillow_bicubic", "pillow_lanczos"
 ]
@@ -31,11 +33,20 @@ _MAX_DEFERRED_PIXELS = 1_500_000
 class Pixels:
     """One way to resize. Results are H x W x 3: float32 in [0, 1] or uint8, as `resample` computes."""
 
-    resolution: int  # The side of the result.
+    resolution: int  # The side of the result or, with buckets, of a square of their area.
     short_side: int  # What the image is resized to, before the crop.
     fit: Fit  # Whether the aspect ratio is kept.
     resample: Resample  # The filter.
     crop_rounds_down: bool = False  # transformers floors the crop's offset, and torchvision rounds it.
+    buckets: tuple[Shape, ...] = ()  # The shapes of the results, if `fit` is "bucket".
+    flip: bool = False  # The image is mirrored before all else.
+
+    @classmethod
+    def from_json(cls, keys: dict[str, Any]) -> "Pixels":
+        return replace(cls(**keys), buckets=tuple((height, width) for height, width in keys.get("buckets", ())))
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value or key not in ("buckets", "flip")}
 
     @property
     def is_float(self) -> bool:
@@ -45,50 +56,64 @@ class Pixels:
         """With the fastest resize of the same filter."""
         return replace(self, resample=_FASTEST.get(self.resample, self.resample))
 
+    def shape(self, size: tuple[int, int]) -> Shape:
+        """The result's height and width, for an image of that width and height."""
+        return nearest(self.buckets, *size) if self.buckets else (self.resolution, self.resolution)
+
     def geometry(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
         """The resized width and height, and the crop's left and top."""
-        width, height = size
+        (width, height), (rows, columns) = size, self.shape(size)
         if self.fit == "squash":
             width = height = self.short_side
-        else:
+        elif self.fit == "crop":
             width, height = (side * self.short_side // min(size) for side in size)
+        else:  # Just large enough to cover the bucket.
+            width, height = max(width * rows // height, columns), max(height * columns // width, rows)
         offset = int if self.crop_rounds_down else round
-        return width, height, offset((width - self.resolution) / 2), offset((height - self.resolution) / 2)
+        return width, height, offset((width - columns) / 2), offset((height - rows) / 2)
+
+    def cropped_share(self, size: tuple[int, int]) -> float:
+        return 1 - math.prod(self.shape(size)) / math.prod(self.geometry(size)[:2])
 
     def apply(self, decoded: Decoded) -> np.ndarray:
-        image, side = decoded.image, self.resolution
+        image, (rows, columns) = self._mirrored(decoded), self.shape(decoded.size)
         width, height, left, top = self.geometry(decoded.size)
         if image.size == (width, height):
-            cropped = np.asarray(image.crop((left, top, left + side, top + side)))
+            cropped = np.asarray(image.crop((left, top, left + columns, top + rows)))
             return cropped / np.float32(255) if self.is_float else cropped
         if self.is_float:
             antialias = self.resample == "float_bilinear"
-            rows = _bands(image.height, height, top, side, antialias)
-            return _resize_float(image, rows, _colour_bands(image.width, width, left, side, antialias), side)
+            down = _bands(image.height, height, top, rows, antialias)
+            across = _colour_bands(image.width, width, left, columns, antialias)
+            return _resize_float(image, down, across, (rows, columns))
         method = self.resample.removeprefix("pillow_")
         if max(width, height) > _MAX_ASPECT * self.short_side:
             x, y = image.width / width, image.height / height
-            box = (left * x, top * y, min((left + side) * x, image.width), min((top + side) * y, image.height))
-            return np.asarray(image.resize((side, side), Image.Resampling[method.upper()], box))
+            box = (left * x, top * y, min((left + columns) * x, image.width), min((top + rows) * y, image.height))
+            return np.asarray(image.resize((columns, rows), Image.Resampling[method.upper()], box))
         if method != self.resample:
             resized = np.asarray(image.resize((width, height), Image.Resampling[method.upper()]))
         else:
             import torch
 
             resized = _interpolate(torch.from_numpy(np.array(image)), height, width, method, True).numpy()
-        return np.ascontiguousarray(resized[top : top + side, left : left + side])
+        return np.ascontiguousarray(resized[top : top + rows, left : left + columns])
 
     def defer(self, decoded: Decoded) -> "Deferred":
         """Leave the resize to the device, unless the image is too large to wait in a queue."""
         width, height = decoded.size
         if width * height > _MAX_DEFERRED_PIXELS or max(width, height) > _MAX_ASPECT * min(width, height):
             return Deferred(self.apply(decoded), None)
-        return Deferred(np.asarray(decoded.image), self)
+        return Deferred(np.asarray(self._mirrored(decoded)), self)
 
     def apply_on_device(self, image: "Tensor") -> "Tensor":
-        width, height, left, top = self.geometry((image.shape[1], image.shape[0]))
+        size = image.shape[1], image.shape[0]
+        (width, height, left, top), (rows, columns) = self.geometry(size), self.shape(size)
         resized = _interpolate(image / 255, height, width, "bilinear", self.resample == "float_bilinear")
-        return resized[top : top + self.resolution, left : left + self.resolution]
+        return resized[top : top + rows, left : left + columns]
+
+    def _mirrored(self, decoded: Decoded) -> Image.Image:
+        return decoded.image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flip else decoded.image
 
 
 @dataclass
@@ -114,7 +139,7 @@ class _Bands(NamedTuple):
     weights: np.ndarray  # One matrix for each run.
 
 
-def _resize_float(image: Image.Image, rows: _Bands, columns: _Bands, side: int) -> np.ndarray:
+def _resize_float(image: Image.Image, rows: _Bands, columns: _Bands, shape: Shape) -> np.ndarray:
     """torch's bilinear resize and a crop, as small matrix products.
 
     That is faster, reads only what the crop keeps, and never holds the whole image as floats.
@@ -125,10 +150,12 @@ def _resize_float(image: Image.Image, rows: _Bands, columns: _Bands, side: int) 
     tall = np.empty((len(rows.starts), _BAND, source.shape[1]), np.float32)
     for start, weights, band in zip(rows.starts, rows.weights, tall, strict=True):
         np.matmul(weights, source[start - top :][: rows.span].astype(np.float32), out=band)
-    tall, out = tall.reshape(-1, source.shape[1])[:side], np.empty((side, len(columns.starts), _BAND * 3), np.float32)
+    height, width = shape
+    tall = tall.reshape(-1, source.shape[1])[:height]
+    out = np.empty((height, len(columns.starts), _BAND * 3), np.float32)
     for at, (start, weights) in enumerate(zip(columns.starts, columns.weights, strict=True)):
         np.matmul(tall[:, (start - left) * 3 : (start - left + columns.span) * 3], weights, out=out[:, at])
-    return np.ascontiguousarray(out.reshape(side, -1, 3)[:, :side])
+    return np.ascontiguousarray(out.reshape(height, -1, 3)[:, :width])
 
 
 @functools.lru_cache(maxsize=32)

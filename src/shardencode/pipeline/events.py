@@ -33,6 +33,9 @@ class ShardRun:
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # Of work, by stage.
     encoder_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # On the device.
     waits: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # As `bottleneck.py` names them.
+    batches: int = 0  # How many its samples were encoded in.
+    buckets: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # As the receipt has them.
+    cropped: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # Likewise.
     field_bytes: Counter[str] = field(default_factory=Counter)  # By field.
     stored_bytes: int = 0  # Of its files.
     row_totals: Counter[str] = field(default_factory=Counter)  # The sum of each output that a `Saving` counts rows by.
@@ -77,12 +80,13 @@ class End:
 
 @dataclass
 class Batch:
-    """Prepared samples of one shard, on the host."""
+    """Prepared samples of one shard and one shape, on the host."""
 
     keys: list[str]  # In input order.
     values: list[dict[str, Any]]  # Each sample's input fields, by field name or reference.
     position: float  # In the shard, of the last sample.
     inputs: dict[tuple[str, str | None], Any]  # By encoder and the name that `prepare` gave.
+    numbers: list[int] = field(default_factory=list)  # Each sample's place among the shard's good ones.
     input_bytes: int = 0  # Of `inputs`.
     value_bytes: int = 0  # Of `values`.
 
@@ -96,6 +100,7 @@ class Encoded:
     """A batch that has been queued on the device."""
 
     keys: list[str]  # As the batch's.
+    numbers: list[int]  # As the batch's.
     values: list[dict[str, Any]]  # As the batch's.
     position: float  # As the batch's.
     outputs: dict[str, Any]  # Host tensors by reference, valid once `wait` has returned.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
 from shardencode.encoders.contract import Facts, LoadedEncoder
 from shardencode.errors import Error, encoder_bug
@@ -76,7 +77,10 @@ class Runner:
             return piece
 
         pieces = self._halving.map(encode, len(keys))
-        return {out: torch.cat([piece[out] for piece in pieces]) for out in self.wanted} if pieces[1:] else pieces[0]
+        if not pieces[1:]:
+            return pieces[0]
+        counted = self.facts.settings.row_counts()
+        return {out: (_joined if out in counted else torch.cat)([p[out] for p in pieces]) for out in self.wanted}
 
     def _piece(self, inputs: Inputs, count: int) -> dict[str, torch.Tensor]:
         rows = self._halving.size if self.has_one_shape else count
@@ -99,10 +103,16 @@ class Runner:
         if value.is_floating_point():  # Integers are narrowed on the host, where a misfit can be seen.
             dtype = self.facts.settings.dtype or ""
             natural = torch.float64 if value.dtype == torch.float64 else torch.float32
-            value = value.to(getattr(torch, dtype) if dtype.startswith("float") else natural)
+            value = value.to(getattr(torch, dtype) if "float" in dtype else natural)
         if self.facts.settings.is_opaque:  # It may write its next result into the same tensor.
             return value.clone(memory_format=torch.contiguous_format)
         return value.contiguous()
+
+
+def _joined(pieces: list[torch.Tensor]) -> torch.Tensor:
+    """For an output that is cut to length later, each piece may have only the rows that its own samples need."""
+    longest = max(piece.shape[1] for piece in pieces)
+    return torch.cat([F.pad(piece, (0, 0) * (piece.ndim - 2) + (0, longest - piece.shape[1])) for piece in pieces])
 
 
 def _padded(value: Any, extra: int) -> Any:

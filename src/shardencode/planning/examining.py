@@ -4,9 +4,10 @@ from shardencode.encoders.contract import Facts
 from shardencode.encoders.model_files import ModelFiles, ModelRequest, fetch
 from shardencode.job import Job
 from shardencode.ledger.records import Manifest
+from shardencode.planning.corrections import Corrections
 
 
-def examine_encoders(job: Job, stored: Manifest | None) -> dict[str, Facts]:
+def examine_encoders(job: Job, stored: Manifest | None, corrections: Corrections) -> dict[str, Facts]:
     """A model from the Hub is fetched at the revision that the output began with."""
     pins = stored["models"] if stored else {}
     fetched: dict[ModelRequest, ModelFiles] = {}
@@ -17,5 +18,7 @@ def examine_encoders(job: Job, stored: Manifest | None) -> dict[str, Facts]:
             if request not in fetched:
                 fetched[request] = fetch(request, f"{settings.where}.{key}", pins.get(f"{settings.where}.{key}"))
         files = {key: fetched[request] for key, request in requests.items()}
-        examined[name] = settings.examine(Facts(name=name, settings=settings, stored=job.stored(name), files=files))
+        examined[name] = settings.examine(
+            Facts(name=name, settings=settings, stored=job.stored(name), files=files, corrects=corrections.make)
+        )
     return examined

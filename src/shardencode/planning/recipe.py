@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,14 +12,15 @@ from shardencode.errors import UsageError
 from shardencode.job import Job
 from shardencode.ledger.records import Manifest
 from shardencode.options import keys_of, show
+from shardencode.planning.corrections import Corrections
 from shardencode.storage import Location, absolute
 from shardencode.wording import some
 
 
-def describe(job: Job, encoders: Mapping[str, Facts]) -> Manifest:
+def describe(job: Job, encoders: Mapping[str, Facts], corrections: Corrections) -> Manifest:
     """The manifest that this job would start an output with."""
     sink = {key: getattr(job.sink, key) for key in keys_of(job.sink) if key not in keys_of(Location)}
-    return {
+    manifest: Manifest = {
         "created": datetime.now(UTC).isoformat(timespec="microseconds"),
         "job": job.name,
         "version": shardencode.__version__,
@@ -30,12 +30,15 @@ def describe(job: Job, encoders: Mapping[str, Facts]) -> Manifest:
             for name, facts in encoders.items()
         },
         "models": {key: files.pin() for key, files in _files(encoders).items()},
-        "fields": [asdict(field) for field in job.fields],
+        "fields": [field.to_json() for field in job.fields],
         "unique_keys": job.source.unique_keys,
         "index_prefix": job.source.index_prefix(),
         "input": input_table(job),
         "output": _table(job.type_of("output"), sink),
     }
+    if corrections.made:
+        manifest["corrections"] = sorted(corrections.made)
+    return manifest
 
 
 def input_table(job: Job) -> dict[str, Any]:

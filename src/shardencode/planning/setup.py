@@ -16,6 +16,7 @@ from shardencode.ledger.records import Manifest
 from shardencode.ledger.state import Ledger, Receipts
 from shardencode.planning.changes import Change, Comparison, compare
 from shardencode.planning.contents import compare_contents
+from shardencode.planning.corrections import Corrections, as_begun
 from shardencode.planning.examining import examine_encoders
 from shardencode.planning.overwriting import check_names, refuse_foreign_files
 from shardencode.planning.policy import apply_policy
@@ -35,7 +36,7 @@ _SAVE_SECONDS = 60
 class Setup:
     """A job with what its encoders' files say, and its shards."""
 
-    job: Job  # As it was given.
+    job: Job  # As it was given, or as an older output began it.
     encoders: Mapping[str, Facts]  # By name.
     ledger: Ledger  # The output's. That of a dry run keeps nothing.
     manifest: Manifest  # The output's.
@@ -70,6 +71,8 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
             f"{ledger.url('manifest')} is gone, and with it the recipe. Restore it, or use another --output."
         )
     starts_over = stored is not None and may_grow and _nothing_came_of_it(ledger, receipts)
+    corrections = Corrections(None if starts_over else stored)
+    job = as_begun(job, corrections)
     if starts_over and stored and stored["input"] != input_table(job):
         planned = []
     elif stored and not starts_over:
@@ -99,9 +102,9 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
         refuse_foreign_files(job, ledger, [s for s in pending if not receipts.of(s)], is_new=not stored)
     is_exclusive = bool(pending or touched) and ledger.is_exclusive()  # This tries write access too.
 
-    encoders = examine_encoders(job, stored)
-    ours = describe(job, encoders)
-    if starts_over and stored and (ours["recipe"], ours["input"]) != (stored["recipe"], stored["input"]):
+    encoders = examine_encoders(job, stored, corrections)
+    ours = describe(job, encoders, corrections)
+    if starts_over and stored and any(ours.get(key) != stored.get(key) for key in ("recipe", "input", "corrections")):
         log.info("no sample was written with the earlier settings, so these replace them")
         for number in ledger.owners() | receipts.by_number.keys():
             now = standing(ledger, number, receipts.by_number.pop(number, []))
@@ -135,7 +138,8 @@ def join(job: Job, numbers: list[int]) -> Setup:
     manifest = ledger.manifest()
     if manifest is None:
         raise UsageError(f"{ledger.url('manifest')} is gone. The output must be on storage that all nodes share.")
-    encoders = examine_encoders(job, manifest)
+    job = as_begun(job, corrections := Corrections(manifest))
+    encoders = examine_encoders(job, manifest, corrections)
     check_recipe(manifest, job, encoders)
     return Setup(job, encoders, ledger, manifest, read_plan(ledger), [], ledger.receipts()).with_shards(numbers)
 
@@ -146,10 +150,9 @@ def set_up_dry_run(job: Job, asked: Range) -> Setup:
     if len(present) < len(plan):
         log.warning("the input lacks the shards %s", number_ranges(shard.number for shard in plan if shard.absent))
     selected = present[:1] if asked == Range() else select(plan, asked, job.source, Receipts())
-    encoders = examine_encoders(job, None)
-    return Setup(
-        job, encoders, Ledger(NullStore(job.sink.path)), describe(job, encoders), present, selected, Receipts()
-    )
+    encoders = examine_encoders(job, None, corrections := Corrections(None))
+    ledger, manifest = Ledger(NullStore(job.sink.path)), describe(job, encoders, corrections)
+    return Setup(job, encoders, ledger, manifest, present, selected, Receipts())
 
 
 def _compare_contents(

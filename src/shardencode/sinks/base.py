@@ -65,7 +65,8 @@ class Sink(Location):
 
     part_mb: int = option(default=16, recipe=False, minimum=5)  # The size of an upload's parts.
 
-    takes_trimmed: ClassVar[bool] = True  # It can hold arrays whose lengths differ.
+    takes_shapes: ClassVar[bool] = True  # It can hold a field whose shape differs from sample to sample.
+    has_file_formats: ClassVar[bool] = False  # Each value is a file, in the format that the field's name gives.
     schema: ClassVar[Schema]  # `bound_to` sets it for each instance.
 
     def bound_to(self, schema: Schema) -> Self:
@@ -120,6 +121,12 @@ def form_of(value: Any) -> dict[str, Any]:
     if isinstance(value, np.ndarray):
         return {"kind": "array", "dtype": value.dtype.name, "shape": list(value.shape)}
     return {"kind": kind_of(value)}
+
+
+def is_trimmed(form: dict[str, Any]) -> bool:
+    """Its arrays differ in their number of rows, and in nothing else."""
+    shape = form.get("shape", [])
+    return shape[:1] == [-1] and -1 not in shape[1:]
 
 
 def row_bytes(form: dict[str, Any]) -> int:

@@ -28,7 +28,7 @@ class ColumnSink(Sink):
 
     names: str = "{shard}.{field}"  # The pattern of the files' names.
 
-    takes_trimmed: ClassVar = False
+    takes_shapes: ClassVar = False
 
     def extension(self, field: Field) -> str:
         raise NotImplementedError

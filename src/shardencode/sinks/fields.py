@@ -1,7 +1,7 @@
 """What a sink stores for each sample."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 SAFE_NAME = re.compile(r"[^\W_][\w.+@=-]*")
@@ -16,6 +16,10 @@ class Field:
     dtype: str | None = None  # Makes an input field an array.
     default: Any = None  # For a sample that lacks the input field.
     add: dict[str, str] = field(default_factory=dict)  # Keys added to a JSON object, and their values.
+    format: str | None = None  # "safetensors", for an array that a sink stores as such a file.
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value or key != "format"}
 
     @property
     def references(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 from shardencode.errors import UsageError
 from shardencode.shard import Shard
@@ -16,7 +16,9 @@ _MAX_NAME_BYTES = 240
 class FilesSink(Sink):
     """`type = "files"`."""
 
-    array_name: str = "feat"  # The array's name in an .npz file.
+    array_name: str = "feat"  # The array's name in an .npz or .safetensors file.
+
+    has_file_formats: ClassVar = True
 
     def check_fields(self) -> None:
         if len(set(self.folders())) < len(self.places):

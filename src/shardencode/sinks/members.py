@@ -13,19 +13,24 @@ import zlib
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from shardencode.errors import UsageError
+from shardencode.media.arrays import as_array, as_tensor
 from shardencode.sinks.fields import Field
 
+WITHOUT_BFLOAT16 = ("npy", "npz", "json", "txt", "cls")
+_ARRAY_FORMATS = ("pth", "pt", *WITHOUT_BFLOAT16)
 _BINARY_FORMATS = ("pth", "pt", "npy", "npz")
-_ARRAY_FORMATS = (*_BINARY_FORMATS, "json", "txt", "cls")
 _ESCAPED = re.compile(r"%(2E|25|2F|[01][0-9A-F])")
 _CONTROL = re.compile(r"[\x00-\x1f]")
 
 
 def file_name(field: Field) -> str:
-    """The field's name, with `.npy` if it is an array and names no format."""
+    """The field's name, with an extension if it is an array and names no format."""
     name = field.name.replace("/", ".")
+    if field.format:
+        return name if format_of(name) == field.format else f"{name}.{field.format}"
     return f"{name}.npy" if field.is_array and format_of(name) not in _ARRAY_FORMATS else name
 
 
@@ -68,6 +73,8 @@ def pieces_of(value: Any, form: str, array_name: str = "feat") -> tuple[bytes, b
     """The file's start, data and end. An array's data stays a view, because a copy here would hold the GIL."""
     if isinstance(value, bytes):
         return b"", value, b""
+    if form == "safetensors" and isinstance(value, np.ndarray):
+        return b"", safetensors.numpy.save({array_name: np.require(value, requirements="C")}), b""
     if form not in _BINARY_FORMATS:
         text = value if isinstance(value, str) and form != "json" else json_text(value)
         return b"", text.encode("utf-8", "replace"), b""
@@ -76,7 +83,7 @@ def pieces_of(value: Any, form: str, array_name: str = "feat") -> tuple[bytes, b
             f"a .{form} file holds an array, and its field in output.fields has the value {str(value)[:40]!r}.\n"
             "Give that field a dtype, or another extension."
         )
-    data = value.ravel().data.cast("B") if value.size else b""
+    data = value.ravel().view(np.uint8).data if value.size else b""
     if form in ("pth", "pt") and value.size:
         before, between, middle, after = _pth_template(value.dtype, value.shape)
         checksum = struct.pack("<I", zlib.crc32(data))
@@ -97,7 +104,10 @@ def deserialise(data: bytes, form: str, stored_as: dict[str, Any]) -> Any:
     if kind == "array" and form in ("pth", "pt"):
         import torch
 
-        return torch.load(io.BytesIO(data), weights_only=True).numpy()
+        return as_array(torch.load(io.BytesIO(data), weights_only=True))
+    if kind == "array" and form == "safetensors":
+        ((_, tensor),) = safetensors.deserialize(data)
+        return np.frombuffer(tensor["data"], stored_as["dtype"]).reshape(tensor["shape"])
     if kind == "array" and form in ("npy", "npz"):
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
         return loaded if form == "npy" else loaded[loaded.files[0]]
@@ -132,5 +142,5 @@ def _torch_save(array: np.ndarray) -> bytes:
     import torch
 
     buffer = io.BytesIO()
-    torch.save(torch.from_numpy(array), buffer)
+    torch.save(as_tensor(array), buffer)
     return buffer.getvalue()

@@ -3,7 +3,7 @@
 import tarfile
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from shardencode.media.buffers import LARGE
 from shardencode.media.tarstream import TarStream
@@ -15,6 +15,8 @@ from shardencode.storage import PendingFile
 
 class TarSink(Sink):
     """`type = "webdataset"`."""
+
+    has_file_formats: ClassVar = True
 
     def names_of(self, shard: Shard) -> list[str]:
         return [f"{shard.name}.tar"]

@@ -13,10 +13,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardencode.errors import UsageError
 from shardencode.ledger.records import ReceiptName
+from shardencode.media.arrays import as_tensor
 from shardencode.options import build
 from shardencode.planning.completeness import Completeness
 from shardencode.planning.output import Output
 from shardencode.shard import Shard
+from shardencode.sinks.base import is_trimmed
 from shardencode.storage import Location, absolute
 from shardencode.wording import suggest
 
@@ -83,11 +85,14 @@ class Dataset(IterableDataset[Item]):
         return _shuffled(self._read(shards, own), self._buffer_size, random.Random(f"{seed} {own.start}"))
 
     def collate(self, samples: Sequence[Item]) -> Item:
-        """For `collate_fn`. A trimmed field is padded with zeros, and `NAME.mask` marks its real rows."""
+        """For `collate_fn`. A trimmed field is padded with zeros, and `NAME.mask` marks its real rows.
+
+        Arrays from different buckets cannot be stacked, and stay a list.
+        """
         batch: Item = {}
         for name in samples[0]:
             batch[name] = values = [sample[name] for sample in samples]
-            if -1 in self.fields.get(name, {}).get("shape", ()):
+            if is_trimmed(self.fields.get(name, {})):
                 batch[name] = torch.nn.utils.rnn.pad_sequence(values, batch_first=True)
                 lengths = torch.tensor([len(value) for value in values])
                 batch[f"{name}.mask"] = torch.arange(batch[name].shape[1]) < lengths[:, None]
@@ -149,4 +154,4 @@ def _shuffled(items: Iterable[Item], size: int, chance: random.Random) -> Iterat
 
 
 def _as_tensor(value: Any) -> Any:
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+    return as_tensor(value) if isinstance(value, np.ndarray) else value

@@ -61,7 +61,7 @@ def codebooks(survey: Survey) -> list[Markup] | str:
 def cards(survey: Survey) -> list[Card] | str:
     """Some samples as the first image encoder saw them, or why there are none."""
     run, encoders = RunOptions(), survey.output.manifest["encoders"].values()
-    pixels = next((Pixels(**facts["pixels"]) for facts in encoders if "pixels" in facts), None)
+    pixels = next((Pixels.from_json(facts["pixels"]) for facts in encoders if "pixels" in facts), None)
     decoding, found = survey.source.decoding(run, pixels.short_side if pixels else None), []
     try:
         for shard, name in spread(survey.done, _PICTURES // 2):

@@ -73,7 +73,9 @@ class Encoding:
         def laps() -> dict[str, float]:
             return dict(zip(self._plain, map(self.device.seconds_between, moments, moments[1:]), strict=True))
 
-        return Encoded(batch.keys, batch.values, batch.position, copies, self.device.explained()(wait), laps, nbytes)
+        return Encoded(
+            batch.keys, batch.numbers, batch.values, batch.position, copies, self.device.explained()(wait), laps, nbytes
+        )
 
     def _copy_in(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -87,7 +89,7 @@ class Encoding:
 def _plain_runner(facts: Facts, run: RunOptions, device: Device, beat: Callable[[], None]) -> Runner:
     encoder = load(facts, device)
     beat()
-    is_compiled = run.compile and not facts.settings.row_counts()  # Trimmed text has another shape in every batch.
+    is_compiled = run.compile and not facts.settings.varying_axes()  # Or every batch could have another shape.
     return Runner(
         facts=facts,
         encoder=encoder,
@@ -103,4 +105,4 @@ def _plain_runner(facts: Facts, run: RunOptions, device: Device, beat: Callable[
 
 def _rows(batch: Batch, rows: slice) -> Batch:
     inputs = {column: value if isinstance(value, SameAs) else value[rows] for column, value in batch.inputs.items()}
-    return replace(batch, keys=batch.keys[rows], values=batch.values[rows], inputs=inputs)
+    return replace(batch, keys=batch.keys[rows], numbers=batch.numbers[rows], values=batch.values[rows], inputs=inputs)

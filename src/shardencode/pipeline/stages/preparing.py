@@ -4,12 +4,13 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from shardencode.encoders.contract import LoadedEncoder
 from shardencode.errors import BadSample, Error, ShardFailed, encoder_bug
+from shardencode.media.buckets import Shape
 from shardencode.planning.setup import Setup
 from shardencode.sample import Record, Sample, passed_through, weigh
 
@@ -23,6 +24,14 @@ class SameAs:
     column: Column  # The earlier encoder's.
 
 
+class Bucketed(NamedTuple):
+    """Where a sample's image went."""
+
+    encoder: str  # Its name.
+    shape: Shape  # The bucket.
+    cropped: float  # The share of the image that is cut away.
+
+
 @dataclass(slots=True)
 class Ready:
     """A sample that every encoder has prepared."""
@@ -33,6 +42,7 @@ class Ready:
     values: dict[str, Any]  # The input's fields that are to be stored.
     notes: Counter[str] | None  # What was odd about it.
     nbytes: int  # Of `values`. It is counted here, where there is a process for each core.
+    buckets: tuple[Bucketed, ...] = ()  # For each encoder that has buckets.
 
 
 @dataclass(slots=True)
@@ -63,6 +73,9 @@ class Preparer:
         ]
         needs_full_size = 0 in sides or "input.image_sha256" in job.references
         self._decoding = job.source.decoding(job.run, None if needs_full_size else max(sides, default=0))
+        self._bucketed = {
+            n: facts.pixels for n, facts in setup.encoders.items() if facts.pixels and facts.pixels.buckets
+        }
         self._passed = {f.name: (f.value, f.dtype, f.default) for f in job.fields if f.value.startswith("input.")}
         self._passed |= {f"+{r}": (r, None, None) for f in job.fields for r in f.add.values() if r.startswith("input.")}
 
@@ -106,7 +119,11 @@ class Preparer:
             who = f"encoders.{name}" if name else "reading"
             way_out = "To skip such a sample, raise BadSample in prepare"
             raise encoder_bug(who, f"the sample {record.key}", error, way_out) from None
-        return Ready(record.key, record.position, inputs, values, sample.notes or None, weigh(values))
+        buckets = tuple(
+            Bucketed(name, pixels.shape(sample.decoded.size), pixels.cropped_share(sample.decoded.size))
+            for name, pixels in self._bucketed.items()
+        )
+        return Ready(record.key, record.position, inputs, values, sample.notes or None, weigh(values), buckets)
 
 
 def out_of_memory(cause: str) -> ShardFailed:

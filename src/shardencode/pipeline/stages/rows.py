@@ -9,8 +9,11 @@ from shardencode.encoders.contract import NOT_FINITE
 from shardencode.errors import Error, ShardFailed
 from shardencode.job import Job
 from shardencode.ledger.state import State
+from shardencode.media.arrays import BFLOAT16, as_array, is_float
 from shardencode.pipeline.events import Encoded
-from shardencode.sinks.base import Row
+from shardencode.sinks.base import Forms, Row, form_of
+
+_HALF_EXPONENTS = {np.dtype(np.float16): 0x7C00, BFLOAT16: 0x7F80}
 
 
 class NotFinite(ShardFailed):
@@ -28,20 +31,25 @@ class Rows:
         self._job = job
         self._constants = {f"{name}.model": facts["model"] for name, facts in manifest["encoders"].items()}
         self._constants["job.created"] = manifest["created"]
-        self.lengths = {
+        self._varying = {
+            f"{name}.{out}": axes
+            for name, encoder in job.encoders.items()
+            for out, axes in encoder.varying_axes().items()
+        }
+        self._lengths = {
             f"{name}.{out}": f"{name}.{length}"
             for name, encoder in job.encoders.items()
             for out, length in encoder.row_counts().items()
         }
 
     def __call__(self, batch: Encoded) -> Iterator[tuple[str, Row]]:
-        arrays = {name: self._checked(name, tensor.numpy(), batch.keys) for name, tensor in batch.outputs.items()}
+        arrays = {name: self._checked(name, as_array(tensor), batch.keys) for name, tensor in batch.outputs.items()}
 
         def value_of(reference: str, passed: str, index: int) -> Any:
             if reference in arrays:
                 row = arrays[reference][index, ...]
                 # Copied, or a writer that keeps a view of it would keep the batch's padding too.
-                return row[: arrays[self.lengths[reference]][index]].copy() if reference in self.lengths else row
+                return row[: arrays[self._lengths[reference]][index]].copy() if reference in self._lengths else row
             return self._constants[reference] if reference in self._constants else batch.values[index][passed]
 
         for index, key in enumerate(batch.keys):
@@ -52,12 +60,20 @@ class Rows:
                     row[field.name] = row[field.name] | {n: value_of(r, f"+{r}", index) for n, r in field.add.items()}
             yield key, row
 
+    def forms(self, row: Row) -> Forms:
+        """Each field's kind, dtype and shape. An axis whose length differs from sample to sample is -1."""
+        forms = {field.name: form_of(row[field.name]) for field in self._job.fields}
+        for field in self._job.fields:
+            for axis in self._varying.get(field.value, ()):
+                forms[field.name]["shape"][axis] = -1
+        return forms
+
     def _checked(self, reference: str, array: np.ndarray, keys: list[str]) -> np.ndarray:
         name, _, out = reference.partition(".")
         encoder = self._job.encoders[name]
         flat = array.reshape(len(array), -1)
-        if array.dtype == np.float16:  # NumPy has no fast isfinite for halves.
-            broken = (flat.view(np.uint16) & 0x7C00).max(1, initial=0) == 0x7C00
+        if exponent := _HALF_EXPONENTS.get(array.dtype):  # NumPy has no fast isfinite for halves.
+            broken = (flat.view(np.uint16) & exponent).max(1, initial=0) == exponent
         elif array.dtype.kind == "f":
             broken = ~np.isfinite(flat).all(1)
         else:
@@ -69,8 +85,8 @@ class Rows:
                 name,
             )
         is_main = out == encoder.outputs[0]
-        wants_floats = (encoder.dtype or "").startswith("float")
-        if not encoder.dtype or not (is_main or (array.dtype.kind != "f" and not wants_floats)):
+        wants_floats = "float" in (encoder.dtype or "")
+        if not encoder.dtype or not (is_main or (not is_float(array) and not wants_floats)):
             return array
         with np.errstate(all="ignore"):
             cast = array.astype(encoder.dtype, copy=False)

@@ -21,7 +21,7 @@ from shardencode.pipeline.stages.rows import NotFinite, Rows
 from shardencode.pipeline.work import Work
 from shardencode.sample import weigh
 from shardencode.shard import Shard
-from shardencode.sinks.base import form_of, kind_of
+from shardencode.sinks.base import Row, kind_of
 from shardencode.storage import StoredFile, WritingPool
 
 if TYPE_CHECKING:
@@ -140,19 +140,21 @@ class Uploader:
         began = time.time()
         draft.begin()
         writer = sink.open(shard, files, self._column_types)
+        early: dict[int, tuple[str, Row]] = {}
         looked, looked_at = time.monotonic(), 0.0
         for event in events:
             if isinstance(event, End) and event.failure:
                 raise event.failure
             if isinstance(event, Encoded):
+                before = run.written
                 self._wait_for(event, run)
                 try:
                     with run.timing("write"):
-                        self._write_batch(run, writer, event)
+                        self._write_batch(run, writer, event, early)
                 except NotFinite as failure:
                     kernels.doubt(failure.encoder, f"encoders.{failure.encoder} was not finite in shard {shard.name}")
                     raise
-                self._progress.advance(run, len(event.keys), event.position)
+                self._progress.advance(run, run.written - before, event.position)
                 if _is_time_to_look(time.monotonic() - looked, event.position - looked_at, draft.turn):
                     looked, looked_at = time.monotonic(), event.position
                     draft.check()
@@ -194,6 +196,8 @@ class Uploader:
                 "waits": _rounded(run.waits),
                 "versions": _versions(),
             }
+            if run.buckets:
+                details |= {"batches": run.batches, "buckets": dict(run.buckets), "cropped": _rounded(run.cropped)}
             return build_receipt(
                 run.shard,
                 setup.manifest,
@@ -212,14 +216,14 @@ class Uploader:
                 setup.ledger.delete(failure_path(run.shard.number))
         return receipt
 
-    def _write_batch(self, run: ShardRun, writer: Any, batch: Encoded) -> None:
-        fields = self._setup.job.fields
-        for key, row in self._rows(batch):
+    def _write_batch(self, run: ShardRun, writer: Any, batch: Encoded, early: dict[int, tuple[str, Row]]) -> None:
+        """`early` holds the samples, by number, that have overtaken one in another bucket."""
+        run.batches += 1
+        early.update(zip(batch.numbers, self._rows(batch), strict=True))
+        while run.written in early:
+            key, row = early.pop(run.written)
             if not run.written:
-                run.forms = {field.name: form_of(row[field.name]) for field in fields}
-                for field in fields:
-                    if field.value in self._rows.lengths:
-                        run.forms[field.name]["shape"][0] = -1
+                run.forms = self._rows.forms(row)
             writer.write(key, row)
             run.written += 1
             for name, value in row.items():
