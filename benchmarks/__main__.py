@@ -18,6 +18,7 @@ NAMES = (
     "peer",
     "compact",
     "memory",
+    "buckets",
     "bookkeeping",
     "taking_over",
     "many_ranks",

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from shardencode.audit.buckets import bucket_use
 from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
 from shardencode.pipeline.events import ShardRun
 from shardencode.pipeline.rank import Outcome
@@ -35,6 +36,7 @@ def price_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun], nodes: int
         yield f"    {size_text(rest * scale):>9}  headers, padding and formatting"
 
     yield from _time_lines(setup, outcome, runs)
+    yield from _bucket_lines(setup, outcome, runs)
     yield from _compact_lines(setup, outcome, runs, by_field, scale)
     unmeasured = ["uploading", "many ranks sharing the network and the disk", "time in the queue", "loading the models"]
     if on_cpu:
@@ -55,6 +57,16 @@ def _time_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun]) -> Iterato
     yield f"  encoders   {', '.join(each)} a sample"
     paths = {name: sorted({run.kernels["kernels"][name] for run in runs if run.written}) for name in setup.encoders}
     yield "  kernels    " + ", ".join(f"{name} {' and '.join(ran)}" for name, ran in paths.items())
+
+
+def _bucket_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun]) -> Iterator[str]:
+    use = bucket_use((run.buckets, run.cropped) for run in runs)
+    for name, own in use.items():
+        yield f"  buckets    {name}, as height x width; {own.cropped_text()}"
+        for shape, count in own.tallest_first().items():
+            yield f"    {count / outcome.written:>9.1%}  {shape}"
+    if use:
+        yield f"  batches    {outcome.written / sum(run.batches for run in runs) / setup.job.run.batch_size:.0%} full"
 
 
 def _compact_lines(

@@ -111,7 +111,7 @@ def report(parsed: argparse.Namespace) -> int:
     path = Path(parsed.file or "shardencode-report.html")
     if path.suffix.lower() not in (".html", ".htm") or "://" in (parsed.file or ""):
         raise UsageError(f"the report cannot go to {parsed.file}. Give a local name that ends in .html.")
-    page = render_report(_survey(parsed))
+    page = render_report(_survey(parsed), decode=parsed.decode)
     with explained("write", str(path)):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, "utf-8", "replace")

@@ -115,6 +115,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     export.add_argument("file", nargs="?", metavar="DEST", help="a local folder, or hf://datasets/OWNER/NAME")
     report = command("report", "inspecting:report", "write one HTML page about an output", "encoded/", _JOB_OR_OUTPUT)
     report.add_argument("file", nargs="?", metavar="FILE", help="where to write it (shardencode-report.html)")
+    report.add_argument("--decode", action="store_true", help="also decode a few stored latents, to check them by eye")
     return parser, dict(commands.choices)
 
 

@@ -19,7 +19,7 @@ from shardencode.ledger.state import FORMAT
 from shardencode.planning.output import stored
 from shardencode.planning.survey import Survey
 from shardencode.shard import Shard, digest
-from shardencode.sinks.base import row_bytes
+from shardencode.sinks.base import is_trimmed, row_bytes
 from shardencode.sinks.columns import field_stem
 from shardencode.sinks.members import json_text, npy_header
 from shardencode.sinks.npy import HEADER_SIZE, NpySink
@@ -51,10 +51,18 @@ class _Export:
         fields = self._output.fields
         self._names = {f.name: f"{field_stem(f.name)}.{'npy' if f.is_array else 'jsonl'}" for f in fields}
         self._arrays = {f.name: self._forms[f.name] for f in fields if f.is_array}
-        # A trimmed field's rows are stored end to end, and a second file says where each sample's start.
-        trimmed = [name for name, form in self._arrays.items() if -1 in form["shape"]]
-        self._offset_names = {name: f"{field_stem(name)}.offsets.npy" for name in trimmed}
-        self._file_names = [*self._names.values(), *self._offset_names.values()]
+        if bfloat16 := [name for name, form in self._arrays.items() if form["dtype"] == "bfloat16"]:
+            raise UsageError(
+                f"{bfloat16[0]} of {self._output.root} is bfloat16, which an .npy file cannot hold.\n"
+                "Read it with shardencode.Dataset, or encode it as float16."
+            )
+        # Arrays that differ in shape are stored end to end, and a second file says where each sample's starts.
+        varying = [name for name, form in self._arrays.items() if -1 in form["shape"]]
+        self._offset_names = {name: f"{field_stem(name)}.offsets.npy" for name in varying}
+        # Unless they differ only in their number of rows, they are flattened, and a third file has their shapes.
+        self._shape_names = {n: f"{field_stem(n)}.shapes.npy" for n in varying if not is_trimmed(self._arrays[n])}
+        self._arrays |= {name: self._arrays[name] | {"shape": [-1]} for name in self._shape_names}
+        self._file_names = [*self._names.values(), *self._offset_names.values(), *self._shape_names.values()]
         if len(set(self._file_names)) < len(self._file_names):
             raise UsageError(f"two fields of {self._output.root} would share a file. Use shardencode.Dataset.")
         about = [self._output.manifest["created"], self._output.manifest["index_prefix"]]
@@ -100,7 +108,7 @@ class _Export:
     @cached_property
     def _array_bytes(self) -> int:
         size = self._rows * sum(row_bytes(f) for name, f in self._arrays.items() if name not in self._offset_names)
-        if self._offset_names:  # Only the receipts know how long the trimmed rows are.
+        if self._offset_names:  # Only the receipts know how large those are.
             for receipt in in_parallel(self._output.receipt, (name for _, name in self._done)):
                 size += sum(receipt.get("field_bytes", {}).get(name, 0) for name in self._offset_names)
         return size
@@ -127,7 +135,7 @@ class _Export:
                 for key in self._append(shard, self._output.receipt(name), files):
                     files[_KEYS].write(json.dumps([shard.name, key]).encode() + b"\n")
                 if count == len(self._done):
-                    self._count_trimmed_rows(files)
+                    self._count_joined_rows(files)
                 for file in files.values():
                     file.flush()
                 offsets = {name: os.fstat(file.fileno()).st_size for name, file in files.items()}
@@ -140,6 +148,8 @@ class _Export:
             checkpoint.result()
 
     def _write_headers(self, files: dict[str, BinaryIO]) -> None:
+        for field, name in self._shape_names.items():
+            files[name].write(npy_header("<i8", (self._rows, len(self._forms[field]["shape"]))))
         for field, form in self._arrays.items():
             if field in self._offset_names:
                 files[self._names[field]].write(bytes(HEADER_SIZE))
@@ -147,7 +157,7 @@ class _Export:
             else:
                 files[self._names[field]].write(npy_header(np.dtype(form["dtype"]).str, (self._rows, *form["shape"])))
 
-    def _count_trimmed_rows(self, files: dict[str, BinaryIO]) -> None:
+    def _count_joined_rows(self, files: dict[str, BinaryIO]) -> None:
         for field in self._offset_names:
             file, form = files[self._names[field]], self._arrays[field]
             shape = (_rows_in(file, form), *form["shape"][1:])
@@ -173,6 +183,9 @@ class _Export:
         if not form:
             file.write(f"{json_text(value)}\n".encode())
             return
+        if field in self._shape_names:
+            files[self._shape_names[field]].write(np.array(value.shape, "<i8").tobytes())
+            value = value.reshape(-1)
         shape = [-1, *value.shape[1:]] if field in self._offset_names else list(value.shape)
         if (shape, value.dtype.name) != (form["shape"], form["dtype"]):
             raise Error(f"{field} of {key} is {value.shape}, unlike earlier rows. Use shardencode.Dataset.")

@@ -57,19 +57,19 @@ def _build_part(package: ModuleType, table: dict[str, Any], where: str, droppabl
         raise UsageError(f'{where}.type = "{kind}" is unknown. {suggest(kind, package.TYPES)}')
     keys = {key: value for key, value in table.items() if key != "type"}
     try:
-        return build(_class_of(package, kind), keys, where, droppable)
+        return build(class_of(package, kind), keys, where, droppable)
     except UnknownKey:
-        fitting = [other for other in package.TYPES if keys.keys() <= keys_of(_class_of(package, other)).keys()]
+        fitting = [other for other in package.TYPES if keys.keys() <= keys_of(class_of(package, other)).keys()]
         if "type" in table or not fitting:
             raise
-        foreign = next(key for key in keys if key not in keys_of(_class_of(package, kind)))
+        foreign = next(key for key in keys if key not in keys_of(class_of(package, kind)))
         raise UsageError(
             f'{where}.type is not set, so it is "{kind}", which has no key {foreign}.\n'
             f"Set {where}.type = {' or '.join(map(show, fitting))}."
         ) from None
 
 
-def _class_of(package: ModuleType, kind: str) -> Any:
+def class_of(package: ModuleType, kind: str) -> Any:
     module, _, name = package.TYPES[kind].partition(":")
     return getattr(import_module(f"{package.__name__}.{module}"), name)
 

@@ -15,6 +15,7 @@ from shardencode.storage import Entry, Store, in_parallel
 from shardencode.storage.base import STATE_FOLDER
 
 FORMAT = 1
+EMPTY_PROMPT = f"{STATE_FOLDER}/empty_prompt.safetensors"
 
 State = Mapping[str, Any]
 R = TypeVar("R", bound=State)

@@ -103,6 +103,7 @@ class _Rank:
         import torch
 
         from shardencode.pipeline.runtime.workers import Workers
+        from shardencode.pipeline.stages.empty_prompt import store_empty_prompt
         from shardencode.pipeline.stages.encoding import open_encoding
         from shardencode.pipeline.stages.preparing import Preparer
 
@@ -121,8 +122,9 @@ class _Rank:
         uploader = Uploader(self._work, halt, progress, self._waits, about, self._on_end)
         keep_freed_memory()
         workers = Workers(Preparer(self._setup, encode.encoders).chunk, outcome.workers, halt)
-        progress.started = time.monotonic()
         try:
+            store_empty_prompt(self._setup, encode)
+            progress.started = started = time.monotonic()
             self._encode_work(workers, encode, uploader)
         except Stopped:
             assert halt.cause
@@ -131,7 +133,7 @@ class _Rank:
             halt.set()
             workers.close()
             uploader.close()
-        outcome.seconds = time.monotonic() - progress.started
+        outcome.seconds = time.monotonic() - started
         if progress.first_batch and outcome.written > progress.first_batch[1]:
             first, count = progress.first_batch
             outcome.steady_rate = (outcome.written - count) / (progress.last_batch - first)

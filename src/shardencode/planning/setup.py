@@ -13,7 +13,7 @@ from shardencode.ledger.heartbeats import at_work, read_heartbeats
 from shardencode.ledger.marks import finish_commits
 from shardencode.ledger.plan import Range, number_ranges, read_plan, write_plan
 from shardencode.ledger.records import Manifest
-from shardencode.ledger.state import Ledger, Receipts
+from shardencode.ledger.state import EMPTY_PROMPT, Ledger, Receipts
 from shardencode.planning.changes import Change, Comparison, compare
 from shardencode.planning.contents import compare_contents
 from shardencode.planning.corrections import Corrections, as_begun
@@ -109,6 +109,7 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
         for number in ledger.owners() | receipts.by_number.keys():
             now = standing(ledger, number, receipts.by_number.pop(number, []))
             now.change(files=(), remove=now.owned())
+        ledger.store.delete(EMPTY_PROMPT)
         ledger.write("manifest", stored := ours)
         touched = []
     if stored is None:

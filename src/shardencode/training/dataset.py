@@ -5,14 +5,17 @@ import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardencode.errors import UsageError
+from shardencode.errors import Error, UsageError
 from shardencode.ledger.records import ReceiptName
+from shardencode.ledger.state import EMPTY_PROMPT
 from shardencode.media.arrays import as_tensor
 from shardencode.options import build
 from shardencode.planning.completeness import Completeness
@@ -62,6 +65,23 @@ class Dataset(IterableDataset[Item]):
         self.recipe: dict[str, Any] = output.manifest["recipe"]
         self.encoders: dict[str, dict[str, Any]] = output.manifest["encoders"]
         self.total: int = sum(receipt.written for _, receipt in self._done)
+
+    @cached_property
+    def empty_prompt(self) -> dict[str, torch.Tensor]:
+        """The text encoders' fields for an empty caption, as a sample would have them."""
+        output = self._open()
+        data = output.ledger.store.read(EMPTY_PROMPT)
+        if data is None:
+            raise UsageError(
+                f"{output.root} holds no empty prompt. It is stored when a job with a built-in text encoder encodes a "
+                "shard.\nTo get it, run the same job on one sample, with another --output."
+            )
+        try:
+            return {name: value for name, value in safetensors.torch.load(data).items() if name in self.fields}
+        except safetensors.SafetensorError as error:
+            raise Error(
+                f"{output.ledger.store.url(EMPTY_PROMPT)} is damaged: {error}. Restore it from a copy."
+            ) from None
 
     def __len__(self) -> int:
         """This rank's samples. `total` counts those of all ranks."""

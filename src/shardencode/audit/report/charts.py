@@ -31,9 +31,11 @@ def shard_map(states: dict[int, str]) -> Markup:
     return _draw("shard_map", cells, step)
 
 
-def bars(values: Mapping[str, float], label: Callable[[float], str], top: float | None = None) -> Markup:
+def bars(
+    values: Mapping[str, float], label: Callable[[float], str], top: float | None = None, most: int = 20
+) -> Markup:
     top = top or max(values.values(), default=0) or 1
-    rows = [(name, value / top, label(value)) for name, value in list(values.items())[:20]]
+    rows = [(name, value / top, label(value)) for name, value in list(values.items())[:most]]
     return _draw("bars", rows) if rows else Markup()
 
 

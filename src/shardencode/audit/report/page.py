@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
+from shardencode.audit.buckets import bucket_use
 from shardencode.audit.report import charts
+from shardencode.audit.report.latents import open_decoder
 from shardencode.audit.report.samples import cards, codebooks
 from shardencode.audit.status import status
 from shardencode.ledger.records import Receipt
@@ -25,7 +27,7 @@ _STAGES = {
 }
 
 
-def report(survey: Survey, label: str | None = None) -> str:
+def report(survey: Survey, label: str | None = None, *, decode: bool = False) -> str:
     manifest, state = survey.output.manifest, status(survey)
     receipts = survey.output.ledger.read_all([name.path for _, name in spread(survey.done, _MOST_RECEIPTS)], Receipt)
     samples = state["samples"]
@@ -51,11 +53,15 @@ def report(survey: Survey, label: str | None = None) -> str:
         legend={name: survey.counts[name] for name in (*STATES, "missing") if survey.counts[name]},
         shard_map=charts.shard_map(survey.states),
         failures=[failure["cause"] for failure in state["failures"][:20]],
-        cards=cards(survey),
+        cards=cards(survey, open_decoder(survey.output) if decode else None),
         codebooks=codebooks(survey),
         skips=charts.bars(skips, "{:,.0f}".format),
         skips_are_exact=samples["exact"],
         sizes=charts.bars({name: size * scale for name, size in field_bytes.most_common()}, size_text),
+        buckets=[
+            (name, use.cropped_text(), charts.bars(use.tallest_first(), "{:,.0f}".format, most=64))
+            for name, use in bucket_use((r.get("buckets", {}), r.get("cropped", {})) for r in receipts).items()
+        ],
         recipe=manifest["recipe"],
         **_speed(survey, receipts),
     )

@@ -5,13 +5,14 @@ import contextlib
 import io
 import itertools
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
 from shardencode.audit.report import charts
+from shardencode.audit.report.latents import Decoder
 from shardencode.errors import BadSample, Error
 from shardencode.media.pixels import Pixels
 from shardencode.options import RunOptions
@@ -20,7 +21,7 @@ from shardencode.sample import Record, Sample
 from shardencode.wording import printable
 
 _CODE_SHARDS, _CODE_SAMPLES = 4, 500
-_PICTURES = 8
+_SHARDS, _PICTURES, _DECODED = 4, 8, 4
 
 
 class Card(NamedTuple):
@@ -29,6 +30,7 @@ class Card(NamedTuple):
     key: str  # Cut to a length that fits.
     caption: str  # Likewise, or empty.
     jpeg: str  # In base64, or empty.
+    decoded: str = ""  # Likewise, of its stored latents.
 
 
 def codebooks(survey: Survey) -> list[Markup] | str:
@@ -58,21 +60,27 @@ def codebooks(survey: Survey) -> list[Markup] | str:
     return parts
 
 
-def cards(survey: Survey) -> list[Card] | str:
-    """Some samples as the first image encoder saw them, or why there are none."""
-    run, encoders = RunOptions(), survey.output.manifest["encoders"].values()
+def cards(survey: Survey, decoder: Decoder | None) -> list[Card] | str:
+    """Some samples as an image encoder saw them, or why there are none."""
+    output, run, found = survey.output, RunOptions(), []
+    encoders = [output.manifest["encoders"][decoder.encoder]] if decoder else output.manifest["encoders"].values()
     pixels = next((Pixels.from_json(facts["pixels"]) for facts in encoders if "pixels" in facts), None)
-    decoding, found = survey.source.decoding(run, pixels.short_side if pixels else None), []
+    decoding = survey.source.decoding(run, pixels.short_side if pixels else None)
+    shards = spread(survey.done, _SHARDS)
     try:
-        for shard, name in spread(survey.done, _PICTURES // 2):
-            skipped = {key for key, _ in survey.output.receipt(name)["skipped"]}
+        for shard, name in shards:
+            receipt, each = output.receipt(name), (_DECODED if decoder else _PICTURES) // len(shards)
+            skipped = {key for key, _ in receipt["skipped"]}
             records = (r for r in survey.source.read(shard, run, Counter()) if isinstance(r, Record))
-            for record in itertools.islice(
-                (r for r in records if r.key not in skipped), _PICTURES // min(len(survey.done), 4)
-            ):
-                found.append(_card(Sample(record, decoding), pixels))
+            rows = output.samples(shard, receipt) if decoder else iter(())
+            stored = dict(itertools.islice(rows, each))
+            for record in itertools.islice((r for r in records if r.key not in skipped), each):
+                card = _card(Sample(record, decoding), pixels)
+                if decoder and record.key in stored:
+                    card = card._replace(decoded=_jpeg(decoder(stored[record.key][decoder.field])))
+                found.append(card)
     except Error as error:
-        return f"The input could not be read: {error}"
+        return f"The samples could not be read: {error}"
     return [card for card in found if card.jpeg or card.caption]
 
 
@@ -81,9 +89,12 @@ def _card(sample: Sample, pixels: Pixels | None) -> Card:
     with contextlib.suppress(BadSample):
         caption = printable(sample.text[:200])
     with contextlib.suppress(BadSample):
-        array: Any = sample.pixels(pixels) if pixels else np.asarray(sample.image)
-        image = Image.fromarray((array * 255).round().astype(np.uint8) if array.dtype.kind == "f" else array)
-        image.thumbnail((256, 256))
-        image.save(buffer := io.BytesIO(), "JPEG", quality=88)
-        jpeg = base64.b64encode(buffer.getvalue()).decode()
+        jpeg = _jpeg(sample.pixels(pixels) if pixels else np.asarray(sample.image))
     return Card(printable(sample.key[:200]), caption, jpeg)
+
+
+def _jpeg(array: np.ndarray) -> str:
+    image = Image.fromarray((array * 255).round().astype(np.uint8) if array.dtype.kind == "f" else array)
+    image.thumbnail((256, 256))
+    image.save(buffer := io.BytesIO(), "JPEG", quality=88)
+    return base64.b64encode(buffer.getvalue()).decode()

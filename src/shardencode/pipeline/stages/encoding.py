@@ -1,6 +1,6 @@
 """The fourth stage: a batch through every encoder. Nothing here waits for the device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -46,23 +46,25 @@ class Encoding:
         self._shard = ShardKernels(self._fused, list(self._plain))
         return self._shard
 
-    def __call__(self, batch: Batch) -> list[Encoded]:
+    def __call__(self, batch: Batch, only: Sequence[str] = ()) -> list[Encoded]:
         """In one piece, unless the batch's inputs and outputs do not fit on the device."""
+        names = only or list(self._plain)
         with self.device.explained():
-            return self._halving.map(lambda rows: self._encode(_rows(batch, rows)), len(batch.keys))
+            return self._halving.map(lambda rows: self._encode(_rows(batch, rows), names), len(batch.keys))
 
     def end_shard(self) -> None:
         with self.device.explained(), torch.inference_mode():
             self._shard.check_latest()
 
     @torch.inference_mode()
-    def _encode(self, batch: Batch) -> Encoded:
+    def _encode(self, batch: Batch, names: Sequence[str]) -> Encoded:
         self.device.begin_batch()
         outputs: dict[str, torch.Tensor] = {}
         on_device = {column: self._copy_in(value) for column, value in batch.inputs.items()}
         inputs = {c: on_device[v.column] if isinstance(v, SameAs) else v for c, v in on_device.items()}
         moments = [self.device.now()]
-        for name, plain in self._plain.items():
+        for name in names:
+            plain = self._plain[name]
             own = {part: value for (owner, part), value in inputs.items() if owner == name}
             results = self._shard.encode_fused(name, own, batch.keys) or plain(own, batch.keys)
             outputs |= {f"{name}.{out}": results[out] for out in plain.wanted}
@@ -71,7 +73,7 @@ class Encoding:
         nbytes = sum(tensor.nbytes for tensor in copies.values()) + batch.value_bytes
 
         def laps() -> dict[str, float]:
-            return dict(zip(self._plain, map(self.device.seconds_between, moments, moments[1:]), strict=True))
+            return dict(zip(names, map(self.device.seconds_between, moments, moments[1:]), strict=True))
 
         return Encoded(
             batch.keys, batch.numbers, batch.values, batch.position, copies, self.device.explained()(wait), laps, nbytes

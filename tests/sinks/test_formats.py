@@ -1,0 +1,78 @@
+"""bfloat16, `.safetensors` files, and captions by line."""
+
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from support.commands import cli
+from support.data import colour, data_files, flat_png, probe, read_tar, write_tar
+
+from shardencode import Dataset
+
+COLOURS = torch.tensor([colour(number) for number in range(15)], dtype=torch.float32)
+
+
+def job(source, name, dtype, **more):
+    keys = {"encoders__probe__dtype": dtype, f'output__fields__"{name}"': "probe.colour", "run__workers": 0}
+    return probe(source, "out", **keys, **more)
+
+
+@pytest.mark.parametrize("sink", ["webdataset", "files"])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("z.safetensors", "float16"), ("z.safetensors", "bfloat16"), ("z", "bf16"), ("z.pth", "bf16")]
+)
+def test_other_readers_get_the_values_in_that_format(source, sink, name, dtype, monkeypatch):
+    monkeypatch.setenv("PROBE_SCALE", "1.01")
+    cli("run", *job(source, name, dtype, output__type=sink))
+    expected = (COLOURS * 1.01).to(torch.float16 if dtype == "float16" else torch.bfloat16)
+    assert torch.stack([sample[name] for sample in Dataset("out")]).equal(expected)
+    assert "sound" in cli("verify", "out", "--deep").out
+    if sink == "webdataset":
+        ((member, value),) = read_tar(Path("out/00000.tar"))["000003"].items()
+    else:
+        member, value = list(data_files(Path("out")).items())[3]
+    if name == "z.pth":
+        value = value if sink == "webdataset" else torch.load(Path("out", member), weights_only=True)
+    else:
+        assert member in ("z.safetensors", "z/00000/000003.safetensors")
+        (value,) = safetensors.torch.load(value).values()
+    assert value.dtype == expected.dtype and value.equal(expected[3])
+
+
+@pytest.mark.parametrize(("name", "sink"), [("z.npy", "webdataset"), ("z", "npy"), ("z", "parquet"), ("z", "csv")])
+def test_bfloat16_is_refused_where_it_cannot_be_held(source, name, sink):
+    assert "Store it as .safetensors or .pth" in cli("run", *job(source, name, "bf16", output__type=sink), code=2).err
+
+
+def test_bfloat16_is_checked_and_not_exported_as_another_type(source, monkeypatch):
+    monkeypatch.setenv("PROBE_SCALE", "inf")
+    assert "probe.colour is not finite" in cli("run", *job(source, "z", "bf16"), code=1).err
+    monkeypatch.delenv("PROBE_SCALE")
+    cli("run", *job(source, "z", "bf16"))
+    assert "which an .npy file cannot hold" in cli("export", "out", "arrays", code=2).err
+
+
+def test_an_output_of_the_first_release_goes_on_with_its_npy_files(source):
+    """That release took `z.safetensors` for a name without a format, as it takes `z.other` still."""
+    cli("run", *job(source, "z.saXetensors", "float32"), "--end-shard", 0)
+    for path in [*Path("out/_shardencode").glob("manifest.json"), *Path("out/_shardencode").glob("receipts/*")]:
+        path.write_text(path.read_text().replace("saXetensors", "safetensors"))
+    assert "corrections" not in json.loads(Path("out/_shardencode/manifest.json").read_text())
+    log = cli("run", *job(source, "z.safetensors", "float32")).err
+    assert "begun by a release in which z.safetensors is stored as an .npy file" in log
+    assert read_tar(Path("out/00001.tar"))["000005"]["z.safetensors.npy"].tolist() == colour(5)
+
+
+@pytest.mark.parametrize(
+    ("caption", "second"),
+    [(b"one\r\n\r\ntwo\r\n", "two"), ("[a]\n{b}".encode("utf-16"), "{b}"), (b'["one", "two"]', "two"), (b"1\n2", "2")],
+)
+def test_a_line_of_a_text_is_a_field(tmp_path, caption, second):
+    source = write_tar(tmp_path / "0.tar", [("a.png", flat_png(0)), ("a.txt", caption)])
+    cli(
+        "run",
+        *probe(source, "out", input__text="txt.1", output__fields__txt="input.text", output__fields__c="probe.colour"),
+    )
+    assert [sample["txt"] for sample in Dataset("out")] == [second]
