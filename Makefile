@@ -19,7 +19,7 @@ test: .venv/installed-dev
 # No plugins, because the newer Hub client announces one that the older lacks.
 test-oldest: .venv/oldest/installed
 	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/pytest tests/test_main_job.py -k 'scripts_output or multipart and not seaweed'
+		$(BIN)/pytest tests/jobs/test_coyo.py -k 'scripts_output or multipart and not seaweed'
 
 test-gpu:
 	$(AS_IT_IS) -m pytest -m 'gpu or kernels' tests/test_gpu.py tests/networks

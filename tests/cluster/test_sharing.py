@@ -1,4 +1,4 @@
-"""Ranks that take over from each other. tests/test_slurm.py has the same on real daemons."""
+"""Ranks that take over from each other. test_slurm.py has the same on real daemons."""
 
 import os
 import signal

@@ -1,0 +1,61 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.cases import picture, saved, tar
+from support.data import members
+from support.odd_tars import encoded
+
+from shardencode.media.images import decode_image
+
+
+def decoded(data, **more):
+    settings = {"orient": True, "on_white": True, "max_pixels": 10**8, "draft": None} | more
+    return np.asarray(decode_image(data, **settings).image).astype(int)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [(mode, "TIFF") for mode in ("L", "LA", "P", "PA", "RGB", "RGBA", "CMYK", "YCbCr", "I", "F", "LAB")]
+    + [("RGB", kind) for kind in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "JPEG2000", "PPM", "TGA", "QOI")],
+)
+def test_every_mode_and_format_gives_the_picture(mode, kind):
+    grey = picture(0, (64, 48)).convert("L")
+    image = grey.convert("RGB").convert(mode) if mode == "LAB" else grey.convert(mode)
+    assert abs(decoded(saved(image, kind)) - np.asarray(grey)[..., None]).mean() < 3
+
+
+def test_deep_pixels_are_scaled_and_not_clipped():
+    grey = np.asarray(picture(0, (16, 16)).convert("L"))
+    deep = grey.astype(np.uint16) * 257
+    for array, kind in [
+        (deep.astype(">u2"), "TIFF"),
+        (deep, "PPM"),
+        (deep.astype("i4"), "TIFF"),
+        (grey / np.float32(255), "TIFF"),
+    ]:
+        assert (decoded(saved(Image.fromarray(array), kind)) == grey[..., None]).all()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientation_is_applied_as_pillow_does_unless_turned_off(orientation):
+    from PIL import ImageOps
+
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(picture(0, (9, 5)), exif=exif)
+    assert (decoded(data) == np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))).all()
+    assert (decoded(data, orient=False) == np.asarray(picture(0, (9, 5)))).all()
+
+
+def test_a_transparent_palette_entry_is_white_unless_turned_off():
+    data = saved(Image.new("RGB", (4, 4), "red").quantize(), transparency=0)
+    assert decoded(data)[0, 0].tolist() == [255] * 3 and decoded(data, on_white=False)[0, 0].tolist() == [255, 0, 0]
+
+
+@pytest.mark.parametrize("start", [b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n"])
+def test_heic_and_jpeg_xl_are_skipped_with_the_way_out(tmp_path, start):
+    colours, receipt = encoded(tmp_path, tar([*members("a", 1), ("b.jpg", start + bytes(64)), ("b.txt", b"words")]))
+    ((key, reason),) = receipt["skipped"]
+    assert list(colours) == ["a"] and key == "b" and "convert it to JPEG or PNG" in reason

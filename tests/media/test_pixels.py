@@ -1,0 +1,16 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from benchmarks import plain
+from shardencode.media.images import Decoded
+from shardencode.media.pixels import Pixels
+
+
+@settings(derandomize=True, database=None, max_examples=150, deadline=None)
+@given(st.integers(1, 300), st.integers(1, 300), st.sampled_from([16, 33, 64]))
+def test_the_float_resize_is_torchs(width, height, resolution):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+    ours = Pixels(resolution, resolution, "crop", "float_bilinear").apply(Decoded(image, image.size))
+    np.testing.assert_allclose(ours, plain.preprocess(image, resolution).permute(1, 2, 0), atol=1e-4)
