@@ -61,6 +61,7 @@ class TextSettings(PretrainedSettings):
             facts,
             decided={"attention_mask": is_masked},
             reads_image=False,
+            has_empty_prompt=True,
             gpu_precision="fp16" if family == "decoder" else "tf32",
             savings={} if self.trim else {"states": Saving({"trim": "true", "dtype": "float16"}, 2, "length")},
         )

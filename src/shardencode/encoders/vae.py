@@ -1,5 +1,6 @@
 """VAE latents through diffusers."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -47,18 +48,25 @@ class VaeSettings(PixelSettings):
         return with_pixels(facts, pixels, scales, cpu_batch_size=1, is_fusable=True)
 
     def load(self, facts: Facts, device: "torch.device") -> "LoadedVae":
-        import diffusers
-
         from shardencode.networks.plain import layout_on
+
+        network = self._network(facts)
+        network.decoder = None
+        network.to(device=device, memory_format=layout_on(device))
+        return LoadedVae(facts, network, Normalise([0.5], [0.5], device))
+
+    def load_decoder(self, facts: Facts) -> "Callable[[torch.Tensor], torch.Tensor]":
+        network = self._network(facts)
+        return lambda latents: network.decode(latents[None]).sample[0] / 2 + 0.5
+
+    def _network(self, facts: Facts) -> Any:
+        import diffusers
 
         diffusers.utils.logging.set_verbosity_error()
         files = facts.files["model"]
         with loading(files, self.where):
             is_safe = any(name.endswith(".safetensors") for name in files.names)
-            network = from_pretrained(diffusers.AutoencoderKL, files, self.where, use_safetensors=is_safe)
-        network.decoder = None
-        network.float().to(device=device, memory_format=layout_on(device))
-        return LoadedVae(facts, network, Normalise([0.5], [0.5], device))
+            return from_pretrained(diffusers.AutoencoderKL, files, self.where, use_safetensors=is_safe).float()
 
 
 class LoadedVae(LoadedPixelEncoder, FusableEncoder):
