@@ -36,6 +36,7 @@ class Record:
     position: float = 0.0  # How much of the shard has been read with it, from 0 to 1.
     problem: str | None = None  # Why the source knows it to be bad.
     place: str | None = None  # Where to look in the input, if the key does not say.
+    filtered: str | None = None  # The name under which a source or a filter leaves it out on purpose.
     _checksum: bytes | None = None  # Kept, once the fields are dropped.
 
     def checksum(self) -> bytes:
@@ -174,6 +175,13 @@ class Sample:
     @property
     def image_sha256(self) -> str:
         return hashlib.sha256(self.image.tobytes()).hexdigest()
+
+    @cached_property
+    def image_size(self) -> tuple[int, int]:
+        """The upright width and height, from the image's header alone."""
+        return images.image_size(
+            self.image_bytes, orient=self._decoding.orient, max_pixels=self._decoding.run.max_pixels
+        )
 
     @cached_property
     def decoded(self) -> images.Decoded:

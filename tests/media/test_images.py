@@ -7,7 +7,7 @@ from support.cases import picture, saved, tar
 from support.data import members
 from support.odd_tars import encoded
 
-from shardencode.media.images import decode_image
+from shardencode.media.images import decode_image, image_size
 
 
 def decoded(data, **more):
@@ -59,3 +59,17 @@ def test_heic_and_jpeg_xl_are_skipped_with_the_way_out(tmp_path, start):
     colours, receipt = encoded(tmp_path, tar([*members("a", 1), ("b.jpg", start + bytes(64)), ("b.txt", b"words")]))
     ((key, reason),) = receipt["skipped"]
     assert list(colours) == ["a"] and key == "b" and "convert it to JPEG or PNG" in reason
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "late PNG"])
+@pytest.mark.parametrize(("orientation", "upright"), [(1, (48, 32)), (3, (48, 32)), (6, (32, 48)), (7, (32, 48))])
+def test_the_header_alone_gives_the_upright_size(monkeypatch, kind, orientation, upright):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(picture(0, (48, 32)), kind.split()[-1], exif=exif)
+    if kind == "late PNG":
+        start, end = data.index(b"eXIf") - 4, data.index(b"IDAT") - 4
+        data = data[:start] + data[end:-12] + data[start:end] + data[-12:]
+    assert decoded(data).shape[1::-1] == upright
+    monkeypatch.setattr(type(Image.open(io.BytesIO(data))), "load", None)
+    assert image_size(data, orient=True, max_pixels=10**8) == upright

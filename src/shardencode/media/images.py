@@ -1,8 +1,10 @@
 """Image bytes of any common format and mode to 8-bit RGB."""
 
+import contextlib
 import functools
 import io
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +29,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_QUARTER_TURNS = [_TURNS[orientation] for orientation in (5, 6, 7, 8)]
 
 
 @dataclass(frozen=True)
@@ -39,18 +42,40 @@ class Decoded:
 
 def decode_image(data: bytes, *, orient: bool, on_white: bool, max_pixels: int, draft: int | None) -> Decoded:
     """With `draft`, a JPEG may come back smaller, but with no side under that."""
-    if not data:
-        raise BadSample("empty image: the file has no bytes")
-    _set_pillows_limits(max_pixels)
-    size = _webp_size(data)
-    try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    with _opened(data, max_pixels) as image:
         size = image.size
         if draft:
             image.draft(None, (draft, draft))
         image.load()
         turn = _turn(image) if orient else None
         image = _to_rgb(image, on_white)
+    if turn is not None:
+        turned = image.transpose(turn)
+        return Decoded(turned, size if turned.size == image.size else (size[1], size[0]))
+    return Decoded(image, size)
+
+
+def image_size(data: bytes, *, orient: bool, max_pixels: int) -> tuple[int, int]:
+    """What `decode_image` gives as the size, from the header alone."""
+    with _opened(data, max_pixels) as image:
+        if image.format == "PNG" and (exif := _png_exif(data)):
+            image.info["exif"] = exif
+        # Pillow turns a TIFF by itself, and states the upright size.
+        is_on_its_side = orient and image.format != "TIFF" and _turn(image) in _QUARTER_TURNS
+        return (image.height, image.width) if is_on_its_side else image.size
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
+    """Not yet decoded. Whatever goes wrong with it in the block becomes BadSample."""
+    if not data:
+        raise BadSample("empty image: the file has no bytes")
+    _set_pillows_limits(max_pixels)
+    size = _webp_size(data)
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        size = image.size
+        yield image
     except Image.DecompressionBombError:
         raise BadSample(f"image too large: it has more than run.max_pixels = {max_pixels:,} pixels") from None
     except UnidentifiedImageError:
@@ -65,10 +90,17 @@ def decode_image(data: bytes, *, orient: bool, on_white: bool, max_pixels: int, 
         # Most report a lack of memory as damage too. This raises MemoryError if that may be the cause.
         np.empty(min(size[0] * size[1], max_pixels) * _MOST_BYTES_A_PIXEL, np.uint8)
         raise BadSample(f"undecodable image: {error}") from None
-    if turn is not None:
-        turned = image.transpose(turn)
-        return Decoded(turned, size if turned.size == image.size else (size[1], size[0]))
-    return Decoded(image, size)
+
+
+def _png_exif(data: bytes) -> bytes | None:
+    """It may follow the pixels, and Pillow would decode those to get there."""
+    at = 8
+    while at < len(data):
+        length = int.from_bytes(data[at : at + 4])
+        if data[at + 4 : at + 8] == b"eXIf":
+            return data[at + 8 : at + 8 + length]
+        at += length + 12
+    return None
 
 
 def _webp_size(data: bytes) -> tuple[int, int]:
@@ -96,7 +128,8 @@ def _silence_pillow() -> None:
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
     try:
-        return _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+        # The base class's method, because that of a PNG decodes the image.
+        return _TURNS.get(Image.Image.getexif(image).get(_ORIENTATION, 1))
     except MemoryError:
         raise
     except Exception:  # Garbled EXIF says nothing against the pixels.
