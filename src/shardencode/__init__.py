@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shardencode.encoders.public import Encoder
-    from shardencode.errors import BadSample
+    from shardencode.errors import BadSample, Filtered
     from shardencode.training.dataset import Dataset
 
 __version__ = "1.0.0"
-__all__ = ["BadSample", "Dataset", "Encoder"]
+__all__ = ["BadSample", "Dataset", "Encoder", "Filtered"]
 
-_HOMES = {"BadSample": "errors", "Dataset": "training.dataset", "Encoder": "encoders.public"}
+_HOMES = {"BadSample": "errors", "Filtered": "errors", "Dataset": "training.dataset", "Encoder": "encoders.public"}
 
 
 def __getattr__(name: str) -> Any:

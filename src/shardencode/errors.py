@@ -11,6 +11,13 @@ class BadSample(Exception):
     """
 
 
+class Filtered(Exception):
+    """Raise this in `Encoder.prepare` to leave the sample out on purpose. It is not bad, and fails no shard.
+
+    The message is recorded with the key. Such samples are counted by the part before its first colon.
+    """
+
+
 class Error(Exception):
     """A fault whose message names the thing, the cause and the way out. It stops the rank."""
 

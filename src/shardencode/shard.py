@@ -28,12 +28,17 @@ class Shard:
         self.number, self.ordinal = planned.number, planned.ordinal
         if self.fingerprint == planned.fingerprint:
             self.moved_from = planned.moved_from
-        elif self.has_moved_since(planned) and self.looks_like(planned.fingerprint):
+        elif self.has_input_of(planned) and table_in(self.fingerprint) == table_in(planned.fingerprint):
             self.moved_from = sorted({*planned.moved_from, planned.fingerprint})
 
     def looks_like(self, other: str) -> bool:
         """The input with that fingerprint, by what survives a copy."""
         return self.fingerprint.split("-")[1] == other.split("-")[1]
+
+    def has_input_of(self, planned: "Shard") -> bool:
+        """Whether it has the same input as before, moved or not, apart from a joined table."""
+        is_unchanged = self.fingerprint.split("-")[2].split("_")[0] == planned.fingerprint.split("-")[2].split("_")[0]
+        return self.looks_like(planned.fingerprint) and (is_unchanged or self.has_moved_since(planned))
 
     def was_at(self, location: str) -> bool:
         return _place(self.fingerprint) == _place(fingerprint(location, ""))
@@ -45,6 +50,26 @@ class Shard:
 def fingerprint(location: str, content: object, versions: object = "") -> str:
     """`content` is what survives a copy, such as names and sizes; `versions` (ETags, mtimes) does not."""
     return f"{digest(location, 3)}-{digest(content)}-{digest(versions)}"
+
+
+def stamped(fingerprint: str, *, base: str | None = None, table: str | None = None) -> str:
+    """With what else a shard is made from: the shard that it extends, and the version of a joined table.
+
+    The first counts as content, so a change is certain. The second is a version, so the joined rows decide.
+    """
+    place, *parts = fingerprint.split("-")
+    for at, stamp in enumerate((base, table)):
+        if stamp is not None:
+            parts[at] = f"{parts[at].partition('_')[0]}_{stamp}".rstrip("_")
+    return "-".join([place, *parts])
+
+
+def base_in(fingerprint: str) -> str:
+    return fingerprint.split("-")[1].partition("_")[2]
+
+
+def table_in(fingerprint: str) -> str:
+    return fingerprint.split("-")[2].partition("_")[2]
 
 
 def _place(fingerprint: str) -> str:

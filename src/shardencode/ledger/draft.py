@@ -11,7 +11,7 @@ from functools import partial
 from shardencode.errors import Error, ShardFailed, UsageError
 from shardencode.ledger.commit import Standing, for_each, new_commit, standing
 from shardencode.ledger.marks import Mark, delete_mark
-from shardencode.ledger.records import Receipt, ReceiptName
+from shardencode.ledger.records import Receipt, ReceiptName, name_of
 from shardencode.ledger.state import Ledger, current_of, encoded
 from shardencode.shard import Shard
 from shardencode.storage import PendingFile, Staged, StoredFile, Unpublished, WritingPool
@@ -119,7 +119,9 @@ class Draft:
         if basis.latest:  # A commit that seemed beyond finishing at the start may have been finished after all.
             basis = replace(basis, receipts=self._standing().receipts)
         receipt = receipt_for([each["file"] for each in staged])
-        path = ReceiptName(self.shard.number, self.shard.fingerprint, receipt["written"], len(receipt["skipped"])).path
+        path = name_of(receipt).path
+        if "filtered" in receipt:  # A user's encoder may filter, which no recipe shows.
+            ledger.raise_format()
         names, owned = {file["name"] for file in receipt["files"]}, basis.owned()
         self._refuse_existing([each["file"]["name"] for each in staged if each["file"]["name"] not in owned])
         commit = new_commit(names, [path], [old.path for old in basis.receipts], owned - names)

@@ -11,9 +11,18 @@ from shardencode.shard import Shard
 from shardencode.storage import Staged, StoredFile
 
 
+class Extended(TypedDict):
+    """The output that this one adds fields to."""
+
+    created: str  # Its manifest's.
+    path: str  # Where it was in the latest run.
+    relative: str  # The same from this output, for two that are moved together.
+
+
 class Manifest(TypedDict):
     """An output's recipe, and what is needed to open the output without its job file."""
 
+    format: NotRequired[int]  # The oldest that can describe the output. The ledger writes 1 where it is left out.
     created: str  # When, which also tells this output from any other.
     job: str  # The job file's name.
     version: str  # Of the release that began the output.
@@ -26,6 +35,7 @@ class Manifest(TypedDict):
     index_prefix: str  # What an exported index puts before each key.
     input: dict[str, Any]  # The [input] of the latest run.
     output: dict[str, Any]  # Its [output], less the keys that say how to reach it.
+    extends: NotRequired[Extended]  # From `output.extends`.
 
 
 class Plan(TypedDict):
@@ -41,6 +51,7 @@ class ReceiptInput(TypedDict):
     size: int  # In bytes.
     fingerprint: str  # Of its location, its names and sizes, and its ETags or mtimes.
     checksum: NotRequired[str]  # Of its samples, as the source read them.
+    joined: NotRequired[str]  # A checksum of their rows in the joined table.
 
 
 class Details(TypedDict, total=False):
@@ -74,12 +85,21 @@ class Receipt(Details):
     manifest: str  # The `created` of the manifest that it was made under.
     finished: float  # When.
     host: str  # Where.
-    read: int  # Samples, which is `written` and those in `skipped`.
+    read: int  # Samples, which is `written` and those in `skipped` and `filtered`.
     written: int  # Samples in the files.
     skipped: list[Any]  # A key and a reason for each.
+    filtered: NotRequired[dict[str, int]]  # By the filter's name. The keys are in the shard's `Accounts`.
     notes: dict[str, int]  # Counts of what was odd, and kept.
     files: list[StoredFile]  # Exactly those that are there.
     fields: dict[str, Any]  # Each field's kind, dtype and shape.
+
+
+class Accounts(TypedDict, total=False):
+    """The lists of a shard that are too long for its receipt. It is one of the shard's files."""
+
+    filtered: list[Any]  # A key and a reason for each.
+    lacking: list[int]  # The rows of the extended shard that this one has no fields for.
+    joined: list[str]  # The keys that were looked up in the joined table.
 
 
 class Commit(TypedDict):
@@ -142,10 +162,18 @@ class ReceiptName(NamedTuple):
     written: int  # Samples.
     skipped: int  # Samples.
     modified: float = 0.0  # By the storage's clock.
+    filtered: int = 0  # Samples.
 
     @property
     def path(self) -> str:
-        return f"receipts/{self.number:05d}.{self.fingerprint}.{self.written}-{self.skipped}"
+        counts = f"{self.written}-{self.skipped}" + (f"-{self.filtered}" if self.filtered else "")
+        return f"receipts/{self.number:05d}.{self.fingerprint}.{counts}"
+
+
+def name_of(receipt: Receipt) -> ReceiptName:
+    counts = receipt["written"], len(receipt["skipped"])
+    filtered = sum(receipt.get("filtered", {}).values())
+    return ReceiptName(receipt["number"], receipt["input"]["fingerprint"], *counts, filtered=filtered)
 
 
 def build_receipt(
@@ -159,15 +187,17 @@ def build_receipt(
     fields: dict[str, Any],
     checksum: str,
     details: Details,
+    filtered: Mapping[str, int] | None = None,
+    joined: str | None = None,
 ) -> Receipt:
-    return {
+    receipt: Receipt = {
         "shard": shard.name,
         "number": shard.number,
         "input": {"size": shard.size, "fingerprint": shard.fingerprint, "checksum": checksum},
         "manifest": manifest["created"],
         "finished": time.time(),
         "host": socket.gethostname(),
-        "read": written + len(skipped),
+        "read": written + len(skipped) + sum((filtered or {}).values()),
         "written": written,
         "skipped": list(skipped),
         "notes": dict(notes),
@@ -175,6 +205,11 @@ def build_receipt(
         "fields": fields,
         **details,
     }
+    if filtered:
+        receipt["filtered"] = dict(filtered)
+    if joined:
+        receipt["input"]["joined"] = joined
+    return receipt
 
 
 def flaw_in(value: Any, kind: Any, where: str = "it") -> str | None:

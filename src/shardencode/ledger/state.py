@@ -9,18 +9,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from shardencode.errors import Error, UsageError
-from shardencode.ledger.records import Manifest, ReceiptName, flaw_in
+from shardencode.ledger.records import Accounts, Manifest, ReceiptName, flaw_in
 from shardencode.shard import Shard
 from shardencode.storage import Entry, Store, in_parallel
 from shardencode.storage.base import STATE_FOLDER
 
-FORMAT = 1
+FORMAT = 1  # What state says unless it needs more.
+NEWEST_FORMAT = 2
 EMPTY_PROMPT = f"{STATE_FOLDER}/empty_prompt.safetensors"
 
 State = Mapping[str, Any]
 R = TypeVar("R", bound=State)
 
-_RECEIPT = re.compile(r"(?:receipts/)?(\d+)\.(\w+-\w+-\w+)\.(\d+)-(\d+)")
+_RECEIPT = re.compile(r"(?:receipts/)?(\d+)\.(\w+-\w+-\w+)\.(\d+)-(\d+)(?:-(\d+))?")
 
 
 class DamagedState(Error):
@@ -29,6 +30,10 @@ class DamagedState(Error):
 
 def failure_path(number: int) -> str:
     return f"failed/{number:05d}"
+
+
+def accounts_path(number: int) -> str:
+    return f"accounts/{number:05d}"
 
 
 def commit_path(number: int, generation: int) -> str:
@@ -54,7 +59,9 @@ def old_mark_path(number: int) -> str:
 
 def receipt_name(path: str, modified: float = 0.0) -> ReceiptName | None:
     found = _RECEIPT.fullmatch(path)
-    return ReceiptName(int(found[1]), found[2], int(found[3]), int(found[4]), modified) if found else None
+    if not found:
+        return None
+    return ReceiptName(int(found[1]), found[2], int(found[3]), int(found[4]), modified, int(found[5] or 0))
 
 
 def encoded(state: State, indent: int | None = None) -> bytes:
@@ -82,9 +89,9 @@ class Ledger:
             version = int(state["format"])
         except (ValueError, KeyError, TypeError):
             raise self._damaged(path, "it is not JSON with a format") from None
-        if version > FORMAT:
+        if version > NEWEST_FORMAT:
             raise UsageError(
-                f"{self.url(path)} has format {version}, and this release reads {FORMAT}. Upgrade shardencode."
+                f"{self.url(path)} has format {version}, and this release reads {NEWEST_FORMAT}. Upgrade shardencode."
             )
         if flaw := flaw_in(state, kind):
             raise self._damaged(path, flaw)
@@ -103,6 +110,17 @@ class Ledger:
 
     def manifest(self) -> Manifest | None:
         return self.read("manifest", Manifest)
+
+    def raise_format(self) -> None:
+        """Make release 1.0 refuse the output, which it would misread from now on."""
+        if (manifest := self.manifest()) and manifest["format"] < NEWEST_FORMAT:
+            self.write("manifest", manifest | {"format": NEWEST_FORMAT})
+
+    def accounts(self, number: int) -> Accounts:
+        """For a shard whose receipt says that it has some."""
+        if (accounts := self.read(accounts_path(number), Accounts)) is None:
+            raise self._damaged(accounts_path(number), "it is missing")
+        return accounts
 
     def exists(self, path: str) -> bool:
         return self.raw(path) is not None
@@ -195,4 +213,4 @@ class Receipts:
 
     def all_bad(self) -> bool:
         names = [name for names in self.by_number.values() for name in names]
-        return any(name.skipped for name in names) and not any(name.written for name in names)
+        return any(name.skipped for name in names) and not any(name.written or name.filtered for name in names)
