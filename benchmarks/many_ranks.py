@@ -114,7 +114,7 @@ def run(folder: Path) -> bool:
         CountingStore(clock),
         [Shard(name="", number=n, size=1, fingerprint="", part=0) for n in range(SHARDS)],
     )
-    setup, split = Setup(None, Ledger(store), {}, shards, shards, Receipts()), Split(shards, RANKS)
+    setup, split = Setup(None, {}, Ledger(store), {}, shards, shards, Receipts(), None), Split(shards, RANKS)
 
     def rank_thread(rank: int, started: Any) -> None:
         started.acquire()

@@ -19,7 +19,9 @@ import shardencode
 from shardencode import encoders, sinks, sources
 from shardencode.cli.parser import build_parser
 from shardencode.job.fields import FieldOptions
+from shardencode.job.filters import Filter
 from shardencode.options import RunOptions
+from shardencode.sources.join.tables import JoinOptions
 
 SEER = """
 import numpy, shardencode
@@ -47,6 +49,7 @@ def surface():
         for name, command in build_parser()[1].items()
     }
     keys, outputs = {"run": keys_and_defaults(RunOptions), "field": keys_and_defaults(FieldOptions)}, {}
+    keys |= {"filter": keys_and_defaults(Filter), "input": keys_and_defaults(JoinOptions)}
     for table, package in (("input", sources), ("encoders", encoders), ("output", sinks)):
         for kind, place in package.TYPES.items():
             part = getattr(import_module(f"{package.__name__}.{place.partition(':')[0]}"), place.partition(":")[2])
@@ -105,9 +108,9 @@ def test_the_json_of_status_has_the_pinned_keys(source, out):
     cli("run", *probe(source, out), code=1)
     report = status(out)
     assert {name: " ".join(part) for name, part in (report | {"all": report}).items() if isinstance(part, dict)} == {
-        "all": "shards samples rate seconds_left ranks failures",
+        "all": "shards samples rate seconds_left ranks failures extends",
         "shards": "total done failed stale pending missing",
-        "samples": "written skipped exact skipped_by_reason notes",
+        "samples": "written skipped filtered exact skipped_by_reason filtered_by_name notes",
     }
     assert " ".join(report["ranks"][0]) == "attempt rank host state shard done shards rate cause"
     assert " ".join(report["failures"][0]) == "shard cause"
@@ -169,8 +172,8 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, origin):
 
 
 def test_tuning_needs_neither_s3_nor_slurm_packages(tmp_path):
-    for name in ("boto3", "botocore", "s3fs", "moto", "submitit"):
-        (tmp_path / f"{name}.py").write_text("raise ImportError('not installed')")
+    absent = dict.fromkeys(("boto3", "botocore", "s3fs", "moto", "submitit"))
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update({absent})")
     env = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     shown = call(sys.executable, "-m", "benchmarks.tune", "--small", "--batch-size", 1, cwd=ROOT, env=env)
     rows = [line for line in shown.splitlines() if line.startswith(("| Models alone", "| Whole job"))]

@@ -91,14 +91,14 @@ def test_another_rank_lists_the_shards_if_rank_0_is_dead(source, out, monkeypatc
 def test_a_rank_0_that_is_slow_to_list_is_waited_for(source, out, monkeypatch):
     monkeypatch.setattr(attempt, "SILENT_SECONDS", 1.5)
     leader = start("run", *probe(source, out), before=list_slowly, env=task_of_step(0, 2))
-    until(lambda: list(out.glob("_shardencode/attempts/*.preparing.json")))
+    until(lambda: list(out.glob("_shardencode/attempts/*.setting-up.json")))
     as_rank(monkeypatch, 1, 2)
     assert "this rank lists them" not in cli("run", *probe(source, out)).err and finish(leader) == 0
 
 
 def list_slowly():
     attempt._SIGN_SECONDS = 0.1
-    attempt.prepare = lambda *arguments: time.sleep(3) or set_up(*arguments)
+    attempt.set_up = lambda *arguments: time.sleep(3) or set_up(*arguments)
 
 
 def test_a_local_launch_outlives_a_killed_rank_and_names_it(tmp_path, out):

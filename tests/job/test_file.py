@@ -76,7 +76,7 @@ def test_an_output_may_have_its_jobs_name(source):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [("filler: int = 0", "filler = 0", "`filler: int = ...`"), ("import time", "import timme", "line 5")],
+    [("filler: int = 0", "filler = 0", "`filler: int = ...`"), ("import time", "import timme", "line 7")],
 )
 def test_a_slip_in_an_own_encoder_is_named(tmp_path, source, out, old, new, message):
     (tmp_path / "mine.py").write_text(PROBE.with_suffix(".py").read_text().replace(old, new))

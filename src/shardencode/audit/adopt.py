@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from shardencode.audit.verify import row_problem
 from shardencode.encoders.contract import Facts, LoadedEncoder
-from shardencode.errors import BadSample, Error, ShardFailed, UsageError
+from shardencode.errors import BadSample, Error, Filtered, ShardFailed, UsageError
 from shardencode.ledger.commit import record_failure
 from shardencode.ledger.draft import Draft, DraftFiles, Overtaken
 from shardencode.ledger.records import Receipt, build_receipt
@@ -182,8 +182,8 @@ class _Judge:
 
     def why_bad(self, record: Record) -> str | None:
         job = self._job
-        if record.problem:
-            return record.problem
+        if record.problem or record.filtered:
+            return record.problem or record.filtered
         sample = Sample(record, job.source.decoding(job.run))
         try:
             for facts in self._encoders.values():
@@ -194,7 +194,7 @@ class _Judge:
             for stored in job.fields:
                 if stored.value.startswith("input."):
                     passed_through(sample, stored.value, stored.dtype, stored.default)
-        except BadSample as bad:
+        except (BadSample, Filtered) as bad:
             return str(bad) or "rejected by an encoder"
         except MemoryError:
             raise ShardFailed(f"there was too little memory for the sample {record.key}.") from None
@@ -210,7 +210,7 @@ class _Judge:
                 if name not in self._loaded:
                     self._loaded[name] = facts.settings.load(facts, torch.device("cpu"))
                 self._loaded[name].prepare(sample)
-        except (BadSample, Error, MemoryError):
+        except (BadSample, Filtered, Error, MemoryError):
             raise
         except Exception as error:
             raise ShardFailed(f"encoders.{name} failed on the sample {sample.key}: {error!r}") from None

@@ -9,7 +9,7 @@ from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
 from shardencode.pipeline.events import ShardRun
 from shardencode.pipeline.rank import Outcome
 from shardencode.planning.setup import Setup
-from shardencode.wording import count_text, size_text, time_text
+from shardencode.wording import count_text, printable, size_text, time_text
 
 
 def price_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun], nodes: int, ranks: int) -> Iterator[str]:
@@ -22,6 +22,9 @@ def price_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun], nodes: int
 
     yield f"The whole job, from {count_text(outcome.written, 'sample')} at {rate:,.1f} samples/s on {outcome.device}:"
     yield f"  samples    about {samples:,.0f} in {count_text(len(setup.plan), 'shard')}"
+    for name, count in outcome.filtered.most_common():
+        share = count / sum(run.read for run in runs)
+        yield f"    and about {count * scale:,.0f} filtered by {printable(name)}, which is {share:.1%} of the input"
     yield f"  compute    {seconds / 3600:,.{2 if seconds < 36_000 else 0}f} GPU-hours" + (
         ", with this CPU in place of each GPU" if on_cpu else ""
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardencode.ledger.heartbeats import read_heartbeats
-from shardencode.ledger.records import Failure, Receipt
+from shardencode.ledger.records import Failure, Receipt, ReceiptName
 from shardencode.ledger.state import Ledger, failure_path
 from shardencode.planning.survey import STATES, Survey, spread
 from shardencode.sample import reasons
@@ -20,21 +20,27 @@ _RANK_KEYS = ("attempt", "rank", "host", "state", "shard", "done", "shards", "ra
 def not_started(total: int) -> dict[str, Any]:
     return {
         "shards": {"total": total, **dict.fromkeys((*STATES, "missing"), 0), "pending": total},
-        "samples": {"written": 0, "skipped": 0, "exact": True, "skipped_by_reason": {}, "notes": {}},
+        "samples": {"written": 0, "skipped": 0, "filtered": 0, "exact": True}
+        | {"skipped_by_reason": {}, "filtered_by_name": {}, "notes": {}},
         "rate": None,
         "seconds_left": None,
         "ranks": [],
         "failures": [],
+        "extends": None,
     }
 
 
 def status(survey: Survey) -> dict[str, Any]:
     ledger, names = survey.output.ledger, [name for _, name in survey.done]
-    with_skips = spread([name for name in names if name.skipped], MOST_READ)
-    chosen = with_skips + spread([name for name in names if not name.skipped], MOST_READ)
+    kinds: dict[tuple[bool, bool], list[ReceiptName]] = {}  # So that a rare kind is read too.
+    for name in names:
+        kinds.setdefault((name.skipped > 0, name.filtered > 0), []).append(name)
+    chosen = [name for kind in kinds.values() for name in spread(kind, MOST_READ)]
     receipts = ledger.read_all([name.path for name in chosen], Receipt)
     written, skipped = sum(name.written for name in names), sum(name.skipped for name in names)
     by_reason = sum((reasons(receipt["skipped"]) for receipt in receipts), Counter[str]())
+    filtered = sum(name.filtered for name in names)
+    by_name = sum((Counter(receipt.get("filtered", {})) for receipt in receipts), Counter[str]())
     notes = sum((Counter(receipt["notes"]) for receipt in receipts), Counter[str]())
     samples_seen = sum(receipt["read"] for receipt in receipts)
 
@@ -49,14 +55,17 @@ def status(survey: Survey) -> dict[str, Any]:
         "samples": {
             "written": written,
             "skipped": skipped,
+            "filtered": filtered,
             "exact": len(receipts) == len(names),
             "skipped_by_reason": _scaled(by_reason, skipped, by_reason.total()),
-            "notes": _scaled(notes, written + skipped, samples_seen),
+            "filtered_by_name": _scaled(by_name, filtered, by_name.total()),
+            "notes": _scaled(notes, written + skipped + filtered, samples_seen),
         },
         "rate": rate,
         "seconds_left": written * bytes_left / bytes_done / rate if rate and bytes_done else None,
         "ranks": ranks,
         "failures": [{"shard": failure["shard"], "cause": failure["cause"]} for failure in failures],
+        "extends": survey.base and {"path": survey.base.output.root, **status(survey.base)},
     }
 
 
@@ -66,9 +75,10 @@ def status_lines(report: dict[str, Any]) -> Iterator[str]:
         f", {shards[state]:,} {state}" for state in ("failed", "stale", "pending", "missing") if shards[state]
     )
     yield f"shards   {shards['done']:,} of {shards['total']:,} done{others}"
-    yield f"samples  {samples['written']:,} written, {samples['skipped']:,} skipped"
+    yield f"samples  {samples['written']:,} written, {left_out_text(samples['skipped'], samples['filtered'])}"
     about = "" if samples["exact"] else "about "
     yield from (f"  skipped {about}{n:,}: {printable(reason)}" for reason, n in samples["skipped_by_reason"].items())
+    yield from (f"  filtered {about}{n:,}: {printable(name)}" for name, n in samples["filtered_by_name"].items())
     yield from (f"  noted {about}{count:,}: {note}" for note, count in samples["notes"].items())
     if not samples["exact"]:
         yield "  The counts by reason are estimates from a part of the receipts; `verify` gives exact ones."
@@ -86,12 +96,31 @@ def status_lines(report: dict[str, Any]) -> Iterator[str]:
     yield from (f"  {_indented(failure['cause'])}" for failure in report["failures"])
     if shards["failed"] > len(report["failures"]):
         yield f"  and {shards['failed'] - len(report['failures']):,} more failed shards, in _shardencode/failed/"
+    if base := report["extends"]:
+        yield f"extends  {printable(base['path'])}"
+        yield from (f"  {line}" for line in status_lines(base))
+
+
+def left_out_text(skipped: int, filtered: int) -> str:
+    return f"{skipped:,} skipped" + (f", {filtered:,} filtered" if filtered else "")
 
 
 def skipped_lines(survey: Survey) -> Iterator[str]:
-    for receipt in in_parallel(survey.output.receipt, (name for _, name in survey.done if name.skipped)):
-        for key, reason in receipt["skipped"]:
-            yield "\t".join(map(printable, (receipt["shard"], key, reason)))
+    for each in survey.chained():
+        for receipt in in_parallel(each.output.receipt, (name for _, name in each.done if name.skipped)):
+            yield from _key_lines(receipt["shard"], receipt["skipped"])
+
+
+def filtered_lines(survey: Survey) -> Iterator[str]:
+    for each in survey.chained():
+        shards = [shard for shard, name in each.done if name.filtered]
+        accounts = in_parallel(each.output.ledger.accounts, (shard.number for shard in shards))
+        for shard, own in zip(shards, accounts, strict=True):
+            yield from _key_lines(shard.name, own["filtered"])
+
+
+def _key_lines(shard: str, samples: list[Any]) -> Iterator[str]:
+    return ("\t".join(map(printable, (shard, key, reason))) for key, reason in samples)
 
 
 def _ranks(ledger: Ledger) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ import numpy as np
 from shardencode.ledger.commit import for_each, standing
 from shardencode.ledger.heartbeats import at_work
 from shardencode.ledger.marks import delete_mark, read_marks
-from shardencode.ledger.records import Failure, Receipt, ReceiptName
+from shardencode.ledger.records import Failure, Receipt, ReceiptName, all_files, name_of
 from shardencode.ledger.state import DamagedState, failure_path
 from shardencode.media.arrays import is_float
 from shardencode.planning.output import Output, stored
@@ -30,6 +30,7 @@ class Findings:
     damaged: list[tuple[Shard, str]] = field(default_factory=list)  # Each with its first problem.
     written: int = 0  # Samples.
     skipped: Counter[str] = field(default_factory=Counter)  # By reason.
+    filtered: Counter[str] = field(default_factory=Counter)  # By filter.
     notes: Counter[str] = field(default_factory=Counter)  # By note.
     size: int = 0  # Bytes.
 
@@ -52,6 +53,7 @@ def verify(survey: Survey, *, deep: bool) -> Findings:
         elif receipt:
             findings.written += receipt["written"]
             findings.skipped += reasons(receipt["skipped"])
+            findings.filtered += Counter(receipt.get("filtered", {}))
             findings.notes += Counter(receipt["notes"])
             findings.size += sum(file["size"] for file in receipt["files"])
     return findings
@@ -103,11 +105,11 @@ def _problem(
     output: Output, shard: Shard, receipt: Receipt, name: ReceiptName, listed: dict[str, Entry], deep: bool
 ) -> str | None:
     store = output.sink.store
-    if (receipt["written"], receipt["read"] - receipt["written"]) != (name.written, len(receipt["skipped"])):
+    if name_of(receipt).path != name.path or receipt["read"] != name.written + name.skipped + name.filtered:
         return "the counts in its receipt do not add up"
     if receipt["manifest"] != output.manifest["created"]:
         return "it was encoded under another manifest"
-    for file in receipt["files"]:
+    for file in all_files(receipt):
         entry = listed.get(file["name"]) or store.stat(file["name"])
         if entry is None:
             return f"{store.url(file['name'])} is missing"

@@ -6,10 +6,11 @@ from typing import Any
 
 from shardencode.errors import UsageError
 from shardencode.job import Job
-from shardencode.job.building import build_job, build_sink
+from shardencode.job.building import build_job, build_sink, extends_of
 from shardencode.job.file import SAME_AS_INPUT, JobFile, is_job, parse_settings, read_job_file, shipped_jobs
 from shardencode.ledger.plan import Range
 from shardencode.options import build, keys_of
+from shardencode.planning.extending import open_extended
 from shardencode.storage import Location
 from shardencode.storage.base import STATE_FOLDER
 
@@ -49,11 +50,22 @@ def job_file_of(parsed: argparse.Namespace) -> JobFile:
     changes = _changes(parsed)
     for path, value in changes:
         file.set(path, value)
+    if "path" not in file.section("input") and (extended := extends_of(file)):
+        _take_input_of(extended, file)
     has_own_output = own["output"] not in (None, SAME_AS_INPUT) and all(p != ["output", "path"] for p, _ in changes)
     has_other_input = file.section("input").get("path") != own["input"]
     if file.is_shipped and has_other_input and has_own_output and not getattr(parsed, "skip_upload", False):
         raise UsageError(f"{file.name} with another --input needs --output too, or it would write to {own['output']}.")
     return file
+
+
+def _take_input_of(extended: str, file: JobFile) -> None:
+    """With all its keys, where the job does not set them."""
+    access = {key: value for key, value in file.section("output").items() if key in keys_of(Location)}
+    stored = open_extended(build(Location, access | {"path": extended}, "output")).newest.manifest["input"]
+    own = file.section("input")
+    if own.get("type", stored["type"]) == stored["type"]:
+        file.table["input"] = stored | own
 
 
 def range_of(parsed: argparse.Namespace, ranks: int = 1) -> Range:

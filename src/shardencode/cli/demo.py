@@ -16,7 +16,7 @@ from shardencode.job import Job
 from shardencode.job.building import build_job
 from shardencode.job.file import read_job_file
 from shardencode.ledger.plan import Range
-from shardencode.planning.output import Output
+from shardencode.planning.chain import Chain
 from shardencode.planning.setup import set_up
 from shardencode.planning.survey import Survey
 from shardencode.storage.local import explained
@@ -45,7 +45,7 @@ def demo(parsed: argparse.Namespace) -> int:
         setup = set_up(_job("output-untrained", models), Range())
     running.encode(work_of(setup, running.alone()))
 
-    survey, out = Survey(Output(setup.job.sink), {}), setup.job.sink.path
+    survey, out = Survey(Chain(setup.job.sink), {}), setup.job.sink.path
     shard, receipt = survey.done[0]
     key, row = next(survey.output.samples(shard, survey.output.receipt(receipt)))
     print(f"\nThe first sample in {out}/{shard.name}.tar:")

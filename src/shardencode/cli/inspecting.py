@@ -13,15 +13,19 @@ from shardencode.cli.running import print_counts
 from shardencode.errors import Error, UsageError
 from shardencode.export.arrays import export_arrays
 from shardencode.export.hub import PREFIX, export_to_hub
-from shardencode.job.building import build_source
+from shardencode.job.building import build_source, extends_of
 from shardencode.job.file import is_job, shipped_jobs
 from shardencode.ledger.marks import finish_commits
 from shardencode.ledger.plan import Range, number_ranges
 from shardencode.ledger.state import Receipts
+from shardencode.planning.chain import Chain, beside
 from shardencode.planning.changes import compare
-from shardencode.planning.output import NoOutput, Output
+from shardencode.planning.extending import open_extended
+from shardencode.planning.input import Input
+from shardencode.planning.output import NoOutput
 from shardencode.planning.setup import set_up
 from shardencode.planning.survey import Survey
+from shardencode.sources.join.tables import JoinOptions
 from shardencode.storage import absolute
 from shardencode.storage.local import explained
 from shardencode.wording import count_text, printable, size_text, suggest
@@ -46,14 +50,17 @@ def status(parsed: argparse.Namespace) -> int:
         if not is_job(parsed.job):
             raise
         survey = None
-    if parsed.skipped:
-        for line in statuses.skipped_lines(survey) if survey else ():
+    if parsed.skipped or parsed.filtered:
+        lines = statuses.skipped_lines if parsed.skipped else statuses.filtered_lines
+        for line in lines(survey) if survey else ():
             print(line)
         return 0
     if survey:
         state = statuses.status(survey)
     else:
-        state = statuses.not_started(len(compare([], build_source(job_file_of(parsed)), Receipts()).plan))
+        file = job_file_of(parsed)
+        base = open_extended(beside(output_of(parsed)[0], path)) if (path := extends_of(file)) else None
+        state = statuses.not_started(len(compare([], Input(build_source(file), JoinOptions(), base), Receipts()).plan))
     print(json.dumps(state, indent=1) if parsed.json else "\n".join(statuses.status_lines(state)))
     return 0
 
@@ -62,34 +69,49 @@ def verify(parsed: argparse.Namespace) -> int:
     if parsed.adopt:
         _adopt(parsed)
     location, input_changes = output_of(parsed)
-    output = Output(location)
+    chain = Chain(location)
     if parsed.repair:
-        finish_commits(output.ledger)
-    survey = Survey(output, input_changes, reads_all_touched=parsed.deep)
-    findings = checks.verify(survey, deep=parsed.deep)
-    for shard, problem in findings.damaged:
-        print(f"shard {shard.number} is damaged: {printable(problem)}")
-    for state in ("failed", "stale", "pending", "missing"):
-        if numbers := survey.numbers(state):
-            print(f"{count_text(len(numbers), 'shard')} {state}: {number_ranges(numbers)}")
-    method = "checksum and content" if parsed.deep else "size"
-    sound = len(survey.done) - len(findings.damaged)
-    print(
-        f"{sound:,} of {count_text(survey.total, 'shard')} sound by {method}: "
-        f"{count_text(findings.written, 'sample')} written, {findings.skipped.total():,} skipped, "
-        f"{size_text(findings.size)}"
-    )
-    print_counts(findings.skipped, findings.notes)
+        finish_commits(chain.newest.ledger)
+    *extended, survey = Survey(chain, input_changes, reads_all_touched=parsed.deep).chained()
+    unsound = []
+    for each in extended:
+        print(f"{each.output.root}, which is extended:")
+        unsound += [] if _is_whole(each, _print_findings(each, parsed.deep)) else [each.output.root]
+    if extended:
+        print(f"{survey.output.root}:")
+    findings = _print_findings(survey, parsed.deep)
     if parsed.repair:
         released, aborted = checks.repair(survey, findings)
         print(f"Marked {count_text(released, 'shard')} pending, and aborted {count_text(aborted, 'abandoned upload')}.")
-    if sound < survey.total:
+    if unsound:  # An extension never writes to what it extends.
+        raise Error(f"{unsound[0]} is not whole. Verify that output with --repair, run its job, and then this one's.")
+    if not _is_whole(survey, findings):
         first = "Verify with --repair, then run" if findings.damaged and not parsed.repair else "Run"
         raise Error(
             f"{survey.output.root} is not whole. {first} the job to finish it.{survey.completeness.absence_text()}"
         )
     survey.require_finished()
     return 0
+
+
+def _is_whole(survey: Survey, findings: checks.Findings) -> bool:
+    return len(survey.done) - len(findings.damaged) >= survey.total
+
+
+def _print_findings(survey: Survey, deep: bool) -> checks.Findings:
+    findings = checks.verify(survey, deep=deep)
+    for shard, problem in findings.damaged:
+        print(f"shard {shard.number} is damaged: {printable(problem)}")
+    for state in ("failed", "stale", "pending", "missing"):
+        if numbers := survey.numbers(state):
+            print(f"{count_text(len(numbers), 'shard')} {state}: {number_ranges(numbers)}")
+    print(
+        f"{len(survey.done) - len(findings.damaged):,} of {count_text(survey.total, 'shard')} sound by "
+        f"{'checksum and content' if deep else 'size'}: {count_text(findings.written, 'sample')} written, "
+        f"{statuses.left_out_text(findings.skipped.total(), findings.filtered.total())}, {size_text(findings.size)}"
+    )
+    print_counts(findings.skipped, findings.filtered, findings.notes)
+    return findings
 
 
 def export(parsed: argparse.Namespace) -> int:
@@ -121,7 +143,7 @@ def report(parsed: argparse.Namespace) -> int:
 
 def _survey(parsed: argparse.Namespace) -> Survey:
     location, input_changes = output_of(parsed)
-    return Survey(Output(location), input_changes)
+    return Survey(Chain(location), input_changes)
 
 
 def _adopt(parsed: argparse.Namespace) -> None:
@@ -129,6 +151,11 @@ def _adopt(parsed: argparse.Namespace) -> None:
         raise UsageError(f"--adopt needs the job, as in `shardencode verify coyo --output {parsed.job} --adopt`.")
     job = job_of(parsed)
     require_tars(job.sink)
+    if job.filters or job.join.join or job.extends:
+        raise UsageError(
+            "--adopt cannot tell what another program would have made of filters, input.join or output.extends.\n"
+            "Adopt the tars with a job that has none of them, and then extend that output."
+        )
     adoption = adopt(set_up(job, Range(), adopting=True))
     for refusal in adoption.refused:
         print(f"not adopted: {printable(refusal)}")

@@ -99,6 +99,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     form = status.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--skipped", action="store_true", help="print shard, key and reason of each skipped sample")
+    form.add_argument("--filtered", action="store_true", help="print shard, key and filter of each filtered sample")
 
     verify = command("verify", "inspecting:verify", "prove that an output is whole", "encoded/ --deep", _JOB_OR_OUTPUT)
     verify.add_argument("--deep", action="store_true", help="read every file: checksums, counts and finiteness")

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from shardencode.audit.price import price_lines
+from shardencode.audit.status import left_out_text
 from shardencode.cli.arguments import job_of, range_of
 from shardencode.cli.process import label_lines
 from shardencode.cluster import CONCLUDE_VARIABLE, claims
@@ -98,8 +99,8 @@ def encode(work: Work, display: Display | None = None) -> int:
         if before and place.ranks == 1:
             log.info("that is by the receipts; `shardencode verify %s --repair` finds lost files", root)
     if outcome.failed:
-        raise Error(f"{count_text(len(outcome.failed), 'shard')} failed. Mend the causes above, and run again.")
-    if not outcome.written and (outcome.skipped or not pending):
+        raise Error(f"{count_text(len(outcome.failed), 'shard')} failed. Correct the causes above, and run again.")
+    if not (outcome.written or outcome.filtered) and (outcome.skipped or not pending):
         refuse_all_bad(setup.ledger)
         if outcome.skipped and place.ranks == 1 and not before:
             raise all_bad(setup.ledger)
@@ -117,7 +118,7 @@ def dry_run(job: Job, asked: Range, place: Place | None = None) -> int:
     outcome = run_rank(Work(setup, shards, place), on_done=runs.append)
     _print_outcome(outcome, "Dry run of", ", and nothing stored")
     if not outcome.written:
-        raise Error("no sample was encoded, so there is no price. Mend the causes above, or try another --start-shard.")
+        raise Error("no sample was encoded, so there is no price. See the causes above, or try another --start-shard.")
     print("\n".join(price_lines(setup, outcome, runs, options["nodes"], rank_count(options))))
     return 1 if outcome.failed else 0
 
@@ -125,15 +126,15 @@ def dry_run(job: Job, asked: Range, place: Place | None = None) -> int:
 def _print_outcome(outcome: Outcome, start: str, end: str) -> None:
     print(
         f"{start} {count_text(outcome.done, 'shard')} in {time_text(outcome.seconds)}: "
-        f"{count_text(outcome.written, 'sample')} written, {outcome.skipped.total():,} skipped, "
-        f"{size_text(outcome.stored_bytes)}{end}"
+        f"{count_text(outcome.written, 'sample')} written, "
+        f"{left_out_text(outcome.skipped.total(), outcome.filtered.total())}, {size_text(outcome.stored_bytes)}{end}"
     )
-    print_counts(outcome.skipped, outcome.notes)
+    print_counts(outcome.skipped, outcome.filtered, outcome.notes)
     if outcome.example_skip:
         print(f"  for example {printable(': '.join(outcome.example_skip))}")
 
 
-def print_counts(skipped: Counter[str], notes: Counter[str]) -> None:
-    for word, counts in (("skipped", skipped), ("noted", notes)):
+def print_counts(skipped: Counter[str], filtered: Counter[str], notes: Counter[str]) -> None:
+    for word, counts in (("skipped", skipped), ("filtered", filtered), ("noted", notes)):
         for reason, count in counts.most_common():
             print(f"  {word} {count:,}: {printable(reason)}")

@@ -15,15 +15,19 @@ from shardencode.encoders.user import user_settings
 from shardencode.errors import UsageError
 from shardencode.job.fields import parse_fields
 from shardencode.job.file import SAME_AS_INPUT, JobFile
+from shardencode.job.filters import parse_filters
 from shardencode.job.job import Job
 from shardencode.options import RunOptions, UnknownKey, build, keys_of, show
 from shardencode.sinks.base import Schema, Sink
 from shardencode.sinks.fields import Field, is_output
 from shardencode.sinks.members import WITHOUT_BFLOAT16, file_name, format_of
 from shardencode.sources.base import Source
+from shardencode.sources.join.tables import JoinOptions
+from shardencode.storage import Location, absolute
 from shardencode.wording import suggest
 
-_TABLES = ("input", "encoders", "output", "run", "slurm")
+_TABLES = ("input", "filters", "encoders", "output", "run", "slurm")
+_OF_ANY_OUTPUT = ("fields", "per_encoder", "extends")
 _RESERVED = ("input", "job", "encoder")
 
 
@@ -35,17 +39,28 @@ def build_job(file: JobFile) -> Job:
     built = {name: _build_encoder(file, name) for name in file.section("encoders")}
     fields = [_with_format(field, built, sink) for field in _fields(file.section("output"), built)]
     sink, run = sink.bound_to(Schema(fields, source.unique_keys)), build(RunOptions, file.section("run"), "run")
-    job = Job(file.name, file, source, MappingProxyType(built), sink, tuple(fields), run)
+    filters, join, extends = tuple(parse_filters(file.section("filters"))), build_join(file), extends_of(file)
+    job = Job(file.name, file, source, MappingProxyType(built), sink, tuple(fields), run, filters, join, extends)
     _check_references(job)
     return job
 
 
 def build_source(file: JobFile) -> Source:
-    return _build_part(sources, file.section("input"), "input", file.droppable.get("input", ()))
+    table = {key: value for key, value in file.section("input").items() if key not in keys_of(JoinOptions)}
+    return _build_part(sources, table, "input", file.droppable.get("input", ()))
+
+
+def build_join(file: JobFile) -> JoinOptions:
+    return build(JoinOptions, {k: v for k, v in file.section("input").items() if k in keys_of(JoinOptions)}, "input")
+
+
+def extends_of(file: JobFile) -> str | None:
+    path = file.section("output").get("extends")
+    return None if path is None else absolute(build(Location, {"path": path}, "output.extends").path)
 
 
 def build_sink(file: JobFile) -> Sink:
-    table = {key: value for key, value in file.section("output").items() if key not in ("fields", "per_encoder")}
+    table = {key: value for key, value in file.section("output").items() if key not in _OF_ANY_OUTPUT}
     if table.get("path") == SAME_AS_INPUT:
         table["path"] = build_source(file).store.root
     return _build_part(sinks, table, "output", file.droppable.get("output", ()))

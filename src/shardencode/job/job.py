@@ -7,10 +7,12 @@ from typing import Any
 
 from shardencode.encoders.contract import EncoderSettings
 from shardencode.job.file import JobFile
+from shardencode.job.filters import Filter
 from shardencode.options import RunOptions, recipe_of
 from shardencode.sinks.base import Sink
 from shardencode.sinks.fields import Field, is_output
 from shardencode.sources.base import Source
+from shardencode.sources.join.tables import JoinOptions
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class Job:
     sink: Sink  # [output]
     fields: tuple[Field, ...]  # [output.fields]
     run: RunOptions  # [run]
+    filters: tuple[Filter, ...]  # [filters.NAME], in the order in which they judge.
+    join: JoinOptions  # The part of [input] that names a table.
+    extends: str | None  # The output that this one adds fields to.
 
     @property
     def file(self) -> JobFile:
@@ -53,6 +58,8 @@ class Job:
         recipe: dict[str, Any] = {}
         for where, keys in parts.items():
             recipe |= keys if defaults else {f"{where}.type": self.type_of(where)} | keys
+        for options in (self.join, *self.filters):
+            recipe |= recipe_of(options, options.where, defaults=defaults)
         for field in () if defaults else self.fields:
             entry = {
                 key: value

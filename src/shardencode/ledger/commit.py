@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import TypedDict, TypeVar
 
-from shardencode.ledger.records import Commit, Failure, Receipt, ReceiptName
+from shardencode.ledger.records import Commit, Failure, Receipt, ReceiptName, all_files
 from shardencode.ledger.state import DamagedState, Ledger, commit_path, failure_path, old_mark_path, receipt_name
 from shardencode.shard import Shard
 from shardencode.storage import NameClash, Staged, Store, Unpublished, in_parallel
@@ -42,7 +42,7 @@ class Standing:
     def owned(self) -> set[str]:
         """The files that are the shard's, or may be."""
         receipts = [self.ledger.read_if_sound(name.path, Receipt) for name in self.receipts]
-        names = {file["name"] for receipt in receipts if receipt for file in receipt["files"]}
+        names = {file["name"] for receipt in receipts if receipt for file in all_files(receipt)}
         if self.latest:
             return names.union(self.latest["files"])
         mark = None if names else self.ledger.read_if_sound(old_mark_path(self.number), _OldMark)

@@ -11,7 +11,7 @@ from functools import partial
 from shardencode.errors import Error, ShardFailed, UsageError
 from shardencode.ledger.commit import Standing, for_each, new_commit, standing
 from shardencode.ledger.marks import Mark, delete_mark
-from shardencode.ledger.records import Receipt, ReceiptName, name_of
+from shardencode.ledger.records import Receipt, ReceiptName, all_files, is_state, name_of
 from shardencode.ledger.state import Ledger, current_of, encoded
 from shardencode.shard import Shard
 from shardencode.storage import PendingFile, Staged, StoredFile, Unpublished, WritingPool
@@ -52,7 +52,8 @@ class DraftFiles:
         self._small.append(self._pool.submit(partial(self.stage_one, name, content)))
 
     def stage(self) -> list[Staged]:
-        return [future.result() for future in self._small] + [file.stage() for file in self._large]
+        large = [file.stage() for file in self._large]  # While the pool sends the small ones.
+        return [future.result() for future in self._small] + large
 
     def stage_one(self, name: str, content: Callable[[], bytes]) -> Staged:
         file = self._new(name, None, 0)
@@ -122,8 +123,8 @@ class Draft:
         path = name_of(receipt).path
         if "filtered" in receipt:  # A user's encoder may filter, which no recipe shows.
             ledger.raise_format()
-        names, owned = {file["name"] for file in receipt["files"]}, basis.owned()
-        self._refuse_existing([each["file"]["name"] for each in staged if each["file"]["name"] not in owned])
+        names, owned = {file["name"] for file in all_files(receipt)}, basis.owned()
+        self._refuse_existing([name for name in (each["file"]["name"] for each in staged) if name not in owned])
         commit = new_commit(names, [path], [old.path for old in basis.receipts], owned - names)
         commit["publish"] = staged
         # Listed before the decision, these can only be of drafts that it defeats.
@@ -163,7 +164,7 @@ class Draft:
         return ShardFailed("another run has repaired it meanwhile, or encoded it from a changed input. Run again.")
 
     def _refuse_existing(self, names: list[str]) -> None:
-        store = self._ledger.store
+        store, names = self._ledger.store, [name for name in names if not is_state(name)]
         found = for_each(store.stat, names) if store.remote else map(store.stat, names)
         if existing := [store.url(entry.name) for entry in found if entry]:
             self.check()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NotRequired, Required, TypedDict
 
 from shardencode.shard import Shard
 from shardencode.storage import Staged, StoredFile
+from shardencode.storage.base import STATE_FOLDER
 
 
 class Extended(TypedDict):
@@ -90,7 +91,9 @@ class Receipt(Details):
     skipped: list[Any]  # A key and a reason for each.
     filtered: NotRequired[dict[str, int]]  # By the filter's name. The keys are in the shard's `Accounts`.
     notes: dict[str, int]  # Counts of what was odd, and kept.
-    files: list[StoredFile]  # Exactly those that are there.
+    files: list[StoredFile]  # Exactly the data files that are there.
+    index: NotRequired[StoredFile]  # Where each sample's values are, and their checksums.
+    accounts: NotRequired[StoredFile]  # Its `Accounts`.
     fields: dict[str, Any]  # Each field's kind, dtype and shape.
 
 
@@ -170,6 +173,14 @@ class ReceiptName(NamedTuple):
         return f"receipts/{self.number:05d}.{self.fingerprint}.{counts}"
 
 
+def is_state(name: str) -> bool:
+    return name.startswith(f"{STATE_FOLDER}/")
+
+
+def all_files(receipt: Receipt) -> list[StoredFile]:
+    return [*receipt["files"], *filter(None, (receipt.get("index"), receipt.get("accounts")))]
+
+
 def name_of(receipt: Receipt) -> ReceiptName:
     counts = receipt["written"], len(receipt["skipped"])
     filtered = sum(receipt.get("filtered", {}).values())
@@ -201,10 +212,15 @@ def build_receipt(
         "written": written,
         "skipped": list(skipped),
         "notes": dict(notes),
-        "files": files,
+        "files": [file for file in files if not is_state(file["name"])],
         "fields": fields,
         **details,
     }
+    for file in files:  # Apart from the data, which release 1.0 would export them with.
+        if file["name"].startswith(f"{STATE_FOLDER}/accounts/"):
+            receipt["accounts"] = file
+        elif is_state(file["name"]):
+            receipt["index"] = file
     if filtered:
         receipt["filtered"] = dict(filtered)
     if joined:

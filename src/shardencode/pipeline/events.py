@@ -10,6 +10,7 @@ from typing import Any
 from shardencode.errors import ShardFailed
 from shardencode.sample import new_checksum
 from shardencode.shard import Shard
+from shardencode.sources.join.tables import JoinedRows
 
 
 class EncodeAgain(Exception):
@@ -29,6 +30,9 @@ class ShardRun:
     position: float = 0.0  # How much of the shard those are, from 0 to 1.
     written: int = 0  # Samples so far.
     skipped: list[tuple[str, str]] = field(default_factory=list)  # A key and a reason for each.
+    filtered: list[tuple[str, str]] = field(default_factory=list)  # Likewise.
+    lacking: list[int] = field(default_factory=list)  # The places of those two kinds among the samples that were read.
+    joined: JoinedRows = field(default_factory=JoinedRows)  # What the samples got from a joined table.
     notes: Counter[str] = field(default_factory=Counter)  # What was odd, and kept.
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # Of work, by stage.
     encoder_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # On the device.

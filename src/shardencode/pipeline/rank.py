@@ -18,6 +18,7 @@ from shardencode.pipeline.events import Batch, Begin, End, ShardRun
 from shardencode.pipeline.progress import Display, Progress, terminal_or_log
 from shardencode.pipeline.runtime.memory import keep_freed_memory
 from shardencode.pipeline.runtime.queues import Halt, Stopped, Waits, ahead, no_more_processes
+from shardencode.pipeline.stages.filtering import Lookout
 from shardencode.pipeline.stages.reading import read_shards
 from shardencode.pipeline.stages.uploader import Uploader
 from shardencode.pipeline.watch import Watch
@@ -47,6 +48,7 @@ class Outcome:
     failed: list[str] = field(default_factory=list)  # The names of the shards that it could not finish.
     written: int = 0  # Samples.
     skipped: Counter[str] = field(default_factory=Counter)  # Samples, by reason.
+    filtered: Counter[str] = field(default_factory=Counter)  # Samples, by filter.
     example_skip: tuple[str, str] | None = None  # The first one's key and full reason.
     notes: Counter[str] = field(default_factory=Counter)  # What was odd, and kept.
     stored_bytes: int = 0  # Of the shards' files.
@@ -77,7 +79,7 @@ class _Rank:
         self._setup, self._job, self._place = setup, setup.job, work.place
         self._unbegun = {shard.number: shard for shard in shards}
         self._halt, self._outcome = Halt(), Outcome()
-        self._progress = Progress(shards)
+        self._progress, self._lookout = Progress(shards), Lookout(setup)
         self._order = {shard.number: at for at, shard in enumerate(shards)}
         self._failed_at: set[int] = set()
         self._lock = threading.Lock()
@@ -94,7 +96,7 @@ class _Rank:
         except BaseException as error:
             watch.end("failed", str(error) or type(error).__name__)
             raise
-        all_bad = outcome.skipped and not outcome.written
+        all_bad = outcome.skipped and not (outcome.written or outcome.filtered)
         watch.end("failed" if outcome.failed or all_bad else "done", patience=10)
         return outcome
 
@@ -173,9 +175,11 @@ class _Rank:
 
         job, halt, waits, room = self._job, self._halt, self._waits, self._job.run.queue_mb << 20
         is_filling = True
-        chunks = ahead("read", read_shards(job, shards), halt, _QUEUED_CHUNKS, room, waits.counter("read"))
+        chunks = ahead(
+            "read", read_shards(job, self._setup.input, shards), halt, _QUEUED_CHUNKS, room, waits.counter("read")
+        )
         tickets = ahead("submit", submit_chunks(chunks, workers), halt, self._outcome.workers * SLOTS_A_WORKER + 2)
-        batches = collect_batches(tickets, job.run, encode.device, self._progress.beat)
+        batches = collect_batches(tickets, job.run, encode.device, self._lookout, self._progress.beat)
         for event in ahead("batch", batches, halt, _QUEUED_BATCHES, room, waits.counter("prepare")):
             if is_filling and isinstance(event, Batch):  # The wait for the first batch says nothing about the limit.
                 is_filling = False
@@ -240,6 +244,7 @@ class _Rank:
             outcome.taken_over += run.shard.number not in self._order
             outcome.written += run.written
             outcome.skipped += reasons(run.skipped)
+            outcome.filtered += reasons(run.filtered)
             outcome.example_skip = outcome.example_skip or next(iter(run.skipped), None)
             outcome.notes += run.notes
             outcome.stored_bytes += run.stored_bytes

@@ -7,8 +7,8 @@ from functools import partial
 
 from shardencode.ledger.state import Receipts
 from shardencode.planning.inner_outputs import without_outputs
+from shardencode.planning.input import Input
 from shardencode.shard import Shard
-from shardencode.sources.base import Source
 
 
 class Change(Enum):
@@ -41,10 +41,10 @@ class Comparison:
 
 
 def compare(
-    planned: list[Shard], source: Source, receipts: Receipts, output_root: str = "", *, adopting: bool = False
+    planned: list[Shard], input: Input, receipts: Receipts, output_root: str = "", *, adopting: bool = False
 ) -> Comparison:
     """This takes listings, and reads no sample. An output that is being adopted holds no input."""
-    listing = source.plan(planned, partial(without_outputs, source, output_root, adopting))
+    listing = input.plan(planned, partial(without_outputs, input.source, output_root, adopting))
     found = {shard.name: shard for shard in listing.shards}
     result = Comparison({shard.number: shard for shard in planned}, {})
     for old in planned:

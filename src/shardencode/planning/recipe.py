@@ -11,20 +11,23 @@ from shardencode.encoders.model_files import ModelFiles
 from shardencode.errors import UsageError
 from shardencode.job import Job
 from shardencode.ledger.records import Manifest
-from shardencode.options import keys_of, show
+from shardencode.ledger.state import NEWEST_FORMAT
+from shardencode.options import Options, keys_of, show
+from shardencode.planning.chain import Chain, link_to
 from shardencode.planning.corrections import Corrections
+from shardencode.planning.formats import format_of, has_new_keys, is_new, without_unused_keys
 from shardencode.storage import Location, absolute
 from shardencode.wording import some
 
 
-def describe(job: Job, encoders: Mapping[str, Facts], corrections: Corrections) -> Manifest:
+def describe(job: Job, encoders: Mapping[str, Facts], corrections: Corrections, base: Chain | None) -> Manifest:
     """The manifest that this job would start an output with."""
     sink = {key: getattr(job.sink, key) for key in keys_of(job.sink) if key not in keys_of(Location)}
     manifest: Manifest = {
         "created": datetime.now(UTC).isoformat(timespec="microseconds"),
         "job": job.name,
         "version": shardencode.__version__,
-        "recipe": _recipe(job, encoders),
+        "recipe": without_unused_keys(_recipe(job, encoders), job),
         "encoders": {
             name: {"model": getattr(facts.settings.table, "model", None), **facts.published}
             for name, facts in encoders.items()
@@ -34,25 +37,50 @@ def describe(job: Job, encoders: Mapping[str, Facts], corrections: Corrections) 
         "unique_keys": job.source.unique_keys,
         "index_prefix": job.source.index_prefix(),
         "input": input_table(job),
-        "output": _table(job.type_of("output"), sink),
+        "output": _table(job.type_of("output"), "output", sink, job.sink),
     }
     if corrections.made:
         manifest["corrections"] = sorted(corrections.made)
-    return manifest
+    if base:
+        manifest["extends"] = link_to(base, job.sink.store.root)
+    return manifest | {"format": format_of(manifest, job)}
 
 
 def input_table(job: Job) -> dict[str, Any]:
     """The job's [input], valid from any working folder."""
     keys = {key: getattr(job.source, key) for key in keys_of(job.source)}
     keys |= {key: absolute(keys[key]) for key in job.source.location_keys if keys[key]}
-    return _table(job.type_of("input"), keys)
+    keys |= {"join": job.join.join and absolute(job.join.join), "join_key": job.join.join_key}
+    return _table(job.type_of("input"), "input", keys, job.source)
 
 
 def updated(stored: Manifest, ours: Manifest) -> Manifest:
     """The stored manifest, with the places where the input and the models are now."""
     has_moved = stored["input"]["path"] != ours["input"]["path"]
     prefix = (ours if has_moved else stored)["index_prefix"]
-    return stored | {"models": ours["models"], "input": ours["input"], "output": ours["output"], "index_prefix": prefix}
+    manifest = stored | {"models": ours["models"], "input": ours["input"], "output": ours["output"]}
+    manifest["index_prefix"] = prefix
+    if "extends" in ours:
+        manifest["extends"] = ours["extends"]
+    if has_new_keys(ours):
+        manifest["format"] = NEWEST_FORMAT
+    return manifest
+
+
+def has_base(stored: Manifest, base: Chain | None) -> bool:
+    was = stored["extends"]["created"] if "extends" in stored else None
+    return was == (base.newest.manifest["created"] if base else None)
+
+
+def check_base(stored: Manifest, job: Job, base: Chain | None) -> None:
+    if not has_base(stored, base):
+        was = (
+            f"extends the output that was at {stored['extends']['path']}" if "extends" in stored else "extends nothing"
+        )
+        now = f"names another one at {base.root}" if base else "has no output.extends"
+        raise UsageError(
+            f"{job.sink.store.root} {was}, and this run {now}.\nUse another --output, or the same setting."
+        )
 
 
 def check_recipe(stored: Manifest, job: Job, encoders: Mapping[str, Facts] | None) -> None:
@@ -86,6 +114,7 @@ def _recipe(job: Job, encoders: Mapping[str, Facts]) -> dict[str, Any]:
     recipe = job.recipe()
     for facts in encoders.values():
         recipe |= {f"{facts.settings.where}.{key}": value for key, value in facts.decided.items()}
+    recipe |= {"input.join": True} if job.join.join else {}  # Its place may change, and its content is input.
     return recipe | {key: f"sha256:{files.sha256}" for key, files in _files(encoders).items()}
 
 
@@ -99,5 +128,6 @@ def _same(ours: Any, theirs: Any) -> bool:
     return bool(ours == theirs) or json.dumps(ours, sort_keys=True) == json.dumps(theirs, sort_keys=True)
 
 
-def _table(kind: str, keys: dict[str, Any]) -> dict[str, Any]:
-    return {"type": kind} | {key: value for key, value in keys.items() if value is not None}
+def _table(kind: str, where: str, keys: dict[str, Any], options: Options) -> dict[str, Any]:
+    unused = {key for key, field in keys_of(options).items() if is_new(where, key) and keys.get(key) == field.default}
+    return {"type": kind} | {key: value for key, value in keys.items() if value is not None and key not in unused}

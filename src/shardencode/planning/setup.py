@@ -14,13 +14,15 @@ from shardencode.ledger.marks import finish_commits
 from shardencode.ledger.plan import Range, number_ranges, read_plan, write_plan
 from shardencode.ledger.records import Manifest
 from shardencode.ledger.state import EMPTY_PROMPT, Ledger, Receipts
+from shardencode.options import RunOptions
 from shardencode.planning.changes import Change, Comparison, compare
-from shardencode.planning.contents import compare_contents
+from shardencode.planning.contents import compare_contents, has_only_a_new_table
 from shardencode.planning.corrections import Corrections, as_begun
 from shardencode.planning.examining import examine_encoders
+from shardencode.planning.input import Input
 from shardencode.planning.overwriting import check_names, refuse_foreign_files
 from shardencode.planning.policy import apply_policy
-from shardencode.planning.recipe import check_recipe, describe, input_table, updated
+from shardencode.planning.recipe import check_base, check_recipe, describe, has_base, input_table, updated
 from shardencode.planning.selection import select
 from shardencode.shard import Shard
 from shardencode.storage.base import STATE_FOLDER
@@ -30,6 +32,7 @@ from shardencode.wording import count_text, size_text
 log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 60
+_SETTINGS = ("recipe", "input", "corrections", "extends")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Setup:
     plan: list[Shard]  # All shards, by number.
     selected: list[Shard]  # Those that were asked for.
     receipts: Receipts  # As they were listed at the start.
+    input: Input  # What the samples are read from.
     is_exclusive: bool = False  # The output's storage was seen to honour conditional writes.
 
     @property
@@ -73,13 +77,15 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
     starts_over = stored is not None and may_grow and _nothing_came_of_it(ledger, receipts)
     corrections = Corrections(None if starts_over else stored)
     job = as_begun(job, corrections)
-    if starts_over and stored and stored["input"] != input_table(job):
+    input = Input.of(job)
+    if starts_over and stored and (stored["input"] != input_table(job) or not has_base(stored, input.base)):
         planned = []
     elif stored and not starts_over:
+        check_base(stored, job, input.base)
         check_recipe(stored, job, None)
 
     try:
-        comparison = compare(planned, job.source, receipts, ledger.store.root, adopting=adopting)
+        comparison = compare(planned, input, receipts, ledger.store.root, adopting=adopting)
         plan = comparison.plan
         selected = select(plan, asked, job.source, receipts)
     except UsageError as error:
@@ -100,11 +106,12 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
     apply_policy(comparison, job.source, receipts, ledger.store.root)
     if pending and not adopting:
         refuse_foreign_files(job, ledger, [s for s in pending if not receipts.of(s)], is_new=not stored)
+    input.check(pending)
     is_exclusive = bool(pending or touched) and ledger.is_exclusive()  # This tries write access too.
 
     encoders = examine_encoders(job, stored, corrections)
-    ours = describe(job, encoders, corrections)
-    if starts_over and stored and any(ours.get(key) != stored.get(key) for key in ("recipe", "input", "corrections")):
+    ours = describe(job, encoders, corrections, input.base)
+    if starts_over and stored and any(ours.get(key) != stored.get(key) for key in _SETTINGS):
         log.info("no sample was written with the earlier settings, so these replace them")
         for number in ledger.owners() | receipts.by_number.keys():
             now = standing(ledger, number, receipts.by_number.pop(number, []))
@@ -115,9 +122,10 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
     if stored is None:
         stored = ledger.manifest()  # First, because some stores ignore the condition.
         stored = stored or (ours if ledger.write_new("manifest", ours) else ledger.manifest() or ours)
+    check_base(stored, job, input.base)
     check_recipe(stored, job, encoders)
     if touched:
-        _compare_contents(job, ledger, comparison, touched, receipts)
+        _compare_contents(input, job.run, ledger, comparison, touched, receipts)
         plan, selected = comparison.plan, [comparison.now[shard.number] for shard in selected]
     if plan != planned:
         write_plan(ledger, plan)
@@ -127,7 +135,7 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
         before = ledger.store.read(name)
         if before is None or (before != text.encode() and job.sink.is_unedited(before)):
             ledger.store.write(name, text.encode())
-    setup = Setup(job, encoders, ledger, manifest, plan, selected, receipts, is_exclusive)
+    setup = Setup(job, encoders, ledger, manifest, plan, selected, receipts, input, is_exclusive)
     if stale := [shard.number for shard in setup.pending if receipts.of(shard)]:
         log.warning("these shards are stale, because their input has changed: %s", number_ranges(stale))
     return setup
@@ -142,28 +150,31 @@ def join(job: Job, numbers: list[int]) -> Setup:
     job = as_begun(job, corrections := Corrections(manifest))
     encoders = examine_encoders(job, manifest, corrections)
     check_recipe(manifest, job, encoders)
-    return Setup(job, encoders, ledger, manifest, read_plan(ledger), [], ledger.receipts()).with_shards(numbers)
+    setup = Setup(job, encoders, ledger, manifest, read_plan(ledger), [], ledger.receipts(), Input.of(job))
+    return setup.with_shards(numbers)
 
 
 def set_up_dry_run(job: Job, asked: Range) -> Setup:
-    plan = compare([], job.source, Receipts()).plan
+    plan = compare([], input := Input.of(job), Receipts()).plan
     present = [shard for shard in plan if not shard.absent]
     if len(present) < len(plan):
         log.warning("the input lacks the shards %s", number_ranges(shard.number for shard in plan if shard.absent))
     selected = present[:1] if asked == Range() else select(plan, asked, job.source, Receipts())
+    input.check(selected)
     encoders = examine_encoders(job, None, corrections := Corrections(None))
-    ledger, manifest = Ledger(NullStore(job.sink.path)), describe(job, encoders, corrections)
-    return Setup(job, encoders, ledger, manifest, present, selected, Receipts())
+    ledger, manifest = Ledger(NullStore(job.sink.path)), describe(job, encoders, corrections, input.base)
+    return Setup(job, encoders, ledger, manifest, present, selected, Receipts(), input)
 
 
 def _compare_contents(
-    job: Job, ledger: Ledger, comparison: Comparison, shards: list[Shard], receipts: Receipts
+    input: Input, run: RunOptions, ledger: Ledger, comparison: Comparison, shards: list[Shard], receipts: Receipts
 ) -> None:
     """This may take hours, so the plan keeps what is known as it goes."""
-    size = size_text(sum(shard.size for shard in shards))
-    log.info("comparing the content of %s (%s) with only a new mtime or ETag", count_text(len(shards), "shard"), size)
+    size = size_text(sum(s.size for s in shards if not has_only_a_new_table(comparison, s, receipts)))
+    count = count_text(len(shards), "shard")
+    log.info("comparing the content of %s (%s to read) with a new mtime, ETag or joined table", count, size)
     same, saved = 0, time.monotonic()
-    for done, change in enumerate(compare_contents(comparison, shards, job.source, job.run, ledger, receipts), 1):
+    for done, change in enumerate(compare_contents(comparison, shards, input, run, ledger, receipts), 1):
         same += change is Change.SAME
         if time.monotonic() - saved > _SAVE_SECONDS:
             write_plan(ledger, comparison.plan)

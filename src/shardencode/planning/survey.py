@@ -4,15 +4,19 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 from shardencode.errors import Error
+from shardencode.job.building import build_join, build_source
+from shardencode.job.file import JobFile
 from shardencode.ledger.records import ReceiptName
 from shardencode.options import RunOptions
+from shardencode.planning.chain import Chain
 from shardencode.planning.changes import compare
 from shardencode.planning.completeness import Completeness
-from shardencode.planning.contents import compare_contents
-from shardencode.planning.output import Output
+from shardencode.planning.contents import compare_contents, has_only_a_new_table
+from shardencode.planning.input import Input
 from shardencode.planning.policy import mention_unreachable
 from shardencode.shard import Shard
 from shardencode.wording import count_text
@@ -28,15 +32,20 @@ MOST_COMPARED, _MOST_COMPARED_BYTES = 200, 256 << 20
 class Survey:
     """An output beside its input as that is now. It writes nothing."""
 
-    def __init__(self, output: Output, input_changes: dict[str, Any], *, reads_all_touched: bool = False) -> None:
-        self.output = output
-        self.source = output.source(input_changes)
-        self.receipts = output.ledger.receipts()
+    def __init__(self, chain: Chain, input_changes: dict[str, Any], *, reads_all_touched: bool = False) -> None:
+        self.chain, self.output = chain, (output := chain.newest)
+        file = JobFile(output.manifest["job"], {"input": output.manifest["input"] | input_changes})
+        self.source = build_source(file)
+        self.input = Input(self.source, build_join(file), chain.base)
+        self.receipts = chain.receipts
+        self._reads_all_touched = reads_all_touched
         try:
-            self.plan = self._plan_now(reads_all_touched)
+            self.plan = self._plan_now()
         except Error as error:
             log.warning("stale and new shards cannot be seen without the input: %s", str(error).partition("\n")[0])
             self.plan = output.plan
+        if chain.base:  # That needs no input.
+            self.plan = chain.base.restamped(self.plan)
         self.completeness = Completeness(output.root, self.plan, self.receipts, allow_missing=self.source.allow_missing)
         self.failed = failed = output.ledger.failed()
         self.done: list[tuple[Shard, ReceiptName]] = []
@@ -53,17 +62,19 @@ class Survey:
         self.counts = Counter(self.states.values())
         self.total = len(self.plan) - self.counts["missing"]
 
-    def _plan_now(self, reads_all_touched: bool) -> list[Shard]:
-        comparison = compare(self.output.plan, self.source, self.receipts, self.output.root)
+    def _plan_now(self) -> list[Shard]:
+        comparison = compare(self.output.plan, self.input, self.receipts, self.output.root)
         mention_unreachable(comparison)
         touched = list(comparison.touched.values())
-        if not reads_all_touched:
-            totals = itertools.accumulate(shard.size for shard in touched[:MOST_COMPARED])
+        if not self._reads_all_touched:
+            del touched[MOST_COMPARED:]
+            sizes = (0 if has_only_a_new_table(comparison, shard, self.receipts) else shard.size for shard in touched)
+            totals = itertools.accumulate(sizes)
             touched = touched[: sum(total <= _MOST_COMPARED_BYTES for total in totals)]
-        list(compare_contents(comparison, touched, self.source, RunOptions(), self.output.ledger, self.receipts))
+        list(compare_contents(comparison, touched, self.input, RunOptions(), self.output.ledger, self.receipts))
         if comparison.touched:
             log.warning(
-                "the input of %s has a new mtime or ETag, and is taken to be the same. `prepare` compares its content",
+                "the input of %s has a new mtime, ETag or joined table, and is not compared here. `prepare` does that",
                 count_text(len(comparison.touched), "finished shard"),
             )
         return comparison.plan
@@ -72,7 +83,18 @@ class Survey:
         return [number for number, its_state in self.states.items() if its_state == state]
 
     def require_finished(self) -> None:
+        if self.chain.base:
+            self.chain.require_finished("Run the job first.")
         self.completeness.require("Run the job first.")
+
+    @cached_property
+    def base(self) -> "Survey | None":
+        """Of the output that this one extends, beside its own input."""
+        return Survey(self.chain.base, {}, reads_all_touched=self._reads_all_touched) if self.chain.base else None
+
+    def chained(self) -> list["Survey"]:
+        """Oldest first."""
+        return [*(self.base.chained() if self.base else ()), self]
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:

@@ -14,6 +14,7 @@ from shardencode.audit.report.samples import cards, codebooks
 from shardencode.audit.status import status
 from shardencode.ledger.records import Receipt
 from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
+from shardencode.planning.output import Output
 from shardencode.planning.survey import STATES, Survey, spread
 from shardencode.wording import count_text, size_text, time_text
 
@@ -29,42 +30,57 @@ _STAGES = {
 
 def report(survey: Survey, label: str | None = None, *, decode: bool = False) -> str:
     manifest, state = survey.output.manifest, status(survey)
-    receipts = survey.output.ledger.read_all([name.path for _, name in spread(survey.done, _MOST_RECEIPTS)], Receipt)
-    samples = state["samples"]
-    scale = samples["written"] / max(sum(receipt["written"] for receipt in receipts), 1)
+    samples, size, field_bytes = state["samples"], 0.0, defaultdict[str, float](float)
+    chained = [(each, _some_receipts(each)) for each in survey.chained()]
+    for each, receipts in chained:
+        scale = sum(name.written for _, name in each.done) / max(sum(receipt["written"] for receipt in receipts), 1)
+        size += sum(file["size"] for receipt in receipts for file in receipt["files"]) * scale
+        for name, count in totals(receipt.get("field_bytes", {}) for receipt in receipts).items():
+            field_bytes[name] = count * scale
+    receipts = chained[-1][1]
     part = f"From {len(receipts):,} of {len(survey.done):,} receipts." if len(receipts) < len(survey.done) else ""
-    size = sum(file["size"] for receipt in receipts for file in receipt["files"]) * scale
     figures = {
         "shards done": f"{len(survey.done):,} of {survey.total:,}",
         "samples written": f"{samples['written']:,}",
         "samples skipped": f"{samples['skipped']:,}",
+        **({"samples filtered": f"{samples['filtered']:,}"} if samples["filtered"] else {}),
         "stored": ("about " if part else "") + size_text(size),
     }
     if state["seconds_left"]:
         figures["left"] = time_text(state["seconds_left"])
-    field_bytes = sum((Counter(receipt.get("field_bytes", {})) for receipt in receipts), Counter[str]())
-    skips = samples["skipped_by_reason"] | {f"kept: {note}": count for note, count in samples["notes"].items()}
+    skips = samples["skipped_by_reason"] | {f"filtered: {n}": count for n, count in samples["filtered_by_name"].items()}
+    skips |= {f"kept: {note}": count for note, count in samples["notes"].items()}
     return charts.TEMPLATES.get_template("report.html").render(
         job=manifest["job"],
-        root=survey.output.root,
         label=label,
         part=part,
         figures=figures,
         legend={name: survey.counts[name] for name in (*STATES, "missing") if survey.counts[name]},
         shard_map=charts.shard_map(survey.states),
         failures=[failure["cause"] for failure in state["failures"][:20]],
-        cards=cards(survey, open_decoder(survey.output) if decode else None),
+        cards=cards(survey, open_decoder(_with_latents(survey)) if decode else None),
         codebooks=codebooks(survey),
         skips=charts.bars(skips, "{:,.0f}".format),
         skips_are_exact=samples["exact"],
-        sizes=charts.bars({name: size * scale for name, size in field_bytes.most_common()}, size_text),
+        sizes=charts.bars(dict(sorted(field_bytes.items(), key=lambda item: -item[1])), size_text),
         buckets=[
             (name, use.cropped_text(), charts.bars(use.tallest_first(), "{:,.0f}".format, most=64))
-            for name, use in bucket_use((r.get("buckets", {}), r.get("cropped", {})) for r in receipts).items()
+            for _, own in chained
+            for name, use in bucket_use((r.get("buckets", {}), r.get("cropped", {})) for r in own).items()
         ],
-        recipe=manifest["recipe"],
+        recipes={output.root: output.manifest["recipe"] for output in reversed(survey.chain.outputs)},
         **_speed(survey, receipts),
     )
+
+
+def _some_receipts(survey: Survey) -> list[Receipt]:
+    return survey.output.ledger.read_all([name.path for _, name in spread(survey.done, _MOST_RECEIPTS)], Receipt)
+
+
+def _with_latents(survey: Survey) -> Output:
+    """The newest output of the chain that has a VAE."""
+    outputs = reversed(survey.chain.outputs)
+    return next((output for output in outputs if "vae" in output.manifest["recipe"].values()), survey.output)
 
 
 def _speed(survey: Survey, receipts: list[Receipt]) -> dict[str, Any]:

@@ -35,16 +35,16 @@ class Card(NamedTuple):
 
 def codebooks(survey: Survey) -> list[Markup] | str:
     """A chart for each field of codes, or why there is none."""
-    output, used = survey.output, {}
-    for field in output.fields:
+    used = {}
+    for field, output in ((f, o) for o in survey.chain.outputs for f in o.fields if survey.chain.fields[f.name] is o):
         name, _, out = field.value.partition(".")
         published = output.manifest["encoders"].get(name, {})
         if "codebook_size" in published and out in published.get("shapes", ()):
             used[field.name] = name, np.zeros(published["codebook_size"], int)
     count = 0
     try:
-        for shard, receipt in spread(survey.done, _CODE_SHARDS) if used else ():
-            for _, row in itertools.islice(output.samples(shard, output.receipt(receipt)), _CODE_SAMPLES):
+        for finished in spread(survey.chain.finished(allow_unfinished=True), _CODE_SHARDS) if used else ():
+            for _, row in itertools.islice(survey.chain.samples(finished, used), _CODE_SAMPLES):
                 count += 1
                 for field_name, (_, counts) in used.items():
                     np.add.at(counts, row[field_name].astype(int), 1)
@@ -62,23 +62,22 @@ def codebooks(survey: Survey) -> list[Markup] | str:
 
 def cards(survey: Survey, decoder: Decoder | None) -> list[Card] | str:
     """Some samples as an image encoder saw them, or why there are none."""
-    output, run, found = survey.output, RunOptions(), []
-    encoders = [output.manifest["encoders"][decoder.encoder]] if decoder else output.manifest["encoders"].values()
+    chain, run, found = survey.chain, RunOptions(), []
+    published = chain.merged("encoders")
+    encoders = [published[decoder.encoder]] if decoder else published.values()
     pixels = next((Pixels.from_json(facts["pixels"]) for facts in encoders if "pixels" in facts), None)
     decoding = survey.source.decoding(run, pixels.short_side if pixels else None)
-    shards = spread(survey.done, _SHARDS)
+    shards = spread([shard for shard, name in survey.done if name.written and shard.number in chain.done], _SHARDS)
     try:
-        for shard, name in shards:
-            receipt, each = output.receipt(name), (_DECODED if decoder else _PICTURES) // len(shards)
-            skipped = {key for key, _ in receipt["skipped"]}
-            records = (r for r in survey.source.read(shard, run, Counter()) if isinstance(r, Record))
-            rows = output.samples(shard, receipt) if decoder else iter(())
-            stored = dict(itertools.islice(rows, each))
-            for record in itertools.islice((r for r in records if r.key not in skipped), each):
+        for shard in shards:
+            rows = chain.samples(chain.done[shard.number], [decoder.field] if decoder else ())
+            stored = dict(itertools.islice(rows, (_DECODED if decoder else _PICTURES) // len(shards)))
+            records = (r for r in survey.input.read(shard, run, Counter()) if isinstance(r, Record) and r.key in stored)
+            for record in itertools.islice(records, len(stored)):
                 card = _card(Sample(record, decoding), pixels)
-                if decoder and record.key in stored:
-                    card = card._replace(decoded=_jpeg(decoder(stored[record.key][decoder.field])))
-                found.append(card)
+                found.append(
+                    card._replace(decoded=_jpeg(decoder(stored[record.key][decoder.field]))) if decoder else card
+                )
     except Error as error:
         return f"The samples could not be read: {error}"
     return [card for card in found if card.jpeg or card.caption]

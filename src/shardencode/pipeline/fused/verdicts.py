@@ -23,6 +23,7 @@ from shardencode.pipeline.fused.self_check import Trial, Verdict
 from shardencode.pipeline.runtime.device import name_of
 from shardencode.pipeline.runtime.queues import POLL_SECONDS
 from shardencode.shard import digest
+from shardencode.storage.cache import node_cache
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 def verdict_on(trial: Trial, triton_version: str, beat: Callable[[], None]) -> Verdict:
     asked = time.time()
     with contextlib.suppress(OSError):  # A cache that cannot be used costs only time.
-        path = _cache_folder() / f"{_key(trial, triton_version)}.json"
+        path = node_cache("kernels") / f"{_key(trial, triton_version)}.json"
         with _locked(path, beat):
             verdict = _read(path)
             # What made a check fail, such as a missing compiler, may be mended. Only ranks that waited for it share it.
@@ -40,15 +41,6 @@ def verdict_on(trial: Trial, triton_version: str, beat: Callable[[], None]) -> V
                     path.write_text(json.dumps(asdict(verdict)))
             return verdict
     return _check_in_child(trial, beat)
-
-
-def _cache_folder() -> Path:
-    """On the node's own disk, where locks work, and for this user alone."""
-    folder = Path(tempfile.gettempdir(), f"shardencode-kernels-{os.getuid()}")
-    folder.mkdir(0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise PermissionError(folder)
-    return folder
 
 
 def _key(trial: Trial, triton_version: str) -> str:

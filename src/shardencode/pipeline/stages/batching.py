@@ -1,5 +1,6 @@
 """The second and third stages: chunks go to the workers, and come back in order as batches."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
@@ -10,6 +11,7 @@ from shardencode.pipeline.runtime.device import Device
 from shardencode.pipeline.runtime.workers import Ticket, Workers
 from shardencode.pipeline.stages.crashes import redeemed
 from shardencode.pipeline.stages.filling import Fillings
+from shardencode.pipeline.stages.filtering import Lookout
 from shardencode.pipeline.stages.preparing import Skipped
 from shardencode.pipeline.stages.reading import Chunk
 from shardencode.sample import reasons
@@ -24,17 +26,23 @@ def submit_chunks(events: Iterable[Begin | Chunk | End], workers: Workers) -> It
 
 
 def collect_batches(
-    events: Iterable[Begin | Ticket | End], options: RunOptions, device: Device, beat: Callable[[], None]
+    events: Iterable[Begin | Ticket | End],
+    options: RunOptions,
+    device: Device,
+    lookout: Lookout,
+    beat: Callable[[], None],
 ) -> Iterator[Begin | Batch | End]:
     failure: ShardFailed | None = None
     for event in events:
         beat()
         if isinstance(event, Begin):
-            run, failure, fillings = event.run, None, Fillings(options.batch_size, device)
+            run, failure, fillings, places = event.run, None, Fillings(options.batch_size, device), itertools.count()
             yield event
         elif isinstance(event, End):
             run.read, run.position = event.read, event.position
             run.notes += event.notes
+            if not (event.failure or failure or run.is_void):
+                lookout.check(run)
             event.failure = event.failure or failure or _too_many_bad(run, options)
             yield from () if event.failure else fillings.rest()
             yield event
@@ -43,9 +51,11 @@ def collect_batches(
                 run.seconds["prepare"] += chunk.seconds
                 run.checksum.update(chunk.checksums)
                 failure = failure or chunk.failure
-                for sample in () if failure else chunk.samples:
+                lookout.note(chunk.seen)
+                for sample, place in zip(() if failure else chunk.samples, places, strict=False):
                     if isinstance(sample, Skipped):
-                        run.skipped.append((sample.key, sample.reason))
+                        (run.filtered if sample.is_filtered else run.skipped).append((sample.key, sample.reason))
+                        run.lacking.append(place)
                         continue
                     if sample.notes:
                         run.notes += sample.notes

@@ -30,6 +30,7 @@ def _one_by_one(records: list[Record], workers: Workers) -> PreparedChunk:
             single: PreparedChunk = workers.alone([record])
             chunk.samples += single.samples
             chunk.seconds += single.seconds
+            chunk.seen.found |= single.seen.found
             chunk.failure = single.failure
         except WorkerDied as how:
             if str(how) == "SIGKILL":  # No decoder does that. The kernel does, when memory runs out.

@@ -1,18 +1,21 @@
 """What a worker does with a chunk: decode each sample once, and let every encoder prepare it."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from shardencode.encoders.contract import LoadedEncoder
-from shardencode.errors import BadSample, Error, ShardFailed, encoder_bug
+from shardencode.errors import BadSample, Error, Filtered, ShardFailed, encoder_bug
 from shardencode.media.buckets import Shape
+from shardencode.pipeline.stages.filtering import Sightings, apply_filters
 from shardencode.planning.setup import Setup
 from shardencode.sample import Record, Sample, passed_through, weigh
+from shardencode.sources.join.tables import NO_ROW, JoinedRecord
 
 Column = tuple[str, str | None]
 
@@ -47,10 +50,11 @@ class Ready:
 
 @dataclass(slots=True)
 class Skipped:
-    """A bad sample."""
+    """A bad sample, or one that is left out on purpose."""
 
     key: str  # The record's.
     reason: str  # Skips are counted by the part before its colon.
+    is_filtered: bool = False  # It is not bad.
 
 
 @dataclass(slots=True)
@@ -61,6 +65,7 @@ class PreparedChunk:
     seconds: float  # That it took.
     checksums: bytes  # Those of the records, end to end.
     failure: ShardFailed | None = None  # In place of the samples, if the fault is not theirs.
+    seen: Sightings = field(default_factory=Sightings)  # By the filters.
 
 
 class Preparer:
@@ -68,6 +73,7 @@ class Preparer:
 
     def __init__(self, setup: Setup, encoders: Mapping[str, LoadedEncoder]) -> None:
         self._encoders, job = encoders, setup.job
+        self._filters = job.filters
         sides = [
             facts.pixels.short_side if facts.pixels else 0 for facts in setup.encoders.values() if facts.reads_image
         ]
@@ -82,21 +88,20 @@ class Preparer:
     def chunk(self, records: list[Record]) -> PreparedChunk:
         checksums = b"".join(record.checksum() for record in records)  # First, since an encoder may change fields.
         try:
-            return PreparedChunk(*self(records), checksums)
+            return PreparedChunk(*self(records, seen := Sightings()), checksums, seen=seen)
         except ShardFailed as failure:
             return PreparedChunk([], 0.0, checksums, failure)
 
-    def __call__(self, records: list[Record]) -> tuple[list[Ready | Skipped], float]:
-        start = time.perf_counter()
+    def __call__(self, records: list[Record], seen: Sightings | None = None) -> tuple[list[Ready | Skipped], float]:
+        start, seen = time.perf_counter(), seen or Sightings()
         with torch.inference_mode():
-            return [self._prepare(record) for record in records], time.perf_counter() - start
+            return [self._prepare(record, seen) for record in records], time.perf_counter() - start
 
-    def _prepare(self, record: Record) -> Ready | Skipped:
+    def _prepare(self, record: Record, seen: Sightings) -> Ready | Skipped:
         sample, name = Sample(record, self._decoding), None
         try:
-            if record.problem:
-                raise BadSample(record.problem)
-            values = {field: passed_through(sample, *how) for field, how in self._passed.items()}
+            apply_filters(self._filters, record, sample, seen)
+            values = {stored: passed_through(sample, *how) for stored, how in self._passed.items()}
             inputs: dict[Column, Any] = {}
             holders: dict[int, Column] = {}
             for name, encoder in self._encoders.items():
@@ -106,8 +111,12 @@ class Preparer:
                         holder = holders.setdefault(id(value), (name, part))
                         value = value if holder == (name, part) else SameAs(holder)
                     inputs[name, part] = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+        except Filtered as why:
+            return Skipped(record.key, str(why)[:500] or f"encoders.{name}", is_filtered=True)
         except BadSample as bad:
             reason = str(bad) or "rejected by an encoder"
+            if isinstance(record, JoinedRecord) and record.row is None and re.match("missing (caption|field)", reason):
+                reason = NO_ROW
             if record.place:
                 reason += f" ({record.place})" if ":" in reason else f": {record.place}"
             return Skipped(record.key, reason[:500])

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from shardencode.errors import ShardFailed
 from shardencode.job import Job
 from shardencode.pipeline.events import Begin, End, ShardRun, StartOver
+from shardencode.planning.input import Input
 from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.sources.base import Restart
+from shardencode.sources.join.tables import JoinedRecord
 
 _CHUNK_RECORDS = 16
 _CHUNK_BYTES = 2 << 20
@@ -24,11 +26,11 @@ class Chunk:
     nbytes: int = 0  # Of their fields.
 
 
-def read_shards(job: Job, shards: Iterable[Shard]) -> Iterator[Begin | Chunk | End]:
+def read_shards(job: Job, input: Input, shards: Iterable[Shard]) -> Iterator[Begin | Chunk | End]:
     allowance = job.run.sample_limit
     for shard in shards:
         notes = Counter[str]()
-        records, run = job.source.read(shard, job.run, notes), None
+        records, run = input.read(shard, job.run, notes), None
         while run is None or run.starts_over:
             run, end = ShardRun(shard), End(0, 1.0, notes, None)
             yield Begin(run)
@@ -55,8 +57,8 @@ def _chunks(
             if isinstance(record, Restart):
                 run.starts_over, end.failure = True, StartOver()
                 return
-            if not record.key.isascii():  # File names need not be valid UTF-8.
-                record.key = record.key.encode("utf-8", "backslashreplace").decode()
+            if isinstance(record, JoinedRecord):
+                run.joined.add(record.key, record.row)
             record.problem = record.problem or _key_problem(job, record, seen)
             if record.problem:
                 record.drop_fields()

@@ -12,14 +12,14 @@ import shardencode
 from shardencode.errors import Error, ShardFailed
 from shardencode.ledger.commit import record_failure
 from shardencode.ledger.draft import Draft, DraftFiles, Overtaken
-from shardencode.ledger.records import Details, Receipt, build_receipt
-from shardencode.ledger.state import failure_path
+from shardencode.ledger.records import Accounts, Details, Receipt, build_receipt
+from shardencode.ledger.state import accounts_path, encoded, failure_path
 from shardencode.pipeline.events import EncodeAgain, Encoded, End, ShardRun, StartOver
 from shardencode.pipeline.progress import Progress
 from shardencode.pipeline.runtime.queues import POLL_SECONDS, Budget, Halt, Queue, Stopped, Waits, start, wait_for_all
 from shardencode.pipeline.stages.rows import NotFinite, Rows
 from shardencode.pipeline.work import Work
-from shardencode.sample import weigh
+from shardencode.sample import reasons, weigh
 from shardencode.shard import Shard
 from shardencode.sinks.base import Row, kind_of
 from shardencode.storage import StoredFile, WritingPool
@@ -158,8 +158,8 @@ class Uploader:
                 if _is_time_to_look(time.monotonic() - looked, event.position - looked_at, draft.turn):
                     looked, looked_at = time.monotonic(), event.position
                     draft.check()
-        if run.read != run.written + len(run.skipped):
-            raise Error(f"shard {shard.name}: {run.read} samples were read, and not all were written or skipped.")
+        if run.read != run.written + len(run.skipped) + len(run.filtered):
+            raise Error(f"shard {shard.name}: {run.read} samples were read, and not all are accounted for.")
         run.kernels = kernels.confirm(shard.name)
         with run.timing("write"):
             writer.close()
@@ -181,7 +181,7 @@ class Uploader:
             and not setup.job.source.allow_missing
         ):
             raise ShardFailed(
-                "it has no good sample any more, and those that it had are stored.\n"
+                "none of its samples is left, and those that it had are stored.\n"
                 "Restore its input or, to erase them, --set input.allow_missing=true."
             )
 
@@ -207,14 +207,26 @@ class Uploader:
                 files=stored,
                 fields=run.forms,
                 checksum=run.checksum.hexdigest(),
+                filtered=reasons(run.filtered),
+                joined=run.joined.checksum() if setup.input.join else None,
                 details=details | cast(Details, run.kernels) | self._about,
             )
 
+        if accounts := self._accounts(run):
+            files.put(setup.ledger.file(accounts_path(run.shard.number)), partial(encoded, accounts))
         receipt = draft.commit(files, receipt_for)
         if run.shard.number in self._failed_before:
             with contextlib.suppress(ShardFailed):  # The receipt outranks it.
                 setup.ledger.delete(failure_path(run.shard.number))
         return receipt
+
+    def _accounts(self, run: ShardRun) -> Accounts:
+        accounts = Accounts(filtered=run.filtered) if run.filtered else Accounts()
+        if self._setup.input.base and run.lacking:
+            accounts["lacking"] = run.lacking
+        if self._setup.input.join:
+            accounts["joined"] = run.joined.keys
+        return accounts
 
     def _write_batch(self, run: ShardRun, writer: Any, batch: Encoded, early: dict[int, tuple[str, Row]]) -> None:
         """`early` holds the samples, by number, that have overtaken one in another bucket."""

@@ -1,0 +1,132 @@
+"""The [filters.NAME] tables: which samples to leave out on purpose."""
+
+import fnmatch
+import math
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+from shardencode.errors import BadSample, UsageError
+from shardencode.options import Options, build, option
+from shardencode.sample import ABSENT, Sample
+
+Value = bool | int | float | str
+
+_OF_IMAGE = {
+    "image.short_side": lambda width, height: min(width, height),
+    "image.aspect": lambda width, height: width / height,
+}
+_BUILT_IN = ("key", "text", "text.length", *_OF_IMAGE)
+
+
+class Filter(Options):
+    """A sample is kept if its field meets every condition."""
+
+    field: str  # A field of the sample, a value inside one, or a built-in name.
+    min: float | None = None  # The least value that is kept.
+    max: float | None = None  # The greatest.
+    include: list[Value] | Value | None = None  # Only these values or globs are kept.
+    exclude: list[Value] | Value | None = None  # These are not.
+    missing: Literal["drop", "keep"] = option(default="drop", synonyms={"skip": "drop"})  # A sample without the value.
+
+    def check(self) -> None:
+        if all(condition is None for condition in (self.min, self.max, self.include, self.exclude)):
+            raise UsageError(f"{self.where} has no condition. Give it min, max, include or exclude.")
+        if not self._bounds[0] <= self._bounds[1] or self.include == []:
+            raise UsageError(f"{self.where} can keep no sample. Correct its min, max or include.")
+
+    @property
+    def name(self) -> str:
+        return self.where.partition(".")[2]
+
+    @cached_property
+    def reads(self) -> str:
+        return self.field.removeprefix("input.")
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.reads in _BUILT_IN
+
+    def value_in(self, sample: Sample) -> Any:
+        """Or ABSENT. Of an image it reads the header alone."""
+        if self.reads == "key":
+            return sample.key
+        if self.reads in _OF_IMAGE:
+            return _OF_IMAGE[self.reads](*sample.image_size)
+        if not self.is_built_in:
+            value = sample.field(self.reads)
+            return sample.caption(self.reads).strip() if isinstance(value, bytes) else value
+        try:
+            return sample.text if self.reads == "text" else len(sample.text.strip())
+        except BadSample as bad:
+            if str(bad).startswith("missing caption"):
+                return ABSENT
+            raise
+
+    def keeps(self, value: Any) -> bool:
+        has_bounds = self.min is not None or self.max is not None
+        if has_bounds and value is not ABSENT and value is not None:
+            number = self._number(value)
+            if math.isnan(number):
+                value = None
+            elif not self._bounds[0] <= number <= self._bounds[1]:
+                return False
+        if value is ABSENT or value is None or value != value:
+            return self.missing == "keep"
+        items = value if isinstance(value, list) else [value]
+        is_included = self.include is None or any(item in self._included for item in items)
+        return is_included and not any(item in self._excluded for item in items)
+
+    def _number(self, value: Any) -> float:
+        """NaN for an empty cell."""
+        try:
+            return float(value.strip() or "nan") if isinstance(value, str) else float(value)
+        except (ValueError, TypeError, OverflowError):
+            cause = ", which has a decimal comma; write a point" if re.fullmatch(r"-?\d+,\d+", str(value)) else ""
+            raise BadSample(f"{self.reads} is not a number: {self.where} found {str(value)[:40]!r}{cause}") from None
+
+    @cached_property
+    def _bounds(self) -> tuple[float, float]:
+        return -math.inf if self.min is None else self.min, math.inf if self.max is None else self.max
+
+    @cached_property
+    def _included(self) -> "_Values":
+        return _Values(self.include)
+
+    @cached_property
+    def _excluded(self) -> "_Values":
+        return _Values(self.exclude)
+
+
+class _Values:
+    """Values and globs. A CSV cell is always text, so 3 and true also match text that reads so."""
+
+    def __init__(self, given: list[Value] | Value | None) -> None:
+        values = given if isinstance(given, list) else [] if given is None else [given]
+        self._texts = {value for value in values if isinstance(value, str)}
+        self._numbers = {value for value in values if not isinstance(value, str)}
+        globs = [fnmatch.translate(text) for text in self._texts if re.search(r"[*?\[]", text)]
+        self._globs = re.compile("|".join(globs) or "(?!)")
+
+    def __contains__(self, value: Any) -> bool:
+        text = str(value).lower() if isinstance(value, bool) else str(value)
+        if text in self._texts or self._globs.match(text):
+            return True
+        if not self._numbers or isinstance(value, int | float):
+            return bool(self._numbers) and value in self._numbers
+        try:
+            return float({"true": "1", "false": "0"}.get(text.lower(), text)) in self._numbers
+        except ValueError:
+            return False
+
+
+def parse_filters(tables: Mapping[str, Any]) -> list[Filter]:
+    """In the order in which they judge: by the key, then by fields and the caption, then by the image."""
+    for name, table in tables.items():
+        if not isinstance(table, Mapping):
+            raise UsageError(f"filters.{name} is no filter. Give each a name, as in [filters.good], above its keys.")
+        if not re.fullmatch(r"\w+(-\w+)*", name):
+            raise UsageError(f"a filter cannot be named {name!r}. Use letters, digits, _ and -.")
+    filters: Iterable[Filter] = (build(Filter, table, f"filters.{name}") for name, table in tables.items())
+    return sorted(filters, key=lambda each: (each.reads != "key", each.reads in _OF_IMAGE, each.name))

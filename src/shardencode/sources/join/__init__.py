@@ -1,0 +1,1 @@
+"""`input.join`: tables whose columns become fields of the samples."""

@@ -1,0 +1,224 @@
+import json
+import shutil
+import signal
+import tarfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.commands import cli, die_at_step, finish, sets, start, status
+from support.data import GOLDEN, MODELS, ROOT, colour, members, probe, read_tar, write_pictures, write_tar
+from support.tables import write_table
+
+import shardencode
+from benchmarks.plain import F16
+from shardencode import sinks
+from shardencode.media import images
+
+COUNTER = """
+import numpy, shardencode
+
+class Counter(shardencode.Encoder):
+    def prepare(self, sample):
+        return numpy.array(len(sample.text))
+
+    def encode(self, batch):
+        return batch
+"""
+SINKS = list(sinks.TYPES)
+
+
+@pytest.fixture(autouse=True)
+def second_job(in_own_folder):
+    Path("counter.py").write_text(COUNTER)
+    Path("more.toml").write_text('[encoders.e]\ntype = "counter.py:Counter"\n[output.fields]\nlength = "e.features"')
+
+
+def extension(base, output, *more, **settings):
+    return ["more.toml", "--output", output, *sets(output__extends=base, **settings), *more]
+
+
+def recaptioned(base, output, numbers=range(14, -1, -1), **settings):
+    table = write_table("t.parquet", numbers, key=int)
+    return extension(base, output, input__join=table, input__join_key="key", input__text="better", **settings)
+
+
+def pairs(output, **more):
+    samples = shardencode.Dataset(output, **more)
+    return [(s["__key__"], s["probe.colour"].tolist(), int(s["length"])) for s in samples]
+
+
+def right(numbers):
+    return [(f"{number:06d}", colour(number), number + 1) for number in numbers]
+
+
+def state_of(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(("first", "second"), list(zip(SINKS, SINKS[1:] + SINKS[:1], strict=True)))
+def test_old_and_new_fields_stay_together_through_kills_and_on_s3(source, bucket, first, second):
+    entries = [member for number in range(5, 10) for member in members(f"{number:06d}", number)]
+    write_tar(source / "00001.tar", [(name, b"junk" if name == "000006.png" else data) for name, data in entries])
+    base, more = f"{bucket.url}/base", f"{bucket.url}/more"
+    cli("run", *probe(source, base, output__type=first, filters__good__field="json.n", filters__good__min=2))
+    before = bucket.client.list_objects_v2(Bucket=bucket.name, Prefix="base/")["Contents"]
+    job = recaptioned(base, more, [n for n in range(14, -1, -1) if n != 11], output__type=second)
+    for step in (24, 33):
+        assert finish(start("run", *job, before=partial(die_at_step, step))) == -signal.SIGKILL
+    cli("run", *job)
+    numbers = [2, 3, 4, 5, 7, 8, 9, 10, 12, 13, 14]
+    assert pairs(more) == right(numbers)
+    report = status(more)
+    assert (report["samples"]["written"], report["samples"]["skipped_by_reason"]) == (11, {"no row in input.join": 1})
+    assert (report["extends"]["path"], report["extends"]["samples"]["filtered"]) == (base, 2)
+    assert cli("verify", more, "--deep", "--repair").out.count("3 of 3 shards sound") == 2
+    cli("export", more, "arrays")
+    assert np.load("arrays/probe.colour.npy").tolist() == [colour(number) for number in numbers]
+    assert np.load("arrays/length.npy").tolist() == [number + 1 for number in numbers]
+    assert bucket.client.list_objects_v2(Bucket=bucket.name, Prefix="base/")["Contents"] == before
+
+
+def test_only_the_new_fields_are_stored_and_no_image_is_decoded(source, out, monkeypatch):
+    cli("run", *probe(source, out))
+    before = state_of(out)
+    with monkeypatch.context() as patch:
+        patch.delattr(images, "decode_image")
+        cli("run", *recaptioned(out, "more", run__workers=0))
+    assert list(read_tar(Path("more/00000.tar"))["000003"]) == ["length.npy"]
+    page = Path(cli("report", "more").out.strip()).read_text()
+    assert f"which extends {out}" in page and "probe.colour" in page and "<code>000001</code>xx<" in page
+    assert state_of(out) == before
+
+
+def test_a_chain_of_three_with_a_filter_may_be_moved_and_the_newer_name_wins(source, tmp_path):
+    cli("run", *probe(source, "here/a"))
+    cli("run", *extension("here/a", "here/b", filters__odd__field="key", filters__odd__include="*[13579]"))
+    cli("run", *recaptioned("here/b", "here/c", [n for n in range(15) if n != 5]))
+    shutil.move("here", "there")
+    shutil.rmtree(source)
+    assert pairs("there/c") == right([1, 3, 7, 9, 11, 13])
+    assert [length for _, _, length in pairs("there/b")] == [9] * 5 + [10] * 2
+    shutil.move("there/a", "apart")
+    assert "which is not there any more" in cli("status", "there/c", code=2).err
+
+
+def test_the_first_output_alone_may_move_if_the_job_says_where_and_no_other_takes_its_place(source):
+    cli("run", *probe(source, "a"))
+    cli("run", *(job := recaptioned("a", "more")))
+    shutil.move("a", "b")
+    cli("run", *probe(source, "a"))
+    assert "names another one" in cli("run", *job, code=2).err
+    assert "Nothing to encode" in cli("run", *job, *sets(output__extends="b")).out
+    assert pairs("more") == right(range(15))
+
+
+@pytest.mark.parametrize("cause", ["changed input", "repair"])
+def test_a_shard_that_is_encoded_again_makes_its_extension_stale(source, out, cause):
+    cli("run", *probe(source, out))
+    cli("run", *(job := recaptioned(out, "more")))
+    numbers = [*range(6), *range(9 if cause == "changed input" else 6, 15)]
+    if cause == "repair":
+        (out / "00001.tar").unlink()
+        assert f"{out} is not whole" in cli("verify", "more", "--repair", code=1).err
+        cli("verify", out, "--repair", code=1)
+    else:
+        write_tar(source / "00001.tar", members("000005", 5) + members("000009", 9))
+    cli("run", *probe(source, out))
+    assert status("more")["shards"]["stale"] == 1
+    with pytest.raises(Exception, match=r"is stale: the shards 1 of .* were encoded again"):
+        shardencode.Dataset("more")
+    assert "is stale" in cli("export", "more", "arrays", code=1).err
+    assert pairs("more", allow_unfinished=True) == right([*range(5), *range(10, 15)])
+    assert "Encoded 1 shard" in cli("run", *job).out and pairs("more") == right(numbers)
+
+
+def test_it_follows_an_output_that_is_unfinished_or_grows(source, out):
+    cli("run", *probe(source, out), "--end-shard", 1)
+    job = recaptioned(out, "more", range(16))
+    assert "has not finished the shards 2" in cli("run", *job, code=2).err
+    cli("run", *job, "--end-shard", 1)
+    cli("run", *probe(source, out))
+    cli("run", *job)
+    write_tar(source / "00003.tar", members("000015", 15))
+    assert "Nothing to encode" in cli("run", *job).out
+    cli("run", *probe(source, out))
+    with pytest.raises(Exception, match="1 of 4 shards are not done"):
+        shardencode.Dataset("more")
+    cli("run", *job)
+    assert pairs("more") == right(range(16))
+
+
+def test_an_input_in_another_order_and_with_other_samples_is_matched_by_key(source, out):
+    cli("run", *probe(source, out))
+    write_tar(source / "00000.tar", [member for n in (4, 99, 2, 0, 3) for member in members(f"{n:06d}", n)])
+    cli("run", *recaptioned(out, "more"))
+    assert pairs("more") == right([0, *range(2, 15)])
+    assert cli("status", "more", "--skipped").out == "00000\t000001\tnot in the input any more\n"
+
+
+def test_a_folder_keeps_the_shards_that_it_had(tmp_path, out):
+    folder = write_pictures(tmp_path / "in", ["b.png", "c.png", "d.png"])
+    first = probe(folder, out, input__type="folder", input__shard_size=2, input__missing_text="empty")
+    cli("run", *first)
+    write_pictures(folder, ["b.png", "c.png", "d.png", "a.png"])
+    cli("run", *first)
+    for length, name in enumerate("abcd", 1):
+        (folder / f"{name}.txt").write_text("x" * length)
+    assert "Samples are paired by their keys" in cli("run", *extension(out, "more")).err
+    assert [(key, length) for key, _, length in pairs("more")] == [
+        ("b.png", 2),
+        ("c.png", 3),
+        ("d.png", 4),
+        ("a.png", 1),
+    ]
+
+
+def test_an_output_of_the_first_release_is_extended():
+    with tarfile.open(ROOT / "tests/data/format-1/killed.tar.gz") as archive:
+        archive.extractall(filter="data")
+    cli("run", *extension("npy", "more", "--input", "in", "--start-shard", 0))
+    samples = shardencode.Dataset("more", allow_unfinished=True)
+    assert [(s["colour"].tolist(), int(s["length"])) for s in samples] == [(colour(0), 9), (colour(1), 9)]
+
+
+def test_an_adopted_tar_in_an_order_of_its_own_is_extended(out):
+    with tarfile.open(GOLDEN / "expected/00000.tar") as archive:
+        entries = [(member.name, archive.extractfile(member).read()) for member in archive]
+    write_tar(out / "00000.tar", sorted(entries, reverse=True))
+    cli("verify", "coyo", "--input", GOLDEN / "input", "--output", out, *MODELS, "--adopt")
+    cli("run", *extension(out, "more"))
+    stored, given = read_tar(out / "00000.tar"), read_tar(GOLDEN / "input/00000.tar")
+    samples = list(shardencode.Dataset("more"))
+    assert [sample["__key__"] for sample in samples] == sorted(given, reverse=True)
+    for sample in samples:
+        key = sample["__key__"]
+        assert sample[F16].equal(stored[key][F16]) and sample["length"] == len(given[key]["txt"].decode())
+
+
+def test_wrong_outputs_to_extend_are_named(source, out):
+    assert "which is not an output" in cli("run", *extension(source, "more"), code=2).err
+    cli("run", *probe(source, out))
+    assert "cannot extend itself" in cli("run", *extension(out, out), code=2).err
+    write_tar(Path("other/a.tar"), members("a", 1))
+    assert "has none of the shards" in cli("run", *extension(out, "more", "--input", "other"), code=2).err
+    assert status(*extension(out, "more"))["shards"]["pending"] == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, 1),
+        ({"run__kernels": "plain"}, 1),
+        ({"filters__a__field": "key", "filters__a__exclude": "x"}, 2),
+        ({"encoders__f8__flip": True}, 2),
+        ({"encoders__f8__fit": "bucket"}, 2),
+        ({"encoders__clip__dtype": "bfloat16"}, 2),
+        ({"input__join": "t.csv"}, 2),
+    ],
+)
+def test_only_an_output_that_uses_something_new_states_format_2(out, settings, expected):
+    write_table("t.csv", [1])
+    cli("prepare", "coyo", "--input", GOLDEN / "input", "--output", out, *MODELS, *sets(**settings))
+    assert json.loads((out / "_shardencode/manifest.json").read_text())["format"] == expected

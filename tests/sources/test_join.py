@@ -1,0 +1,137 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from support.commands import cli, status
+from support.data import members, probe, read_tar, receipts, write_pictures, write_tar
+from support.tables import write_table
+
+from shardencode.sources.tars import TarSource
+
+BACKWARDS = range(14, -1, -1)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+def joined(source, out, table, **more):
+    return probe(source, out, input__join=table, **{"input__text": "better", "run__workers": 0} | more)
+
+
+def lengths(out):
+    """By sample number, the length of the caption that was encoded."""
+    samples = (sample for path in sorted(out.glob("*.tar")) for sample in read_tar(path).items())
+    return {int(key): int(fields["probe.letters.npy"]) // 20 for key, fields in samples}
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("t.parquet", {}),
+        ("t.parquet", {"key": int}),
+        ("t.parquet", {"key": float}),
+        ("t.jsonl", {"key": int}),
+        ("t.csv", {}),
+        ("t.csv", {"key": float, "sep": ";", "encoding": "utf-8-sig", "lineterminator": "\r\n"}),
+        ("t.TSV", {"key": int, "sep": "\t", "encoding": "utf-16", "header": ["Key", "Better", "Score"]}),
+    ],
+)
+def test_each_sample_gets_its_own_row_however_the_table_is_saved(source, out, name, more):
+    cli("run", *joined(source, out, write_table(name, BACKWARDS, **more), filters__g__field="score", filters__g__min=2))
+    assert lengths(out) == {number: number + 1 for number in range(4, 15)}
+
+
+def test_a_title_and_empty_rows_do_no_harm_and_a_column_may_be_stored(source, out):
+    Path("t.csv").write_text("Scores\n\nid,score\n" + "".join(f"{n},{n}.5\n,\n" for n in range(15)))
+    field = '{value = "input.score", dtype = "float32"}'
+    Path("job.toml").write_text(f'[input]\njoin = "t.csv"\njoin_key = "id"\n[output.fields]\nscore = {field}')
+    cli("run", "job.toml", "--input", source, "--output", out)
+    assert [sample["score.npy"] for sample in read_tar(out / "00001.tar").values()] == [5.5, 6.5, 7.5, 8.5, 9.5]
+
+
+@pytest.mark.parametrize("path", ["t", "t/*.parquet", "t/{00000..00002}.parquet", "t/{shard}.parquet"])
+def test_a_table_for_each_shard_may_repeat_the_keys_of_others(tmp_path, out, path):
+    for shard in range(3):
+        write_tar(tmp_path / f"in/0000{shard}.tar", members("000000", shard))
+        write_table(f"t/0000{shard}.parquet", [shard], key=lambda _: 0)
+    cli("run", *joined("in", out, path))
+    assert [read_tar(out / f"0000{n}.tar")["000000"]["probe.letters.npy"] for n in range(3)] == [20, 40, 60]
+
+
+def test_files_with_other_names_are_the_parts_of_one_table(source, bucket, out):
+    write_table("t/part-a.parquet", range(0, 15, 2))
+    write_table("t/part-b.csv", range(1, 15, 2))
+    cli("run", *joined(source, out, bucket.upload(Path("t"), "tables")))
+    assert lengths(out) == {number: number + 1 for number in range(15)}
+
+
+def test_a_sample_without_a_row_is_counted_and_keeps_no_old_caption(source, out):
+    write_table("t.csv", [n for n in range(15) if n != 6], header=["key", "txt", "png"])
+    cli("run", *joined(source, out, "t.csv", input__text="txt"))
+    assert lengths(out) == {number: number + 1 for number in range(15) if number != 6}
+    assert cli("status", out, "--skipped").out == "00001\t000006\tno row in input.join\n"
+    assert status(out)["samples"]["notes"] == {"no row in input.join": 1}
+
+
+def test_keys_that_differ_only_in_their_zeros_stay_apart_or_are_refused(tmp_path, out):
+    write_tar(tmp_path / "in/0.tar", members("007", 0) + members("7", 1))
+    Path("t.csv").write_text("key,better\n7,a\n007,bbb\n")
+    cli("run", *joined("in", out, "t.csv"))
+    assert {key: fields["probe.letters.npy"] for key, fields in read_tar(out / "0.tar").items()} == {"007": 60, "7": 20}
+    Path("t.csv").write_text("key,better\n7,a\n")
+    assert "fits both the samples '007' and '7'" in cli("run", *joined("in", "other", "t.csv"), code=2).err
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("t.csv", "key,better\n1,a\n2,b\n1,c\n", "2 rows with the key '1'"),
+        ("t.csv", "name,better\n1,a\n", "has no column key: it starts with 'name,better'"),
+        ("t.csv", "key,better\n1,a, b\n", "too many cells: line 2"),
+        ("t.csv", "key,better\n1.png,a\n", "keys like '000000', '000001', '000002', and the table like '1.png'"),
+        ("t.jsonl", '{"name": 1, "better": "a"}', "its columns are name, better"),
+        ("t.jsonl", '{"key": 1e17}', "as a float, which has lost digits"),
+        ("t.jsonl", '{"key": 1}\n[1]', "t.jsonl, line 2, is no JSON object"),
+        ("t.parquet", "junk", "t.parquet cannot be read as Parquet"),
+        ("absent.csv", None, "input.join finds no table"),
+    ],
+)
+def test_a_wrong_table_is_refused_and_may_be_corrected(source, out, name, text, message):
+    if text:
+        Path(name).write_text(text)
+    assert message in cli("run", *joined(source, out, name), code=2).err and receipts(out) == []
+    cli("run", *joined(source, out, write_table(name, BACKWARDS)))
+    assert len(lengths(out)) == 15
+
+
+def test_a_changed_table_makes_just_those_shards_stale_whose_rows_have_changed(source, out, monkeypatch):
+    job = joined(source, out, table := write_table("t.csv", range(15)))
+    cli("run", *job)
+    with monkeypatch.context() as patch:
+        patch.delattr(TarSource, "read")  # The comparison reads no input.
+        write_table(table, range(20, -1, -1))
+        assert "Nothing to encode" in cli("run", *job).out
+        table.write_text(table.read_text().replace("000006,xxxxxxx,", "000006,xx,"))
+        assert (status(out)["shards"]["done"], status(out)["shards"]["stale"]) == (2, 1)
+    assert "Encoded 1 shard" in cli("run", *job).out and lengths(out)[6] == 2
+    assert len(list(Path().glob("shardencode-joins-*/*.sqlite"))) == 1
+
+
+def test_a_shard_whose_table_is_gone_stays_finished_or_fails_alone(source, out):
+    for shard in (0, 1):
+        write_table(f"t/0000{shard}.csv", range(5 * shard, 5 * shard + 5))
+    assert "has no table named 00002" in cli("run", *joined(source, out, "t"), code=1).err
+    write_table("t/00002.csv", range(10, 15))
+    os.remove("t/00000.csv")
+    result = cli("run", *joined(source, out, "t"))
+    assert "the shards 0 stay as they are" in result.err and len(lengths(out)) == 15
+
+
+def test_a_folders_keys_are_its_paths(tmp_path, out):
+    write_pictures(tmp_path / "in", ["a/1.jpg", "b/1.jpg"])
+    Path("t.csv").write_text("image,better\nb/1.jpg,bb\na/1.jpg,a\n")
+    cli("run", *joined("in", out, "t.csv", input__type="folder", input__join_key="image"))
+    assert [sample["probe.letters.npy"] for sample in read_tar(out / "00000.tar").values()] == [20, 40]
