@@ -19,6 +19,8 @@ NAMES = (
     "compact",
     "memory",
     "buckets",
+    "filtering",
+    "joining",
     "bookkeeping",
     "taking_over",
     "many_ranks",

@@ -27,8 +27,8 @@ def blocks(page, kind=r"\w+"):
 
 def follow(page):
     for kind, text in blocks(page):
-        if name := re.match(r"# ([^\s/]+\.(?:py|toml))\n", text):
-            Path(name[1]).write_text(text)
+        if name := re.match(r"# ([^\s/]+\.(?:py|toml|csv))\n", text):
+            Path(name[1]).write_text(text[name.end() :] if kind == "csv" else text)
         elif kind == "toml":
             tomllib.loads(text)
         for program, *arguments in map(shlex.split, text.splitlines()) if kind == "sh" else ():
@@ -57,8 +57,17 @@ def test_from_the_readme_to_training(own_data):
     assert "6 samples written" in cli("verify", "encoded", "--deep").out
 
 
+@pytest.mark.hub
+def test_the_good_third_gets_new_captions(own_data):
+    follow(ROOT / "docs/curating.md")
+    assert [(sample["__key__"], "image.pooled" in sample) for sample in Dataset("recaptioned")] == [
+        ("astronaut.jpg", True),
+        ("cat.jpg", True),
+    ]
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES[1:] if blocks(p, "sh") and p.stem != "training"], ids=lambda p: p.stem
+    "page", [p for p in PAGES[1:] if blocks(p, "sh") and p.stem not in ("training", "curating")], ids=lambda p: p.stem
 )
 def test_a_pages_commands_work(own_data, page):
     follow(page)

@@ -1,6 +1,6 @@
 """How the tasks of a Slurm step agree on their shards.
 
-Rank 0 sets the job up, and publishes one list. Ranks that each listed for themselves would see different lists, and leave gaps.
+Rank 0 sets the job up and publishes one list. Ranks that listed for themselves would see different ones.
 If it falls silent before that, the next rank stands in.
 """
 
