@@ -1,18 +1,18 @@
 """A sample as a source reads it, and as an encoder sees it."""
 
 import hashlib
-import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
 from PIL import Image
 
 from shardencode.errors import BadSample
-from shardencode.media import images
+from shardencode.media import containers, images
+from shardencode.media.captions import lines_of, written_list
+from shardencode.media.numbers import numbers
 from shardencode.media.pixels import Pixels
 from shardencode.media.text import GUESSED, decode, parse_json
 from shardencode.options import RunOptions
@@ -23,6 +23,7 @@ TEXT_NAMES = ("text", "txt", "caption", "captions", "prompt")
 META_NAMES = ("json", "meta")
 ABSENT: Any = object()
 _DERIVED = {"key": "key", "text": "text", "meta": "meta", "image": "image_bytes", "image_sha256": "image_sha256"}
+_NOT_UNPACKED = "a compressed field is not unpacked"
 
 Dtype = Literal["float16", "float32", "float64", "uint8", "int8", "int16", "uint16", "int32", "int64"]
 
@@ -99,6 +100,9 @@ class Decoding:
     draft: int | None  # The short side down to which a JPEG may be decoded.
     run: RunOptions  # For its limits.
     caption_hint: str | None = None  # Where captions come from, if not from the sample's fields.
+    apply_icc: bool = False  # Convert to sRGB.
+    root_name: str | None = None  # That of the input's folder, if each image's folder is its label.
+    is_corrected: bool = True  # Or else the output was begun by a release with faults in reading, and keeps them.
 
 
 class Sample:
@@ -123,17 +127,21 @@ class Sample:
     def caption(self, field: str | None) -> str:
         """The one in that field, which is written as `input.text` is. Of a list it is the first."""
         value = self._caption_field(field)
+        if isinstance(value, list) and value and isinstance(self._find(field or self._decoding.text, TEXT_NAMES), str):
+            self.notes["list of captions in a cell, of which the first was taken"] = 1
         return self._as_caption((value[0] if value else None) if isinstance(value, list) else value, field)
 
     def captions(self, field: str | None) -> list[str]:
         """Every caption of a list, or every line of a text that is not blank. There is at least one."""
         value = self._caption_field(field)
         if not isinstance(value, list):
-            value = _lines_of(self._as_caption(value, field))
+            value = lines_of(self._as_caption(value, field))
         return [self._as_caption(each, field) for each in [each for each in value if each is not None] or [None]]
 
     def _caption_field(self, field: str | None) -> Any:
-        return self._find(field or self._decoding.text, TEXT_NAMES)
+        value = self._find(field or self._decoding.text, TEXT_NAMES)
+        listed = written_list(value) if isinstance(value, str) else None
+        return listed if listed is not None and self._corrects("a list of captions in a cell is one caption") else value
 
     def _as_caption(self, value: Any, field: str | None) -> str:
         if value is ABSENT or value is None or value != value:  # pandas writes a missing value as NaN.
@@ -144,6 +152,10 @@ class Sample:
         if isinstance(value, dict | list):
             raise BadSample("caption is not text: set input.text to the part that is, as in json.caption")
         text = self._string(value, "undecodable caption").rstrip("\r\n") if isinstance(value, bytes) else str(value)
+        if text[-1:].isspace() and self._corrects("a caption keeps the spaces and blank lines after it"):
+            text = text.rstrip()
+        if isinstance(value, bytes) and text[:1] == "[" and written_list(text):
+            self.notes['caption file that looks like a list, taken whole; input.text = "txt.0" takes the first'] = 1
         if len(text) > self._decoding.run.max_caption_chars:
             raise BadSample(f"caption too long: its {len(text):,} characters are over run.max_caption_chars")
         if not text.strip():
@@ -168,9 +180,11 @@ class Sample:
         value = self._find(self._decoding.image, IMAGE_NAMES)
         if isinstance(value, dict):
             value = value.get("bytes")
+        if isinstance(value, str):
+            value = containers.base64_image(value)
         if not isinstance(value, bytes):
             raise self.lacks("missing image", "input.image")
-        return value
+        return self._unpacked(value)
 
     @property
     def image_sha256(self) -> str:
@@ -186,9 +200,18 @@ class Sample:
     @cached_property
     def decoded(self) -> images.Decoded:
         how = self._decoding
-        return images.decode_image(
-            self.image_bytes, orient=how.orient, on_white=how.on_white, max_pixels=how.run.max_pixels, draft=how.draft
+        decoded = images.decode_image(
+            self.image_bytes,
+            orient=how.orient,
+            on_white=how.on_white,
+            max_pixels=how.run.max_pixels,
+            draft=how.draft,
+            apply_icc=how.apply_icc,
+            heeds_12_bits=lambda: self._corrects("a 12-bit TIFF is 16 times too dark"),
         )
+        if decoded.note:
+            self.notes[decoded.note] = 1
+        return decoded
 
     def pixels(self, pixels: Pixels) -> Any:
         if pixels not in self.resized:
@@ -204,10 +227,15 @@ class Sample:
         for field, value in self.fields.items():
             if field.lower() == name.lower():
                 return value
+        if (packed := self._compressed((name.lower(),))) is not ABSENT:
+            return packed
+        if name == "label" and self._decoding.root_name is not None and self._corrects("a folder gives no label"):
+            return FolderName(self.key.rpartition("/")[0].rpartition("/")[2] or self._decoding.root_name)
         outer, _, inner = name.rpartition(".")
         holder = self.field(outer) if outer else None
         if inner.isdigit() and isinstance(holder, bytes | str) and not self._is_json(outer, holder):
-            holder = _lines_of(self._string(holder, "undecodable caption") if isinstance(holder, bytes) else holder)
+            text = self._string(holder, "undecodable caption") if isinstance(holder, bytes) else holder
+            holder = written_list(text) or lines_of(text)
         holder = self._parsed(holder)
         if isinstance(holder, list) and inner.isdigit() and int(inner) < len(holder):
             return holder[int(inner)]
@@ -224,7 +252,7 @@ class Sample:
             return BadSample(f"missing caption: {self._decoding.caption_hint}{other_way} for a new output")
         return self.lacks("missing caption", "input.text", other_way)
 
-    def _find(self, chosen: str | None, usual: Iterable[str]) -> Any:
+    def _find(self, chosen: str | None, usual: Collection[str]) -> Any:
         if chosen:
             return self.field(chosen)
         by_name = {name.lower(): value for name, value in self.fields.items()}
@@ -233,7 +261,26 @@ class Sample:
                 return by_name[name]
         # A lone `photo.jpg` or `en.txt` is still the image or the caption.
         found = [value for name, value in by_name.items() if name.rpartition(".")[2] in usual]
-        return found[0] if len(found) == 1 else ABSENT
+        return found[0] if len(found) == 1 else self._compressed(usual)
+
+    def _compressed(self, names: Collection[str]) -> Any:
+        """A field such as `txt.gz` stands in for `txt`."""
+        for field, value in self.fields.items():
+            plain = containers.without_compression(field)
+            if plain is not field and plain.lower() in names and isinstance(value, bytes):
+                return self._unpacked(value) if self._corrects(_NOT_UNPACKED) else ABSENT
+        return ABSENT
+
+    def _unpacked(self, data: bytes) -> bytes:
+        if (opener := containers.decompressor(data)) and self._corrects(_NOT_UNPACKED):
+            return containers.decompressed(data, opener, self._decoding.run.max_sample_mb << 20)
+        return data
+
+    def _corrects(self, fault: str) -> bool:
+        """Whether to be right where an earlier release was wrong. If not, the receipt says so."""
+        if not self._decoding.is_corrected:
+            self.notes[f"this output was begun by a release in which {fault}, and it goes on that way"] = 1
+        return self._decoding.is_corrected
 
     def _is_json(self, name: str, value: bytes | str) -> bool:
         """A caption may start with a bracket too, so what counts is that it parses."""
@@ -247,7 +294,7 @@ class Sample:
     def _parsed(self, value: Any) -> Any:
         if not isinstance(value, bytes | str):
             return value
-        run = self._decoding.run
+        run, value = self._decoding.run, self._unpacked(value) if isinstance(value, bytes) else value
         if len(value) > run.max_json_mb << 20:
             raise BadSample(f"JSON too large: its {len(value):,} bytes are over run.max_json_mb")
         try:
@@ -257,6 +304,9 @@ class Sample:
             raise BadSample(f"invalid JSON: {error}") from None
 
     def _string(self, data: bytes, reason: str) -> str:
+        data = self._unpacked(data)
+        if data.startswith(containers.LFS_POINTER) and self._corrects("a Git LFS pointer is taken for text"):
+            raise BadSample(f"Git LFS pointer: its caption or JSON is {containers.LFS_ADVICE}")
         try:
             text, is_guess = decode(data, self._decoding.encoding)
         except ValueError as error:
@@ -266,37 +316,21 @@ class Sample:
         return text
 
 
-def _lines_of(text: str) -> list[str]:
-    return [line for line in re.split(r"\r\n|\r|\n", text) if line.strip()] or [""]
+class FolderName(str):
+    """A label that is only the name of the image's folder."""
 
 
 def passed_through(sample: Sample, reference: str, dtype: str | None = None, default: Any = None) -> Any:
     """The value of an `input.` reference."""
     name = reference.removeprefix("input.")
     value = getattr(sample, _DERIVED[name]) if name in _DERIVED else sample.field(name)
+    if isinstance(value, FolderName):  # A job that stores class numbers has a default for samples without one.
+        value = default if dtype and default is not None and not value.isdigit() else str(value)
     if default is not None and (value is ABSENT or value is None):
         value = default
     if value is ABSENT:
         raise sample.lacks(f"missing field {name}", "its value or default in output.fields")
     return value if dtype is None else numbers(value, dtype, name)
-
-
-def numbers(value: Any, dtype: str, name: str) -> np.ndarray:
-    """An input value as an array, or BadSample if that would change it by more than rounding."""
-    try:
-        array = np.asarray(value)
-        if array.dtype.kind in "SU":
-            whole = np.dtype(dtype).kind != "f" and not np.strings.count(array.astype(str), ".").any()
-            array = array.astype(np.int64 if whole else np.float64)
-        if array.dtype.kind not in "biuf":
-            raise ValueError
-    except (ValueError, OverflowError):
-        raise BadSample(f"{name} is not a number: {str(value)[:40]!r}") from None
-    with np.errstate(all="ignore"):
-        cast = array.astype(dtype, copy=False)
-    if not (np.isfinite(cast) if cast.dtype.kind == "f" else cast == array).all():
-        raise BadSample(f"{name} does not fit {dtype}: {str(value)[:40]}")
-    return cast
 
 
 def reasons(skipped: Iterable[Sequence[str]]) -> Counter[str]:

@@ -54,13 +54,6 @@ def test_a_transparent_palette_entry_is_white_unless_turned_off():
     assert decoded(data)[0, 0].tolist() == [255] * 3 and decoded(data, on_white=False)[0, 0].tolist() == [255, 0, 0]
 
 
-@pytest.mark.parametrize("start", [b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", b"\xff\x0a", b"\0\0\0\x0cJXL \r\n\x87\n"])
-def test_heic_and_jpeg_xl_are_skipped_with_the_way_out(tmp_path, start):
-    colours, receipt = encoded(tmp_path, tar([*members("a", 1), ("b.jpg", start + bytes(64)), ("b.txt", b"words")]))
-    ((key, reason),) = receipt["skipped"]
-    assert list(colours) == ["a"] and key == "b" and "convert it to JPEG or PNG" in reason
-
-
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "late PNG"])
 @pytest.mark.parametrize(("orientation", "upright"), [(1, (48, 32)), (3, (48, 32)), (6, (32, 48)), (7, (32, 48))])
 def test_the_header_alone_gives_the_upright_size(monkeypatch, kind, orientation, upright):

@@ -41,17 +41,17 @@ def test_a_folder_that_changes_redoes_only_what_changed(tmp_path, out, sink):
 @pytest.mark.parametrize(
     ("source", "settings", "code", "message"),
     [
-        ("in", {"input__type": "folder"}, 1, "metadata.jsonl --set input.type=manifest"),
+        ("in", {"input__type": "folder"}, 1, "captions.jsonl --set input.type=manifest"),
         ("in", {"input__type": "folder"}, 1, "put it in a .txt file beside the picture"),
-        ("in", {"input__type": "folder", "input__captions": "in/metadata.jsonl"}, 2, "--set input.type=manifest"),
-        ("in", {"input__type": "manifest"}, 2, "in/metadata.jsonl"),
+        ("in", {"input__type": "folder", "input__captions": "in/captions.jsonl"}, 2, "--set input.type=manifest"),
+        ("in", {"input__type": "manifest"}, 2, "in/captions.jsonl"),
         ("in/a.png", {"input__type": "folder"}, 2, "is a file or a pattern"),
         ("in/*.png", {"input__type": "folder"}, 2, "is a file or a pattern"),
     ],
 )
 def test_a_near_miss_is_shown_the_way(tmp_path, out, source, settings, code, message):
     write_loose(tmp_path / "in", ["a.png"])
-    (tmp_path / "in/metadata.jsonl").write_text('{"file_name": "a.png", "text": "a"}')
+    (tmp_path / "in/captions.jsonl").write_text('{"file_name": "a.png", "text": "a"}')
     result = cli("run", *probe(source, out, **settings), code=code)
     assert message in result.out + result.err
 

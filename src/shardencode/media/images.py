@@ -2,24 +2,36 @@
 
 import contextlib
 import functools
+import importlib
 import io
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from shardencode.errors import BadSample
+from shardencode.media.budget import PixelBudget
+from shardencode.media.colour import in_srgb
+from shardencode.media.containers import LFS_ADVICE, LFS_POINTER
+from shardencode.media.headers import JXL_STARTS, early_size, png_exif
 
+# An output that was begun before these counted as images goes on without them.
+LATER_EXTENSIONS = ("mpo", "apng", "j2k", "j2c", "jpc", "jpf", "jpx", "pjpeg", "hif")
 EXTENSIONS = (
     *("jpg", "jpeg", "png", "webp", "jpe", "jfif", "gif", "bmp", "tif", "tiff", "avif", "jp2"),
     *("ppm", "pgm", "pbm", "pnm", "ico", "tga", "qoi", "heic", "heif", "jxl"),
+    *LATER_EXTENSIONS,
 )
 # Not EPS, which Pillow hands to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "QOI", "TGA")
+_HEIF_STARTS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
+# By Pillow's name for the format: the usual name, the plugin's module and its package.
+_PLUGINS = {"HEIF": ("HEIC", "pillow_heif", "pillow-heif"), "JXL": ("JPEG XL", "pillow_jxl", "pillow-jxl-plugin")}
 _MOST_BYTES_A_PIXEL = 32  # That any decoder needs while it works.
-_ORIENTATION = 0x0112
+_BITS_PER_SAMPLE, _ORIENTATION = 0x0102, 0x0112
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -38,27 +50,45 @@ class Decoded:
 
     image: Image.Image  # Upright, in 8-bit RGB.
     size: tuple[int, int]  # Upright width and height, before any reduction by draft mode.
+    note: str | None = None  # What was odd about its colours.
 
 
-def decode_image(data: bytes, *, orient: bool, on_white: bool, max_pixels: int, draft: int | None) -> Decoded:
-    """With `draft`, a JPEG may come back smaller, but with no side under that."""
-    with _opened(data, max_pixels) as image:
-        size = image.size
+def decode_image(
+    data: bytes,
+    *,
+    orient: bool,
+    on_white: bool,
+    max_pixels: int,
+    draft: int | None,
+    apply_icc: bool = False,
+    heeds_12_bits: Callable[[], bool] = lambda: True,
+) -> Decoded:
+    """With `draft`, a JPEG may come back smaller, but with no side under that.
+
+    `heeds_12_bits` is asked about a TIFF of that depth. If it says no, white is taken to be 65,535.
+    """
+    with _opened(data, max_pixels, will_decode=True) as image:
+        size, note = image.size, None
         if draft:
             image.draft(None, (draft, draft))
         image.load()
-        turn = _turn(image) if orient else None
+        turn, profile = _turn(image) if orient else None, image.info.get("icc_profile")
+        if image.mode[0] in "IF":
+            has_12_bits = image.format == "TIFF" and getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (12,)
+            image = _to_8_bits(image, 4095 if has_12_bits and heeds_12_bits() else None)
+        if profile and isinstance(profile, bytes):
+            image, note = in_srgb(image, profile, convert=apply_icc)
         image = _to_rgb(image, on_white)
     if turn is not None:
         turned = image.transpose(turn)
-        return Decoded(turned, size if turned.size == image.size else (size[1], size[0]))
-    return Decoded(image, size)
+        return Decoded(turned, size if turned.size == image.size else (size[1], size[0]), note)
+    return Decoded(image, size, note)
 
 
 def image_size(data: bytes, *, orient: bool, max_pixels: int) -> tuple[int, int]:
-    """What `decode_image` gives as the size, from the header alone."""
-    with _opened(data, max_pixels) as image:
-        if image.format == "PNG" and (exif := _png_exif(data)):
+    """What `decode_image` gives as the size, from the header alone. Only the JPEG XL plugin decodes for it."""
+    with _opened(data, max_pixels, will_decode=data.startswith(JXL_STARTS)) as image:
+        if image.format == "PNG" and (exif := png_exif(data)):
             image.info["exif"] = exif
         # Pillow turns a TIFF by itself, and states the upright size.
         is_on_its_side = orient and image.format != "TIFF" and _turn(image) in _QUARTER_TURNS
@@ -66,50 +96,64 @@ def image_size(data: bytes, *, orient: bool, max_pixels: int) -> tuple[int, int]
 
 
 @contextlib.contextmanager
-def _opened(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
+def _opened(data: bytes, max_pixels: int, *, will_decode: bool) -> Iterator[Image.Image]:
     """Not yet decoded. Whatever goes wrong with it in the block becomes BadSample."""
     if not data:
         raise BadSample("empty image: the file has no bytes")
     _set_pillows_limits(max_pixels)
-    size = _webp_size(data)
+    budget, pixels = PixelBudget.current if will_decode else None, math.prod(early_size(data))
     try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        size = image.size
+        if pixels > max_pixels:
+            raise Image.DecompressionBombError
+        if budget and pixels:
+            budget.make_room(pixels)
+        image = _open(data)
+        if not pixels:
+            pixels = math.prod(image.size)
+            if budget:
+                budget.make_room(pixels)
         yield image
     except Image.DecompressionBombError:
         raise BadSample(f"image too large: it has more than run.max_pixels = {max_pixels:,} pixels") from None
     except UnidentifiedImageError:
-        if data[4:11] in (b"ftyphei", b"ftypmif") or data.startswith((b"\xff\x0a", b"\0\0\0\x0cJXL")):
-            raise BadSample(
-                "undecodable image: HEIC and JPEG XL are not supported; convert it to JPEG or PNG"
-            ) from None
+        if data.startswith(LFS_POINTER):
+            raise BadSample(f"Git LFS pointer: the image is {LFS_ADVICE}") from None
         raise BadSample(f"undecodable image: not a known image format, it starts with {data[:16]!r}") from None
     except (BadSample, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise nearly anything on damaged data.
         # Most report a lack of memory as damage too. This raises MemoryError if that may be the cause.
-        np.empty(min(size[0] * size[1], max_pixels) * _MOST_BYTES_A_PIXEL, np.uint8)
+        np.empty(min(pixels, max_pixels) * _MOST_BYTES_A_PIXEL, np.uint8)
         raise BadSample(f"undecodable image: {error}") from None
 
 
-def _png_exif(data: bytes) -> bytes | None:
-    """It may follow the pixels, and Pillow would decode those to get there."""
-    at = 8
-    while at < len(data):
-        length = int.from_bytes(data[at : at + 4])
-        if data[at + 4 : at + 8] == b"eXIf":
-            return data[at + 8 : at + 8 + length]
-        at += length + 12
-    return None
+def _open(data: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        kind = "HEIF" if data[4:11] in _HEIF_STARTS else "JXL" if data.startswith(JXL_STARTS) else None
+        if kind is None:
+            raise
+    if not _load_plugin(kind):
+        name, _, package = _PLUGINS[kind]
+        raise BadSample(
+            f"undecodable image: {name} needs a plugin; `pip install {package}`, or convert it to JPEG or PNG"
+        )
+    image = Image.open(io.BytesIO(data), formats=[kind])
+    if kind == "JXL" and not getattr(image, "jpeg", False):  # Its decoder has turned it, unless it wraps a JPEG.
+        image.info.pop("exif", None)
+    return image
 
 
-def _webp_size(data: bytes) -> tuple[int, int]:
-    """From its header, or zeros. Pillow takes memory for all of a WebP image before it tells the size."""
-    # By the first chunk: where the width is, its bits, and the bits from there to the height.
-    layouts = {b"WEBPVP8 ": (26, 14, 16), b"WEBPVP8L": (21, 14, 14), b"WEBPVP8X": (24, 24, 24)}
-    start, bits, step = layouts.get(data[8:16], (0, 0, 0))
-    both = int.from_bytes(data[start : start + 6], "little")
-    return both % (1 << bits), (both >> step) % (1 << bits)
+@functools.cache
+def _load_plugin(kind: str) -> bool:
+    try:
+        plugin = importlib.import_module(_PLUGINS[kind][1])
+    except ImportError:
+        return False
+    if kind == "HEIF":  # The other registers itself.
+        plugin.register_heif_opener()
+    return True
 
 
 def _set_pillows_limits(max_pixels: int) -> None:
@@ -137,16 +181,14 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _to_rgb(image: Image.Image, on_white: bool) -> Image.Image:
-    if image.mode[0] in "IF":
-        image = _to_8_bits(image)
     if on_white and image.has_transparency_data:
-        rgba = image.convert("RGBA")
+        rgba = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
         image.paste(rgba, mask=rgba)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
+def _to_8_bits(image: Image.Image, white: int | None) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
     values = np.asarray(image)
     low, high = values.min(), values.max()
@@ -154,7 +196,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
         raise BadSample(f"unknown pixel range: mode {image.mode} with values from {low} to {high}")
     if image.mode == "F" and high <= 1:
         white = 1
-    else:
+    elif white is None:
         white = 65535 if high > 255 or image.mode.startswith("I;16") or image.format == "PPM" else 255
     grey = Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8))
     if "transparency" in image.info:

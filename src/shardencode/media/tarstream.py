@@ -3,41 +3,28 @@
 Python's tarfile takes a tar that is cut or damaged at a header for a shorter healthy one.
 """
 
-import bz2
-import gzip
 import io
-import lzma
 import math
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import zstandard
+from shardencode.media.containers import DECOMPRESSION_ERRORS, decompressor, other_kind
 
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
 _MAX_HEADER_DATA = 4 << 20
 _FREE_EXPANSION = 512 << 20
 _RECORD_SIZES = (10240, *(1 << power for power in range(14, 21)))
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": lambda file: gzip.GzipFile(fileobj=file),
-    b"BZh": bz2.BZ2File,
-    b"\xfd7zXZ\0": lzma.LZMAFile,
-    b"\x28\xb5\x2f\xfd": lambda file: io.BufferedReader(
-        zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
-    ),
-}
-_OTHER_FORMATS = {
-    b"PAR1": "a Parquet file",
-    b"PK\3\4": "a zip file",
-    b"<": "HTML or XML",
-    b"version h": "a Git LFS pointer",
-}
 
 
 class DamagedTar(Exception):
     """The message completes the sentence "NAME is damaged: ..."."""
+
+
+class NotATar(DamagedTar):
+    """It is a healthy file of another kind. The message completes "NAME is ..."."""
 
 
 class TarTooLarge(Exception):
@@ -67,10 +54,8 @@ class TarStream:
         self._max_member = math.inf if max_member is None else max_member
         self._max_offset = max(size * max_expansion, _FREE_EXPANSION) if max_expansion else math.inf
         start = file.peek(_BLOCK)[:_BLOCK]
-        if _stated_size(start) is None:
-            for magic, decompressor in _DECOMPRESSORS.items():
-                if start.startswith(magic):
-                    self._file = decompressor(file)
+        if _stated_size(start) is None and (opener := decompressor(start)):
+            self._file = opener(file)
 
     def __iter__(self) -> Iterator[Member]:
         return self.members()
@@ -132,9 +117,16 @@ class TarStream:
                 self._check_padding(start)
                 return None
             cause = f"data follows the end marker at byte {start:,}, so it is two tars joined or has a hole"
+        elif start == 0 and (kind := other_kind(block)):
+            raise NotATar(kind)
         elif start == 0 and not on_gap:
-            known = [what for magic, what in _OTHER_FORMATS.items() if block.startswith(magic)]
-            what = "empty" if not block else known[0] if known else "cut short or damaged in its first header"
+            what = (
+                "empty"
+                if not block
+                else "HTML or XML"
+                if block[:1] == b"<"
+                else "cut short or damaged in its first header"
+            )
             raise DamagedTar(f"it is {what}, and cannot be read as a tar")
         elif len(block) < _BLOCK:
             raise DamagedTar(f"it is truncated at byte {self._offset:,}, with no end marker")
@@ -170,7 +162,7 @@ class TarStream:
             self._check_expansion(0)
         try:
             data: bytes = self._file.read(size)
-        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        except DECOMPRESSION_ERRORS as error:
             raise DamagedTar(f"its compression breaks off after {self._offset:,} bytes ({error})") from None
         self._offset += len(data)
         return data

@@ -1,10 +1,11 @@
 """What a source provides."""
 
 import codecs
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from shardencode.errors import UsageError
 from shardencode.options import RunOptions, option
@@ -44,11 +45,30 @@ class Source(Location):
     missing_text: Literal["skip", "empty"] = "skip"  # What to do with a sample without a caption.
     apply_exif: bool = True  # Turn images upright.
     alpha_on_white: bool = True  # Lay transparency on white.
+    apply_icc: bool = False  # Convert images to sRGB.
     fast_decode: bool = False  # Decode JPEG at reduced size, and resize in 8 bits.
     allow_missing: bool = option(default=False, recipe=False)  # Go on without absent shards.
 
     unique_keys: ClassVar[bool] = True  # No key is in two shards.
     location_keys: ClassVar[tuple[str, ...]] = ("path",)  # The keys that hold paths.
+    # These are no keys. `for_output` sets them.
+    named_fields: ClassVar[frozenset[str]] = frozenset()  # Those that the rest of the job reads, such as `cls`.
+    is_corrected: ClassVar[bool] = True  # Or else the output was begun by a release with faults in reading.
+    _on_fault: ClassVar[Any] = None  # Is told of each such fault that is met.
+
+    def for_output(self, named_fields: frozenset[str], is_corrected: bool, on_fault: Callable[[str], object]) -> Self:
+        source = copy.copy(self)
+        vars(source).update(named_fields=named_fields, is_corrected=is_corrected, _on_fault=on_fault)
+        return source
+
+    def corrects(self, fault: str) -> bool:
+        """Whether to be right where an earlier release was wrong. Ask only on meeting such input.
+
+        `fault` completes "This output was begun by a release in which".
+        """
+        if self._on_fault:
+            self._on_fault(fault)
+        return self.is_corrected
 
     def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         """The shards of the input as it is now. One that was `planned` before keeps its name and its samples.
@@ -114,4 +134,6 @@ class Source(Location):
             fast=self.fast_decode,
             draft=draft if self.fast_decode else None,
             run=run,
+            apply_icc=self.apply_icc,
+            is_corrected=self.is_corrected,
         )

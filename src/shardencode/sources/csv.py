@@ -3,6 +3,7 @@
 import csv
 import itertools
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,12 +12,17 @@ from shardencode.errors import UsageError
 from shardencode.media.images import EXTENSIONS
 from shardencode.sample import TEXT_NAMES
 from shardencode.sources.files import extension
-from shardencode.sources.json_list import PATH_NAMES, JsonListSource
+from shardencode.sources.json_list import JsonListSource, path_spellings
+from shardencode.sources.rows import squashed
 
 log = logging.getLogger(__name__)
 
 SEPARATORS = (",", "\t", ";", "|")
 _LINES_TO_SNIFF = 50
+
+
+class NoHeader(UsageError):
+    """No line at the table's start names an image or a caption."""
 
 
 class CsvSource(JsonListSource):
@@ -70,26 +76,25 @@ class CsvSource(JsonListSource):
     def _dialect(self, start: list[str]) -> tuple[str, int, list[str]]:
         """The separator, how many lines stand before the data, and the header's cells."""
         separators = (self.separator,) if self.separator else SEPARATORS
-        known = {
-            name.lower() for name in (*PATH_NAMES, *TEXT_NAMES, *(self.columns or ()), self.image, self.text) if name
-        }
+        names = (*path_spellings(None), *TEXT_NAMES, *(self.columns or ()), self.image, self.text)
+        known = {_name_in(name) for name in names if name}
         candidates = []
         for number, line in enumerate(start):
             for separator in separators:
                 cells = [cell.strip() for cell in next(self._reader([line], separator), [])]
-                if score := len(known & {cell.lower() for cell in cells}):
+                if score := len(known & set(map(_name_in, cells))):
                     is_doubtful = not self._heads_images(cells, start[number + 1 :], separator)
                     candidates.append((is_doubtful, number, -score, -len(cells), separator, cells))
         if candidates:  # The first that stands above image paths, or else the first: a caption may read "text, image".
             _, number, _, _, separator, cells = min(candidates)
             # Without a header, a caption that happens to read "image" must not be taken for one.
-            if not self.columns or {cell.lower() for cell in cells if cell} <= known:
+            if not self.columns or {_name_in(cell) for cell in cells if cell} <= known:
                 if any(line.strip() for line in start[:number]):
                     log.info("%s: the header is on line %d, and the lines above it are left out", self.path, number + 1)
                 return separator, number + 1, cells
         if not self.columns:
             first = next((line.strip() for line in start if line.strip()), "")
-            raise UsageError(
+            raise NoHeader(
                 f"{self.path} has no header that names an image or a caption; it starts with {first[:80]!r}.\n"
                 'Set input.image and input.text to its columns, or input.columns = ["image", "caption"] if it has none.'
             )
@@ -97,10 +102,10 @@ class CsvSource(JsonListSource):
         return max(separators, key=lambda s: sum(len(cells) == width for cells in self._reader(start, s))), 0, []
 
     def _heads_images(self, header: list[str], below: list[str], separator: str) -> bool:
-        names = (self.image.lower(),) if self.image else PATH_NAMES
+        names = path_spellings(self.image)
         row: list[str] = next((cells for cells in self._reader(below, separator) if any(cells)), [])
         return any(
-            name.lower() in names and extension(cell.strip()) in EXTENSIONS
+            _name_in(name) in names and extension(cell.strip()) in EXTENSIONS
             for name, cell in zip(header, row, strict=False)
         )
 
@@ -108,6 +113,11 @@ class CsvSource(JsonListSource):
         csv.field_size_limit(1 << 24)
         quoting: Any = csv.QUOTE_NONE if self.quotes is False else csv.QUOTE_MINIMAL
         return csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=separator != " ", strict=strict)
+
+
+def _name_in(cell: str) -> str:
+    """A cell that holds a separator, or ends as a sentence does, is no other spelling of a column's name."""
+    return squashed(cell) if re.fullmatch(r"\w+([ -]\w+)*", cell) else cell.lower()
 
 
 def _holds_rows(cell: str, separator: str) -> bool:

@@ -8,13 +8,14 @@ from typing import Any
 
 from shardencode.errors import UsageError
 from shardencode.media import text
+from shardencode.media.containers import LFS_ADVICE, LFS_POINTER, decompressor, other_kind
 from shardencode.storage import Entry, Store
 from shardencode.wording import count_text
 
 log = logging.getLogger(__name__)
 
 _MAX_DEPTH = 100
-_NOT_TEXT = {b"PK\3\4": "a workbook or zip file", b"\xd0\xcf\x11\xe0": "an Excel workbook", b"\x1f\x8b": "gzipped"}
+_NOT_TEXT = {b"PK\3\4": "a workbook or zip file", b"\xd0\xcf\x11\xe0": "an Excel workbook"}
 
 
 def find(store: Store, name: str, key: str) -> Entry:
@@ -26,10 +27,16 @@ def find(store: Store, name: str, key: str) -> Entry:
             )
             raise UsageError(f"{store.url(name)} is a folder, and {key} takes a file, such as {store.url(example)}.")
         raise UsageError(f"there is no file {store.url(name)}. Correct {key}.")
-    start = b"".join(store.blocks(entry, 0, min(entry.size, 4)))
+    start = b"".join(store.blocks(entry, 0, min(entry.size, 64)))
+    if start.startswith(LFS_POINTER):
+        raise UsageError(f"{store.url(name)} is {LFS_ADVICE}.")
+    if decompressor(start):
+        raise UsageError(f"{store.url(name)} is gzipped or otherwise compressed. Unpack it first.")
+    if start.startswith((b"PAR1\x15", b"ARROW1\0", b"FEA1")):
+        raise UsageError(f"{store.url(name)} is {other_kind(start)}.")
     for magic, what in _NOT_TEXT.items():
         if start.startswith(magic):
-            raise UsageError(f"{store.url(name)} is {what}, not text. Unpack it, or save it as UTF-8 text.")
+            raise UsageError(f"{store.url(name)} is {what}, not text. Save it as CSV, or unpack it.")
     return entry
 
 

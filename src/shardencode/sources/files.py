@@ -14,18 +14,19 @@ from typing import ClassVar
 from braceexpand import braceexpand
 
 from shardencode.errors import ShardFailed, UsageError
+from shardencode.media.containers import ARCHIVE_EXTENSIONS
 from shardencode.shard import Shard, fingerprint
 from shardencode.sources.base import Listing, Sieve, Source
+from shardencode.sources.splits import Splits, card_splits, split_as_first_released, split_by_name
 from shardencode.storage import AccessDenied, Entry, Store, absolute, in_parallel, split
 from shardencode.storage.base import STATE_FOLDER
 from shardencode.wording import some
 
 log = logging.getLogger(__name__)
 
+SPLITS_FAULT = "a file's split is not always the one that `datasets` finds"
 _MAX_NAMES = 2_000_000
 _NUMBER = re.compile(r"(\d{1,15})(?:-of-\d+[^/]*|[^\d/]*)$")
-_SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
-_SPLIT_WORDS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 
 
 def visible(entries: Iterable[Entry]) -> list[Entry]:
@@ -72,7 +73,9 @@ def contents_text(entries: Iterable[Entry]) -> str:
     kinds = Counter(extension(entry.name) or "(no extension)" for entry in entries)
     if not kinds:
         return "It is empty or does not exist."
-    return f"It holds {some((f'{count:,} .{kind}' for kind, count in kinds.most_common()), 6)}."
+    holds = f"It holds {some((f'{count:,} .{kind}' for kind, count in kinds.most_common()), 6)}."
+    packed = [kind for kind in kinds if kind in ARCHIVE_EXTENSIONS and not kind.startswith("t")]
+    return f"{holds} A .{packed[0]} file is not read in place, so unpack it first." if packed else holds
 
 
 class FileSource(Source):
@@ -87,7 +90,7 @@ class FileSource(Source):
         nothing_there = None if entries else self._nothing_found(listed)
         if nothing_there and not unreachable:
             raise nothing_there
-        shards = [self._shard(entry) for entry in (*entries, *(Entry(name, 0, "") for name in missing))]
+        shards = self._shards([*entries, *(Entry(name, 0, "") for name in missing)], listed, planned)
         if len({shard.name for shard in shards}) < len(shards):
             name = Counter(shard.name for shard in shards).most_common(1)[0][0]
             twins = some(shard.part[0] for shard in shards if shard.name == name)
@@ -96,7 +99,28 @@ class FileSource(Source):
         if len(numbers) < len(shards) or -1 in numbers:
             for shard in shards:
                 shard.number = -1
-        return Listing(shards[: len(entries)], shards[len(entries) :], unreachable, nothing_there)
+        absent = set(missing)
+        present, lacking = ([s for s in shards if (s.part[0] in absent) == lacks] for lacks in (False, True))
+        return Listing(present, lacking, unreachable, nothing_there)
+
+    def splits_of(self, entries: list[Entry], listed: list[Entry]) -> Splits:
+        """A file that is in none is left out. `listed` has the other files of the input's folder too."""
+        names = [entry.name for entry in entries]
+        in_card = card_splits(self.store, names, {entry.name for entry in listed}) if self.is_folder else {}
+        splits = {}
+        for name in names:
+            now, then = in_card.get(name) or split_by_name(self.stem(name)), split_as_first_released(self.stem(name))
+            splits[name] = [now if now == then or self.corrects(SPLITS_FAULT) else then]
+        return splits
+
+    def stem(self, name: str) -> str:
+        suffix = next((suffix for suffix in self.suffixes if name.lower().endswith(suffix)), "")
+        return name[: len(name) - len(suffix)]
+
+    @property
+    def is_folder(self) -> bool:
+        """Whether the path is a whole folder, and not a file, a glob or a brace range."""
+        return not self._pattern[1]
 
     def named_count(self) -> int:
         return 0 if self._pattern[2] else len(self._pattern[1])
@@ -185,9 +209,22 @@ class FileSource(Source):
                 pass
         return filter(None, in_parallel(self.store.stat, names))
 
-    def _shard(self, entry: Entry) -> Shard:
-        suffix = next((suffix for suffix in self.suffixes if entry.name.lower().endswith(suffix)), "")
-        name = entry.name[: len(entry.name) - len(suffix)]
+    def _shards(self, entries: list[Entry], listed: list[Entry], planned: list[Shard]) -> list[Shard]:
+        """One for each file and split. A planned shard keeps its split, which its output may be named after."""
+        splits, before = self.splits_of(entries, listed), {shard.name: shard.split for shard in planned}
+        shards, kept = [], []
+        for entry in entries:
+            stem = self.stem(entry.name)
+            now = {f"{stem}.{its}" if at else stem: its for at, its in enumerate(splits.get(entry.name, ()))}
+            if not now and stem in before and extension(entry.name) != "feather":
+                now = {stem: ""}
+            shards += [self._shard(entry, name, before.get(name, its)) for name, its in now.items()]
+            kept += [name for name, its in now.items() if before.get(name, its) != its]
+        if kept:
+            log.warning("the input's splits have changed. This output keeps those that it had for %s", some(kept, 3))
+        return shards
+
+    def _shard(self, entry: Entry, name: str, its_split: str) -> Shard:
         number = _NUMBER.search(name)
         return Shard(
             name=name,
@@ -195,7 +232,7 @@ class FileSource(Source):
             size=entry.size,
             fingerprint=fingerprint(self.store.root, [name, entry.size], entry.version),
             part=[entry.name, entry.version],
-            split=_split(name),
+            split=its_split,
         )
 
 
@@ -205,13 +242,3 @@ def _matches(parts: list[str], globs: list[str]) -> bool:
     if globs[0] == "**":
         return len(globs) == 1 or any(_matches(parts[at:], globs[1:]) for at in range(len(parts)))
     return fnmatch.fnmatchcase(parts[0], globs[0]) and _matches(parts[1:], globs[1:])
-
-
-def _split(name: str) -> str:
-    """The split that `datasets` would see in this file name."""
-    if name.isdigit():
-        return "train"
-    if sharded := re.search(r"(?:^|/)(?!data-)([A-Za-z]\w*)-\d{5}-of-\d{5}", name):
-        return sharded[1]
-    words = re.findall(r"[a-z]+", name.lower())
-    return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), "train")

@@ -1,31 +1,33 @@
-"""A folder tree of images, with captions in files beside them or in one JSON map."""
+"""A folder tree of images, with captions in files beside them, in metadata files, or in one JSON map."""
 
 import logging
 import os
 import posixpath
-import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from shardencode.errors import UsageError
-from shardencode.media.images import EXTENSIONS
+from shardencode.media.containers import other_kind, without_compression
+from shardencode.media.images import EXTENSIONS, LATER_EXTENSIONS
 from shardencode.options import RunOptions, option
-from shardencode.sample import Decoding
+from shardencode.sample import TEXT_NAMES, Decoding
 from shardencode.sources.base import NoInput, Sieve
-from shardencode.sources.documents import read_json
+from shardencode.sources.caption_map import LIST_TYPES, CaptionMap, as_list, composed
 from shardencode.sources.files import contents_text, extension, mention_broken_links, visible
 from shardencode.sources.loose import LooseSource, Row
+from shardencode.sources.metadata import METADATA_NAMES, Metadata, read_metadata
+from shardencode.sources.rows import FAILED_DOWNLOAD, is_failed_download
+from shardencode.sources.splits import card_splits, split_of_folder
 from shardencode.storage import Entry, split
 from shardencode.wording import some
 
 log = logging.getLogger(__name__)
 
-_COMPANIONS = ("txt", "caption", "json")
+_CAPTIONS = ("txt", "caption")
+_COMPANIONS = (*_CAPTIONS, "json")
 _LITTER = ("ds_store", "db", "ini")
-_LIST_TYPES = {"jsonl": "manifest", "csv": "csv", "tsv": "csv"}
+_NO_FILES = ("key", "text", "meta", "image", "image_sha256")  # Fields that every sample has.
 
 
 class FolderSource(LooseSource):
@@ -40,110 +42,117 @@ class FolderSource(LooseSource):
         return "" if given == "." else f"{given.rstrip('/')}/"
 
     def decoding(self, run: RunOptions, draft: int | None = None) -> Decoding:
-        place = f"in {self.captions}" if self.captions else "in a .txt file beside the picture"
-        return replace(
-            super().decoding(run, draft), caption_hint=None if self.text else f"put it {place} and run again"
-        )
+        place = f"in {self.captions}" if self.captions else "in a .txt file beside the picture, or in metadata.jsonl,"
+        hint = None if self.text else f"put it {place} and run again"
+        # `image` may name a column of a metadata file, and the bytes arrive under the usual name.
+        return replace(super().decoding(run, draft), image="image", caption_hint=hint, root_name=split(self.path)[1])
 
     def would_read(self, names: Iterable[str]) -> bool:
         return any(extension(name) in EXTENSIONS for name in names)
 
     def rows(self, without_outputs: Sieve) -> Iterator[Row | Entry]:
         entries = visible(without_outputs(list(self.store.list())))
-        images = [entry for entry in entries if extension(entry.name) in EXTENSIONS]
+        images = [entry for entry in entries if self._is_image(entry.name)]
         yield from (entry for entry in entries if entry.is_broken_link)
         if not images:
             raise self._no_image(entries)
         mention_broken_links(entry for entry in entries if extension(entry.name) not in (*EXTENSIONS, *_COMPANIONS))
-        self._mention_others([entry.name for entry in entries if not entry.is_broken_link])
-        wanted = {*_COMPANIONS, *(name.lower().partition(".")[0] for name in (self.text, self.meta) if name)}
-        beside: dict[str, dict[str, Entry]] = {}
-        for entry in entries:
-            if (kind := extension(entry.name)) in wanted and not (self.captions and kind in ("txt", "caption")):
-                beside.setdefault(_composed(entry.name.rpartition(".")[0]), {})[kind] = entry
+        names, beside = [image.name for image in images], self._companions(entries)
+        mapped = CaptionMap(self, self.captions).fields_of(names) if self.captions else {}
+        metadata = self._metadata(entries, names)
+        splits = self._splits([*names, *metadata.rows], entries)
+        read = {entry.name for files in beside.values() for entry in files.values()}
+        self._mention_others([e.name for e in entries if not e.is_broken_link], read, bool(metadata.folders))
 
-        matched = 0
         for image in images:
-            name = _composed(image.name)
-            row = Row(image.name, files={"image": image, **beside.get(name.rpartition(".")[0], {})})
-            row.files |= beside.get(name, {})
-            if self.captions and (caption := self._caption(image.name)) is not None:
-                row.fields["caption"] = caption
-                matched += 1
+            name = composed(image.name)
+            files = {"image": image, **beside.get(name.rpartition(".")[0], {}), **beside.get(name, {})}
+            row = Row(image.name, mapped.get(image.name, {}), files, split=splits.get(image.name, "train"))
             if image.is_broken_link:
                 row.problem = "missing image: it is a link to nothing"
+            yield from self._described(row, metadata)
+        for path, described in metadata.rows.items():  # Those that are left have no image.
+            for number, (fields, problem) in enumerate(described, 1):
+                row = Row(_numbered(path, number), fields, lacks_image=True, split=splits.get(path, "train"))
+                if is_failed_download(self, fields):
+                    row.filtered = FAILED_DOWNLOAD
+                else:
+                    row.problem = problem or f"missing image: {path} is in the metadata, and not in the folder"
+                yield row
+
+    def _described(self, row: Row, metadata: Metadata) -> Iterator[Row]:
+        """The image's row, once for each row that the metadata has for it. This takes those out of `metadata`."""
+        has_own_caption = any(without_compression(kind) in _CAPTIONS for kind in row.files)
+        described = metadata.rows.pop(composed(row.key), [])
+        for number, (fields, problem) in enumerate(described, 1):
+            if has_own_caption and not self.text:
+                fields = {name: value for name, value in fields.items() if name.lower() not in TEXT_NAMES}
+            yield replace(row, key=_numbered(row.key, number), fields=fields, problem=row.problem or problem)
+        if not described:
+            if row.key.startswith(metadata.folders) and not has_own_caption and self.missing_text == "skip":
+                row.filtered = "not in the metadata"  # `datasets` leaves these out too. Many are masks.
             yield row
-        if self.captions and self._map and not matched:
-            raise UsageError(
-                f"no path in {self.captions} names an image in {self.path}: it has {next(iter(self._map))}, and the "
-                f"folder has {images[0].name}.\nMake its paths relative to the folder, or correct input.captions."
-            )
+
+    def _is_image(self, name: str) -> bool:
+        kind = extension(name)
+        return kind in EXTENSIONS and (kind not in LATER_EXTENSIONS or self.corrects(f".{kind} files are left out"))
+
+    def _companions(self, entries: list[Entry]) -> dict[str, dict[str, Entry]]:
+        """The files that hold fields, by the name before their extension, and then by that extension."""
+        usual = {*_COMPANIONS, *(name.lower().partition(".")[0] for name in (self.text, self.meta) if name)}
+        named = self.named_fields.difference(_NO_FILES, EXTENSIONS)
+        images = {composed(entry.name) for entry in entries if extension(entry.name) in EXTENSIONS}
+        owners = images | {name.rpartition(".")[0] for name in images}
+        beside: dict[str, dict[str, Entry]] = {}
+        for entry in entries:
+            plain = entry.name if extension(entry.name) in usual else without_compression(entry.name)
+            kind, stem = extension(plain), composed(plain.rpartition(".")[0])
+            role = entry.name[len(plain) - len(kind) :].lower()
+            if stem not in owners or (kind not in usual and kind not in named) or (self.captions and kind in _CAPTIONS):
+                continue
+            if role in usual or self.corrects(f".{role} files beside images are not read"):
+                beside.setdefault(stem, {})[role] = entry
+        return beside
+
+    def _metadata(self, entries: list[Entry], images: list[str]) -> Metadata:
+        files = [e for e in entries if posixpath.basename(e.name).lower() in METADATA_NAMES and not e.is_broken_link]
+        if not files or self.captions or not self.corrects("a folder's metadata files are not read"):
+            return Metadata()
+        files.sort(key=lambda entry: METADATA_NAMES.index(posixpath.basename(entry.name).lower()))
+        return read_metadata(self, files, set(map(composed, images)))
+
+    def _splits(self, images: list[str], entries: list[Entry]) -> dict[str, str]:
+        """A class may be called `test tube`, so such a name is a split only if every image has one."""
+        folders = {posixpath.dirname(name) for name in images}
+        exactly = not all(map(split_of_folder, folders))
+        by_folder = {folder: split_of_folder(folder, exactly=exactly) or "train" for folder in folders}
+        splits = {name: by_folder[posixpath.dirname(name)] for name in images}
+        splits |= card_splits(self.store, images, {entry.name for entry in entries})
+        has_splits = set(splits.values()) != {"train"}
+        return splits if has_splits and self.corrects("all images of a folder are in the split train") else {}
 
     def _no_image(self, entries: list[Entry]) -> UsageError:
         folder, name = split(self.path)
-        if not entries and name and ("*" in name or self.open_store(folder).stat(name)):
+        store = self.open_store(folder) if not entries and name and "*" not in name else None
+        file = store.stat(name) if store else None
+        if store and file and (kind := other_kind(b"".join(store.blocks(file, 0, min(file.size, 64))))):
+            return UsageError(f"{self.path} is {kind}.")
+        if file or (not entries and "*" in name):
             return UsageError(
                 f'{self.path} is a file or a pattern, and input.type = "folder" takes a folder.\n'
                 "Give the folder or, for a list of images, --set input.type=csv or manifest."
             )
         return NoInput(f"no image in {self.path}. {contents_text(entries)}\nCorrect --input, or input.type.")
 
-    def _mention_others(self, names: list[str]) -> None:
-        others = [name for name in names if extension(name) not in (*EXTENSIONS, *_COMPANIONS, *_LITTER)]
-        lists = [name for name in others if extension(name) in _LIST_TYPES]
-        if lists and not self.captions and not any(extension(name) in ("txt", "caption") for name in names):
-            log.warning("%s is not read. If it holds the captions, %s", lists[0], _as_list(self.store.url(lists[0])))
+    def _mention_others(self, names: list[str], read: set[str], has_metadata: bool) -> None:
+        others = [n for n in names if extension(n) not in (*EXTENSIONS, *_COMPANIONS, *_LITTER) and n not in read]
+        others = [name for name in others if not has_metadata or posixpath.basename(name).lower() not in METADATA_NAMES]
+        lists = [name for name in others if extension(name) in LIST_TYPES]
+        if lists and not (self.captions or has_metadata or any(extension(name) in _CAPTIONS for name in names)):
+            log.warning("%s is not read. If it holds the captions, %s", lists[0], as_list(self.store.url(lists[0])))
         elif others:
-            log.info("left out, as no images by their extensions: %s", some(others, 3))
-
-    def _caption(self, name: str) -> Any:
-        for path in (name, self.store.url(name)):
-            if (key := _composed(path)) in self._map:
-                return self._map[key]
-        return None if self.store.remote else self._by_real_path.get(os.path.realpath(self.store.url(name)))
-
-    @cached_property
-    def _map(self) -> dict[str, Any]:
-        assert self.captions
-        folder, name = split(self.captions)
-        if extension(name) in _LIST_TYPES:
-            raise UsageError(
-                f"input.captions takes a JSON map of paths to captions.\nInstead, {_as_list(self.captions)}."
-            )
-        document = read_json(self.open_store(folder), name, self.encoding, "input.captions")
-        if not isinstance(document, dict) or any(isinstance(value, dict) for value in document.values()):
-            raise UsageError(
-                f'{self.captions} is not a map of paths to captions, as in {{"a.jpg": "a cat"}}.\n'
-                'For a list of records, set input.type = "manifest".'
-            )
-        captions = {_composed(_tidy(path)): caption for path, caption in document.items()}
-        if len(captions) < len(document):
-            twice = Counter(_composed(_tidy(path)) for path in document).most_common(1)[0][0]
-            raise UsageError(f"{self.captions} names {twice} twice, in different spellings. Remove one.")
-        return captions
-
-    @cached_property
-    def _by_real_path(self) -> dict[str, Any]:
-        """For paths that go through a link, or start at the map's folder or the working one."""
-        assert self.captions
-        bases = dict.fromkeys((self.store.root, split(self.captions)[0], os.getcwd()))
-        found = {}
-        for path, caption in self._map.items():
-            for candidate in (os.path.join(base, path) for base in bases):
-                if os.path.exists(candidate):
-                    found[os.path.realpath(candidate)] = caption
-                    break
-        return found
+            log.info("left out, because their extensions are not those of images: %s", some(others, 3))
 
 
-def _as_list(path: str) -> str:
-    return f"give --input {path} --set input.type={_LIST_TYPES[extension(path)]}"
-
-
-def _tidy(path: str) -> str:
-    return path if "://" in path else posixpath.normpath(path.replace("\\", "/"))
-
-
-def _composed(name: str) -> str:
-    """macOS spells accents in file names as two characters, and editors as one."""
-    return unicodedata.normalize("NFC", name)
+def _numbered(key: str, number: int) -> str:
+    return key if number == 1 else f"{key}#{number}"

@@ -7,21 +7,26 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 from shardencode.errors import UsageError
+from shardencode.media.containers import is_base64_image
+from shardencode.media.images import EXTENSIONS
 from shardencode.options import RunOptions, option
 from shardencode.sample import Decoding
 from shardencode.sources.base import NoInput, Sieve
 from shardencode.sources.documents import parse_json, read_lines
-from shardencode.sources.files import finder
+from shardencode.sources.files import extension, finder
 from shardencode.sources.loose import LooseSource, Row
+from shardencode.sources.rows import FAILED_DOWNLOAD, RepeatedKeys, is_failed_download, squashed
 from shardencode.storage import Store, split
 from shardencode.wording import some
 
 PATH_NAMES = ("file_path", "file_name", "filename", "image_path", "image", "img", "path", "file", "filepath")
 KEY_NAMES = ("id", "cocoid", "key")
+_RARER_NAMES = ("image_name", "image_file", "image_file_name", "img_path", "img_name", "image_base64")
+_MOST_INLINE_MB = 256
 
 
 class JsonListSource(LooseSource):
@@ -46,18 +51,27 @@ class JsonListSource(LooseSource):
 
     def rows(self, without_outputs: Sieve) -> Iterator[Row]:
         find = finder(self.files)
-        repeats: Counter[str] = Counter()
-        first_path, found, count = None, 0, 0
+        repeats, repeated_ids = Counter[str](), RepeatedKeys(self)
+        first_path, found, count, inline_bytes = None, 0, 0, 0
         for count, (fields, problem) in enumerate(self.entries(), 1):
             by_name = {name.strip().lower(): value for name, value in fields.items() if value not in (None, "")}
-            path = self._path(by_name)
-            key = self._key(by_name, count)
-            if key is None:
-                # One image on several rows is several samples. An id on several rows is a mistake.
-                key = path or f"row-{count}"
+            column = self._image_column(by_name)
+            inline = by_name[column] if column and is_base64_image(by_name[column]) else None
+            path = self._path(by_name, column) if column and not inline else None
+            if (key := self._key(by_name, count)) is None:
+                key = path or f"row-{count}"  # One image on several rows is several samples.
                 repeats[key] += 1
                 key += f"#{repeats[key]}" if repeats[key] > 1 else ""
+            else:
+                key = repeated_ids.key_for(key, hash(path or inline), hash(repr(fields)))
             row = Row(key, fields, problem=problem)
+            if inline:
+                row.fields = {n: v for n, v in fields.items() if n.strip().lower() != column} | {"image": inline}
+                if (inline_bytes := inline_bytes + len(inline)) > _MOST_INLINE_MB << 20:
+                    raise UsageError(
+                        f"{self.path} holds over {_MOST_INLINE_MB} MB of base64 images, and every rank would keep them "
+                        'in memory.\nSave the table as Parquet, as it is, and set input.type = "parquet".'
+                    )
             if path:
                 first_path = first_path or path
                 entry = find(path) or find(unicodedata.normalize("NFC" if _decomposed(path) else "NFD", path))
@@ -67,13 +81,15 @@ class JsonListSource(LooseSource):
                     found += 1
                 else:
                     row.problem = problem or f"missing image: {path} does not exist"
+            if not (row.files or inline) and is_failed_download(self, by_name):
+                row.problem, row.filtered = None, FAILED_DOWNLOAD
             yield row
         if not count:
             raise UsageError(f"{self.path} lists no sample. Correct --input.")
         if first_path and not found:
             raise NoInput(
                 f"none of the images in {self.path} exists; the first would be {self.files.url(first_path)}.\n"
-                "Set input.root to the folder that its paths start from."
+                "Set input.root to the folder that its paths start from. If they are in a zip file, unpack it first."
             )
 
     def entries(self) -> Iterator[tuple[dict[str, Any], str | None]]:
@@ -97,7 +113,7 @@ class JsonListSource(LooseSource):
         if isinstance(document, list):
             return document
         if not isinstance(document, dict) or not isinstance(document.get("images"), list):
-            if isinstance(document, dict) and self._path({name.lower(): value for name, value in document.items()}):
+            if isinstance(document, dict) and self._is_row({name.lower(): value for name, value in document.items()}):
                 return [document]
             holds = f"an object with {some(document, 5)}" if isinstance(document, dict) else "a single value"
             raise UsageError(
@@ -115,11 +131,18 @@ class JsonListSource(LooseSource):
                 image.setdefault("captions", [s.get("raw") if isinstance(s, dict) else s for s in image["sentences"]])
         return list(document["images"])
 
-    def _path(self, row: dict[str, Any]) -> str | None:
-        names = (self.image.lower(),) if self.image else PATH_NAMES
-        name = next((name for name in names if isinstance(row.get(name), str)), None)
-        if name is None:
-            return None
+    def _is_row(self, row: dict[str, Any]) -> bool:
+        return bool(path_column(row, self.image)) or any(name.endswith("_file_name") for name in row)
+
+    def _image_column(self, row: dict[str, Any]) -> str | None:
+        column = path_column(row, self.image)
+        if column is None or column in ((self.image.lower(),) if self.image else PATH_NAMES):
+            return column
+        # A job that needs no image may have such a column for other ends.
+        names_image = extension(row[column].strip()) in EXTENSIONS or is_base64_image(row[column])
+        return column if names_image and self.corrects(f"the column {column} is not recognised") else None
+
+    def _path(self, row: dict[str, Any], name: str) -> str:
         path = row[name].strip()
         if name == "filename" and isinstance(row.get("filepath"), str):
             path = posixpath.join(row["filepath"].strip(), path)
@@ -131,6 +154,21 @@ class JsonListSource(LooseSource):
         if name and name not in row:
             raise UsageError(f"sample {count} of {self.path} has no {self.key}. Set input.key to one of {some(row)}.")
         return _id_text(row[name]) if name else None
+
+
+def path_column(row: dict[str, Any], chosen: str | None) -> str | None:
+    """The one that holds the row's image. The row's names are in lower case, and an exact spelling comes first."""
+    exact = next((n for n in ((chosen.lower(),) if chosen else PATH_NAMES) if isinstance(row.get(n), str)), None)
+    if exact:
+        return exact
+    spelled = {squashed(name): name for name, value in row.items() if isinstance(value, str)}
+    return next((spelled[name] for name in path_spellings(chosen) if name in spelled), None)
+
+
+@cache
+def path_spellings(chosen: str | None) -> tuple[str, ...]:
+    """The names of a column of images, squashed."""
+    return tuple(map(squashed, (chosen,) if chosen else (*PATH_NAMES, *_RARER_NAMES)))
 
 
 def _decomposed(path: str) -> bool:

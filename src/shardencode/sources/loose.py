@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardencode.errors import UsageError
+from shardencode.media.containers import is_base64_image, without_compression
 from shardencode.options import RunOptions, option
 from shardencode.sample import META_NAMES, Record
 from shardencode.shard import Shard, digest, fingerprint
@@ -24,6 +25,8 @@ class Row:
     files: dict[str, Entry] = field(default_factory=dict)  # Fields that are read from files.
     problem: str | None = None  # Why it is known to be bad.
     lacks_image: bool = False  # A list names one that is not there. The plan does not hold this.
+    filtered: str | None = None  # The name under which it is left out on purpose.
+    split: str = "train"  # The plan holds this for its shard.
 
     def traits(self) -> set[int | str | None]:
         """What may survive a move. A row that has its key and one of these is taken for the same sample."""
@@ -32,13 +35,15 @@ class Row:
 
     def packed(self) -> str:
         files = {name: entry[:3] for name, entry in self.files.items()}
-        return json.dumps([self.key, self.fields, files, self.problem], separators=(",", ":"))
+        parts = [self.key, self.fields, files, self.problem, *([self.filtered] if self.filtered else [])]
+        return json.dumps(parts, separators=(",", ":"))
 
 
 def _unpack(part: str) -> Iterator[Row]:
     for line in part.splitlines():
-        key, fields, files, problem = json.loads(line)
-        yield Row(key, fields, {name: Entry(*entry) for name, entry in files.items()}, problem)
+        key, fields, files, problem, *filtered = json.loads(line)
+        entries = {name: Entry(*entry) for name, entry in files.items()}
+        yield Row(key, fields, entries, problem, filtered=filtered[0] if filtered else None)
 
 
 class LooseSource(Source):
@@ -60,7 +65,8 @@ class LooseSource(Source):
         members: dict[str, list[str]] = defaultdict(list, {shard.name: [] for shard in planned})
         has_moved = any(not shard.was_at(self._place) for shard in planned)
         traits = {row.key: row.traits() for shard in planned for row in _unpack(shard.part)} if has_moved else {}
-        before, added, kept = len(homes), 0, 0
+        before, kept, sizes = len(homes), 0, Counter[str]()
+        splits, filling = {shard.name: shard.split for shard in planned}, dict[str, str]()  # A shard has one split.
         links, lacking, nothing_there = set[str](), set[str](), None
         try:
             for row in self.rows(without_outputs):
@@ -72,23 +78,25 @@ class LooseSource(Source):
                     if row.lacks_image:
                         lacking.add(row.key)
                 else:
-                    homes[row.key] = f"{len(planned) + added // self.shard_size:05d}"
-                    added += 1
+                    if sizes[row.split] % self.shard_size == 0:
+                        filling[row.split] = f"{len(splits):05d}"
+                        splits[filling[row.split]] = row.split
+                    homes[row.key] = filling[row.split]
+                    sizes[row.split] += 1
                 members[homes[row.key]].append(row.packed())
         except NoInput as error:
             nothing_there = error
         unreachable = self._unreachable(planned, links, lacking) if links or lacking else {}
         if nothing_there and (has_moved or not unreachable):
             raise nothing_there
-        if before and (kept < before / 2 if has_moved else added and not kept and not unreachable):
+        if before and (kept < before / 2 if has_moved else sizes and not kept and not unreachable):
             raise UsageError(
                 f"{self.path} lacks {before - kept:,} of the {before:,} samples that this output was made from, "
                 "so a run would erase them.\n"
                 "Correct --input, or use another --output."
             )
-        return Listing(
-            [self._shard(name, "\n".join(members.pop(name))) for name in list(members)], [], unreachable, nothing_there
-        )
+        shards = [self._shard(name, "\n".join(members.pop(name)), splits[name]) for name in list(members)]
+        return Listing(shards, [], unreachable, nothing_there)
 
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record]:
         rows = list(_unpack(shard.part))
@@ -115,20 +123,25 @@ class LooseSource(Source):
         return found
 
     def _record(self, row: Row, run: RunOptions) -> Record:
+        if row.filtered:
+            return Record(row.key, row.fields, filtered=row.filtered)
         size = sum(entry.size for entry in row.files.values())
         if size > run.max_sample_mb << 20:
             return Record(row.key, {}, problem=f"sample too large: its {size:,} bytes are over run.max_sample_mb")
         fields = row.fields | {name: b"".join(self.files.blocks(entry)) for name, entry in row.files.items()}
-        if not fields.keys() & set(META_NAMES):
-            fields["meta"] = row.fields
+        if not (fields.keys() & META_NAMES or any(without_compression(name) == "json" for name in row.files)):
+            is_inline = isinstance(image := fields.get("image"), str) and is_base64_image(image)
+            fields["meta"] = {name: value for name, value in row.fields.items() if not is_inline or name != "image"}
         return Record(row.key, fields, problem=row.problem)
 
-    def _shard(self, name: str, part: str) -> Shard:
+    def _shard(self, name: str, part: str, split: str) -> Shard:
         content, versions, size = [], [], 0
         for row in _unpack(part):
             sizes = [[role, entry.size] for role, entry in row.files.items()]
-            content.append(digest([row.key, json.dumps(row.fields, sort_keys=True), sizes, bool(row.problem)]))
+            is_left_out = bool(row.problem or row.filtered)
+            content.append(digest([row.key, json.dumps(row.fields, sort_keys=True), sizes, is_left_out]))
             versions += [entry.version for entry in row.files.values()]
             size += sum(entry.size for entry in row.files.values())
         identity = fingerprint(self._place, [name, *content], versions)
-        return Shard(name=name, size=size or len(part), fingerprint=identity, part=part)  # Text alone has no files.
+        size = size or len(part)  # Text alone has no files.
+        return Shard(name=name, size=size, fingerprint=identity, part=part, split=split)

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 _FILLED = re.compile(r"[^\s,;|\"\x1a]")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
+_QUOTED_COMMA = re.compile(r'"([-+]?\d+),(\d+(?:[eE][-+]?\d+)?)"')
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _LINES_TO_SNIFF = 20
 _LABEL_NAMES = {"label", "labels", "class", "class_id", "category", "target"}
 
@@ -51,7 +53,7 @@ class NumericCsvSource(Source):
             if before and all(shard.part["file"] == state for shard in before):
                 shards += before
                 continue
-            parts = list(self._scan(entry))
+            parts = self._scan(entry)
             # A file that has shrunk leaves its last shards empty, so that their old output goes.
             parts += [parts[-1] | {"start": 0, "end": 0, "crc": 0} for _ in before[len(parts) :]]
             for ordinal, part in enumerate(parts, 1):
@@ -73,12 +75,14 @@ class NumericCsvSource(Source):
             place = f"line {number} of {part['file'][1]}"
             record = Record(f"{shard.split}-{row}", {}, file.tell() / shard.size, place=place)
             try:
-                values = _parse(line, part["separator"])
+                values = _parse(_with_points(line, part), part["separator"])
             except ValueError as error:
                 record.problem = f"not a row of numbers: {str(error)[:100].replace(' at row 0,', ' at')}"
             else:
-                if len(values) != part["width"]:
-                    record.problem = f"wrong width: it has {len(values):,} cells, and most rows have {part['width']:,}"
+                if len(values) < part["width"] <= line.count(part["separator"]) + 1 and part["separator"] != " ":
+                    record.problem = "empty cell: its last column is empty; fill that column in, or remove it"
+                elif len(values) != part["width"]:
+                    record.problem = f"wrong width: it has {len(values):,} cells, and the table has {part['width']:,}"
                 record.fields = {"label": float(values[0]), "values": values[1:]}
             yield record
 
@@ -103,27 +107,36 @@ class NumericCsvSource(Source):
         names = {key: name if self.store.stat(name) else spelled[name.lower()] for key, name in self.files.items()}
         return {key: find(self.store, name, "input.files") for key, name in names.items()}
 
-    def _scan(self, entry: Entry) -> Iterator[dict[str, Any]]:
+    def _scan(self, entry: Entry) -> list[dict[str, Any]]:
         file = self.store.stream(entry)
         encoding, offset = _encoding_and_mark(file.peek(4))
         file.read(offset)
         lines = _lines(file, encoding)
         start = list(itertools.islice(lines, _LINES_TO_SNIFF))
-        separator, skipped, width = self._dialect(start, self.store.url(entry.name))
-        part: dict[str, Any] = {}
-        rows = 0
+        url = self.store.url(entry.name)
+        separator, skipped, width = self._dialect(start, url)
+        dialect = {"encoding": encoding, "separator": separator, "width": width}
+        if _has_decimal_commas(start[skipped:], separator, url) and self.corrects("decimal commas are misread"):
+            separator, skipped, width = self._dialect([_QUOTED_COMMA.sub(r"\1.\2", line) for line in start], url)
+            dialect |= {"separator": separator, "width": width, "decimal_comma": True}
+        columns, has_header = _column_count(start, skipped, separator)
+        parts: list[dict[str, Any]] = []
+        rows, has_full_row = 0, False
         for number, line in enumerate(itertools.chain(start, lines), 1):
             data = line.encode(encoding)
             if number > skipped and _FILLED.search(line):
                 if rows % self.shard_size == 0:
-                    if part:
-                        yield part
-                    part = {"start": offset, "line": number, "crc": 0}
-                    part |= {"encoding": encoding, "separator": separator, "width": width}
+                    parts.append(part := {"start": offset, "line": number, "crc": 0})
+                if columns > width and not has_full_row:
+                    row = _QUOTED_COMMA.sub(r"\1.\2", line)
+                    has_full_row = len(_cells(row, separator)) == columns
+                    has_full_row &= has_header or row.count(separator) + 1 == columns
                 part["crc"], part["end"] = zlib.crc32(data.rstrip(b"\r\n"), part["crc"]), offset + len(data)
                 rows += 1
             offset += len(data)
-        yield part
+        if has_full_row and self.corrects("rows with an empty last cell are stored short, and complete ones skipped"):
+            dialect["width"] = columns
+        return [part | dialect for part in parts]
 
     def _dialect(self, start: list[str], url: str) -> tuple[str, int, int]:
         """The separator, how many lines stand before the data, and the cells a row."""
@@ -156,6 +169,41 @@ class NumericCsvSource(Source):
         if skipped > rows[0][0]:
             log.info("%s: the numbers start on line %d, and the lines above it are left out", url, skipped + 1)
         return separator, skipped, width
+
+
+def _has_decimal_commas(rows: list[str], separator: str, url: str) -> bool:
+    """Between semicolons a comma is always one. Elsewhere 1,234 may be a thousand."""
+    if separator == ",":
+        found = [",".join(parts) for row in rows for parts in _QUOTED_COMMA.findall(row)]
+    else:
+        found = [cell for row in rows for cell in _cells(row, separator) if "," in cell and _NUMBER.fullmatch(cell)]
+    if found and separator != ";" and all(map(_THOUSANDS.fullmatch, found)):
+        raise UsageError(
+            f"{url} has numbers such as {found[0]}, in which the comma may be a decimal comma or may mark thousands.\n"
+            "Save it with decimal points, and without marks for thousands."
+        )
+    return bool(found)
+
+
+def _column_count(start: list[str], skipped: int, separator: str) -> tuple[int, bool]:
+    """That of the header, or else of most rows with their empty cells. And whether there is a header."""
+    above = [line for line in start[:skipped] if _FILLED.search(line)]
+    rows = [_QUOTED_COMMA.sub(r"\1.\2", line) for line in start[skipped:] if _FILLED.search(line)]
+    if above and len(header := _cells(above[-1], separator)) >= len(_cells(rows[0], separator)) and all(header):
+        return len(header), True
+    return 0 if separator == " " else Counter(row.count(separator) + 1 for row in rows).most_common(1)[0][0], False
+
+
+def _with_points(line: str, part: dict[str, Any]) -> str:
+    """The row with decimal points in place of its decimal commas."""
+    separator, has_commas = part["separator"], part.get("decimal_comma")
+    if separator == ",":
+        return _QUOTED_COMMA.sub(r"\1.\2", line) if has_commas else line
+    if "." in line and (has_commas or "," in line):
+        raise ValueError("the table has decimal commas, and this row has a point, which may mark thousands")
+    if "," in line and not (has_commas or separator == ";"):
+        raise ValueError("it has a decimal comma, and the first rows have none; save it with decimal points")
+    return line.replace(",", ".")
 
 
 def _has_label_elsewhere(header: list[str]) -> bool:

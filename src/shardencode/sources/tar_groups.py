@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import IO
 
+from shardencode.media.containers import without_compression
 from shardencode.media.images import EXTENSIONS
 from shardencode.media.tarstream import Member
 from shardencode.sample import IMAGE_NAMES, META_NAMES, TEXT_NAMES, Record
@@ -92,11 +93,21 @@ def _own_samples(fields: Collection[str]) -> dict[str, list[str]]:
     """By infix. `photo.v2.jpg` is a sample of its own, but `0001.mask.png` beside `0001.txt` belongs to that one."""
     by_infix = defaultdict(list)
     for field in fields:
-        by_infix[field.rpartition(".")[0]].append(field)
+        by_infix[_infix(field)].append(field)
     is_shared = not all(map(_is_picture, by_infix.pop("", ())))
     return {
         infix: own for infix, own in by_infix.items() if any(map(_is_picture, own)) and (len(own) > 1 or not is_shared)
     }
+
+
+def _is_usual(field: str) -> bool:
+    return field.rpartition(".")[2] in _SAMPLE_NAMES or _is_picture(without_compression(field))
+
+
+def _infix(field: str) -> str:
+    """`v2` of `v2.jpg`, and of `v2.txt.gz`."""
+    plain = without_compression(field)
+    return (plain if plain.count(".") else field).rpartition(".")[0]
 
 
 def _is_picture(field: str) -> bool:
@@ -108,7 +119,7 @@ def records_of(
 ) -> Iterator[Record]:
     """Usually one record. `image` and `text` are the fields that the job names, if it does."""
     named = {name.lower().partition(".")[0] for name in (image, text) if name}
-    if not any(field.rpartition(".")[2] in _SAMPLE_NAMES or field.partition(".")[0] in named for field in members):
+    if not any(_is_usual(field) or field.partition(".")[0] in named for field in members):
         notes["stray file"] += len(members) or 1
         return
     pictures = [] if image else list(filter(_is_picture, members))
@@ -122,9 +133,9 @@ def _separated(key: str, members: dict[str, Member], pictures: list[str], notes:
     rest = dict(members)
     for infix, own in _own_samples(members).items():
         # The infix as it was written: field names are in lower case.
-        spelled = members[own[0]].name.rpartition(".")[0][-len(infix) :]
+        spelled = members[next(filter(_is_picture, own))].name.rpartition(".")[0][-len(infix) :]
         name = f"{key}.{spelled if spelled.lower() == infix else infix}"
-        yield _record(name, {field.rpartition(".")[2]: rest.pop(field) for field in own})
+        yield _record(name, {field[len(infix) + 1 :]: rest.pop(field) for field in own})
     plain = sorted((field for field in pictures if "." not in field), key=_IMAGE_RANK.__getitem__)
     if plain and any("." in field and field in rest for field in pictures):
         notes["further image taken for a field of its sample"] += 1

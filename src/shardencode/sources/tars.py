@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from shardencode.errors import ShardFailed
-from shardencode.media.tarstream import DamagedTar, Member, TarStream, TarTooLarge
+from shardencode.media.containers import is_archive
+from shardencode.media.tarstream import DamagedTar, Member, NotATar, TarStream, TarTooLarge
 from shardencode.options import RunOptions, option
 from shardencode.sample import Record
 from shardencode.shard import Shard
@@ -18,6 +19,8 @@ from shardencode.sources.files import FileSource
 from shardencode.sources.tar_groups import Scattered, adjacent_groups, gathered_groups, records_of
 from shardencode.storage import AccessDenied
 from shardencode.storage.local import explained
+
+_ARCHIVES_TO_BE_SURE = 2  # After so many, the rest of a large tar of tars is not waited for.
 
 
 class TarSource(FileSource):
@@ -43,12 +46,24 @@ class TarSource(FileSource):
     def _records(
         self, shard: Shard, groups: Iterable[tuple[str, dict[str, Member], float]], notes: Counter[str]
     ) -> Iterator[Record]:
-        count = 0
+        count, archives = 0, list[str]()
         for key, members, position in groups:
+            before = count
             for record in records_of(key, members, self.image, self.text, notes):
                 record.position = position
                 count += 1
                 yield record
+            if count == before:
+                archives += [member.name for member in members.values() if is_archive(member.name)]
+                if len(archives) > count + _ARCHIVES_TO_BE_SURE:
+                    break
+        if len(archives) > count:
+            raise ShardFailed(
+                f"{self.url(shard)} holds other archives, such as {archives[0]}, and those are not read in place.\n"
+                "Unpack it with `tar xf`, and give the folder of the inner tars as --input. Unpack inner zip files too."
+            )
+        if archives:
+            notes["archive inside the tar, which is not read; unpack it to encode its samples"] += len(archives)
         if not count and notes["stray file"]:
             raise ShardFailed(
                 f"{self.url(shard)} holds files, but no image or caption by a usual name.\n"
@@ -63,10 +78,14 @@ class TarSource(FileSource):
         tar = TarStream(file, shard.size, max_member=run.max_sample_mb << 20, max_expansion=run.max_expansion)
         try:
             yield from tar.members((lambda cause: self._damaged(shard, cause, notes)) if self.salvage else None)
+        except NotATar as kind:
+            raise ShardFailed(f"{self.url(shard)} is {kind}.") from None
         except DamagedTar as error:
             self._damaged(shard, str(error), notes)
         except TarTooLarge as error:
-            raise ShardFailed(f"{self.url(shard)} is refused: {error}. If so it is, raise run.max_expansion.") from None
+            raise ShardFailed(
+                f"{self.url(shard)} is refused: {error}. If that is its true size, raise run.max_expansion."
+            ) from None
 
     def _damaged(self, shard: Shard, cause: str, notes: Counter[str]) -> None:
         if not self.salvage:

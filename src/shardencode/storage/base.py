@@ -93,6 +93,9 @@ class Store(ABC):
     def publish(self, staged: Staged) -> bool:
         """Give a staged file its name. False if it is staged no longer: it was published before, or discarded."""
 
+    def assume_reachable(self) -> None:  # noqa: B027
+        """Another process has reached this store, so a refused connection is an outage and not a wrong address."""
+
     def is_staged(self, staged: Staged) -> bool:
         return self.stat(staged["handle"][0]) is not None
 
@@ -106,6 +109,10 @@ class Store(ABC):
             name = by_stem.get(entry.name.rpartition(".")[0])
             if name or names is None:
                 yield Unpublished(name, [entry.name])
+
+    def all_unpublished(self, likely: Collection[str]) -> Iterator[Unpublished]:
+        """A store that can only be asked about one name at a time is asked about the `likely` ones."""
+        return self.unpublished()
 
     def holds(self, file: StoredFile) -> bool:
         """Whether exactly these bytes are under that name."""
@@ -171,10 +178,17 @@ class Store(ABC):
             file.write(block)
 
     def stream(self, entry: Entry, start: int = 0, end: int | None = None) -> io.BufferedReader:
-        return io.BufferedReader(_Stream(self.blocks(entry, start, end)), _STREAM_BUFFER)
+        return stream_of(self.blocks(entry, start, end))
 
     def seekable(self, entry: Entry) -> io.BufferedReader:
-        return io.BufferedReader(_Seekable(self, entry), 1 << 20)
+        return io.BufferedReader(self.ranges(entry), 1 << 20)
+
+    def ranges(self, entry: Entry) -> "Ranges":
+        return Ranges(self, entry)
+
+
+def stream_of(blocks: Iterator[Any]) -> io.BufferedReader:
+    return io.BufferedReader(_Stream(blocks), _STREAM_BUFFER)
 
 
 def partial_name(name: str) -> str:
@@ -217,7 +231,7 @@ class _Stream(io.RawIOBase):
         return self._offset
 
     def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._blocks, b""))
+        self._rest = self._rest or memoryview(next(self._blocks, b"")).cast("B")
         count = min(len(buffer), len(self._rest))
         copy_bytes(buffer[:count], self._rest[:count])
         self._rest = self._rest[count:]
@@ -225,11 +239,23 @@ class _Stream(io.RawIOBase):
         return count
 
 
-class _Seekable(io.RawIOBase):
-    """A file whose every read is a request for a range."""
+class Ranges(io.RawIOBase):
+    """A file whose every read is a request for exactly that range, unless it is held."""
 
     def __init__(self, store: Store, entry: Entry) -> None:
         self._store, self._entry, self._offset = store, entry, 0
+        self._held, self._held_from = b"", 0
+
+    def hold(self, start: int, end: int) -> None:
+        """Fetch a range that is about to be read in many pieces. It takes the place of the one before."""
+        self._held = b""
+        self._held, self._held_from = (
+            b"".join(self._store.blocks(self._entry, start, min(end, self._entry.size))),
+            start,
+        )
+
+    def holds(self, start: int, end: int) -> bool:
+        return self._held_from <= start and end <= self._held_from + len(self._held)
 
     def readable(self) -> bool:
         return True
@@ -241,9 +267,16 @@ class _Seekable(io.RawIOBase):
         self._offset = offset + (0, self._offset, self._entry.size)[whence]
         return self._offset
 
+    def read(self, size: int = -1) -> bytes:
+        start, end = self._offset, self._entry.size if size < 0 else min(self._offset + size, self._entry.size)
+        if end <= start:
+            return b""
+        self._offset = end
+        if self.holds(start, end):
+            return self._held[start - self._held_from : end - self._held_from]
+        return self._store.read_range(self._entry, start, end)
+
     def readinto(self, buffer: Any) -> int:
-        count = max(min(len(buffer), self._entry.size - self._offset), 0)
-        if count:
-            buffer[:count] = self._store.read_range(self._entry, self._offset, self._offset + count)
-        self._offset += count
-        return count
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

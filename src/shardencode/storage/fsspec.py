@@ -54,9 +54,7 @@ class FsspecStore(Store):
         return self._try("read", name, lambda: self._files.cat_file(self._base + name))
 
     def read_range(self, entry: Entry, start: int, end: int) -> bytes:
-        data = self._try(
-            "read", entry.name, lambda: self._files.cat_file(self._base + entry.name, start=start, end=end)
-        )
+        data = self._try("read", entry.name, lambda: self._fetch(entry, start, end))
         if data is not None and len(data) == entry.size:  # A plain web server ignores the range.
             data = data[start:end]
         if data is None or len(data) != end - start:
@@ -78,6 +76,11 @@ class FsspecStore(Store):
 
     def move(self, old: str, new: str) -> bool:
         return self.stat(old) is not None and self._put_at(new, lambda path: self._files.mv(self._base + old, path))
+
+    def _fetch(self, entry: Entry, start: int, end: int) -> bytes:
+        # The Hub's driver opens a file for each range. That would list its folder for the size, and read 5 MB ahead.
+        exactly = {"cache_type": "none", "size": entry.size} if self.root.startswith("hf://") else {}
+        return self._files.cat_file(self._base + entry.name, start=start, end=end, **exactly)
 
     def _put_at(self, name: str, put: Callable[[str], object]) -> bool:
         def attempt() -> bool:

@@ -3,24 +3,26 @@
 A staged file is an upload that has all its parts, and is not completed.
 """
 
+import builtins
 import contextlib
-import hashlib
 import itertools
 import logging
 import posixpath
 import threading
+import uuid
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from shardencode.errors import Error, ShardFailed
 from shardencode.media.buffers import ViewReader
-from shardencode.storage.base import AccessDenied, Entry, InputChanged, Store, Unpublished
+from shardencode.storage.base import AccessDenied, Entry, InputChanged, Store, Unpublished, in_parallel
 from shardencode.storage.pending import Staged
 from shardencode.storage.s3_client import Client, Refused
 
 log = logging.getLogger(__name__)
 
 _MAX_PARTS = 10_000
+_TOKEN = "upload"
 _UNSUPPORTED = (400, 405, 501)
 
 
@@ -32,6 +34,7 @@ class S3Store(Store):
         self._client = client
         self._bucket, _, prefix = root.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
+        self._lists_folders = False  # Listing the uploads to a folder has been seen to work.
 
     def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[Entry]:
         prefix = f"{self._object(folder)['Key']}/" if folder else self._prefix
@@ -114,16 +117,42 @@ class S3Store(Store):
             self._client.call(f"abort an upload to {self.root}", "abort_multipart_upload", **upload)
 
     def unpublished(self, names: Collection[str] | None = None) -> Iterator[Unpublished]:
-        wanted = set(names or ())
-        query = {"Bucket": self._bucket, "Prefix": self._prefix + posixpath.commonprefix([*wanted])}
-        while True:
-            page = self._client.call(f"list the uploads to {self.root}", "list_multipart_uploads", **query)
-            for upload in page.get("Uploads", ()):
-                if (name := upload["Key"].removeprefix(self._prefix)) in wanted or names is None:
-                    yield Unpublished(name, [upload["UploadId"]])
-            if not page.get("IsTruncated"):
-                return
-            query |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
+        """AWS lists uploads by any prefix, but in a directory bucket only by a folder. MinIO wants a whole key."""
+        if names is None:
+            return self.all_unpublished(())
+        wanted = set(names)
+        start = posixpath.commonprefix([*wanted])
+        found = self._uploads(start[: start.rfind("/") + 1]) or self._uploads_by_key(wanted)
+        return (upload for upload in found if upload.name in wanted)
+
+    def all_unpublished(self, likely: Collection[str]) -> Iterator[Unpublished]:
+        return iter(self._uploads("") or self._uploads_by_key(likely))
+
+    def assume_reachable(self) -> None:
+        self._client.assume_reachable()
+
+    def _uploads_by_key(self, names: Collection[str]) -> "builtins.list[Unpublished]":
+        """For when a folder seems to have none, which is also how MinIO answers for one that has."""
+        if self._lists_folders:
+            return []
+        found = in_parallel(lambda name: [each for each in self._uploads(name) if each.name == name], names)
+        return [*itertools.chain.from_iterable(found)]
+
+    def _uploads(self, start: str) -> "builtins.list[Unpublished]":
+        """Those whose names start so. There are none if the store refuses such a prefix."""
+        query, found = {"Bucket": self._bucket, "Prefix": self._prefix + start}, []
+        with _unless(*_UNSUPPORTED):
+            while True:
+                page = self._client.call(f"list the uploads to {self.root}", "list_multipart_uploads", **query)
+                for upload in page.get("Uploads", ()):
+                    found.append(Unpublished(upload["Key"].removeprefix(self._prefix), [upload["UploadId"]]))
+                if not page.get("IsTruncated"):
+                    break
+                # A directory bucket has only the first of these.
+                query |= {key: page[f"Next{key}"] for key in ("KeyMarker", "UploadIdMarker") if page.get(f"Next{key}")}
+        # With no prefix at all, MinIO lists only what the node that answers has seen.
+        self._lists_folders |= bool(found) and query["Prefix"].endswith("/")
+        return found
 
     def _create_exclusively(self, name: str, data: bytes, durable: bool) -> bool | None:
         try:
@@ -148,6 +177,7 @@ class _Upload:
     def __init__(self, client: Client, target: dict[str, str], url: str) -> None:
         self._client, self._target, self._url = client, target, url
         self._id: str | None = None
+        self._token = uuid.uuid4().hex  # In the object's metadata, because an ETag need not tell what it was made of.
         self._etags: dict[int, str] = {}
         self._ended = False
         self._lock = threading.Lock()
@@ -159,7 +189,7 @@ class _Upload:
             if self._ended:
                 raise ShardFailed(f"the upload to {self._url} was aborted. Run again to finish it.")
             if self._id is None:
-                self._id = self._call("create_multipart_upload")["UploadId"]
+                self._id = self._call("create_multipart_upload", Metadata={_TOKEN: self._token})["UploadId"]
         self._etags[index + 1] = self._send("upload_part", data, UploadId=self._id, PartNumber=index + 1)["ETag"]
 
     def commit(self, index: int, offset: int, data: memoryview) -> None:
@@ -171,9 +201,7 @@ class _Upload:
                 self._call("complete_multipart_upload", **_completion(handle))
             except Refused:
                 # The upload is gone if an earlier try worked and only its answer was lost.
-                digests = b"".join(bytes.fromhex(etag.strip('"')) for _, etag in sorted(self._etags.items()))
-                expected = f"{hashlib.md5(digests, usedforsecurity=False).hexdigest()}-{len(self._etags)}"
-                if self._call("head_object")["ETag"].strip('"') != expected:
+                if not self._is_complete():
                     raise
         self._ended = True
 
@@ -188,6 +216,12 @@ class _Upload:
             was_ended, self._ended = self._ended, True
             if not was_ended and self._id is not None:
                 self._call("abort_multipart_upload", UploadId=self._id)
+
+    def _is_complete(self) -> bool:
+        with _unless(404):
+            metadata = self._call("head_object").get("Metadata", {})
+            return self._token in metadata.values()
+        return False
 
     def _send(self, operation: str, data: memoryview, **arguments: Any) -> Any:
         return _to_upload(self._client, self._url, operation, self._target | arguments, data)

@@ -1,7 +1,10 @@
 """One boto3 client a process, with one retry policy and a message for each way S3 says no."""
 
+import base64
 import functools
+import hashlib
 import os
+import re
 from collections.abc import Callable
 from http.client import HTTPException
 from typing import Any, TypeVar
@@ -27,9 +30,16 @@ _BROKEN_CONNECTION = (
     OSError,
 )
 _PASSING = {"SlowDown", "RequestTimeout", "InternalError", "IncompleteBody", "BadDigest", "ConditionalRequestConflict"}
+# These may come with the status 400.
+_PASSING |= {"Throttling", "ThrottlingException", "ThrottledException", "RequestThrottled", "RequestThrottledException"}
+_PASSING |= {"TooManyRequestsException", "RequestLimitExceeded", "BandwidthLimitExceeded", "LimitExceededException"}
+_PASSING |= {"ProvisionedThroughputExceededException", "PriorRequestNotComplete", "RequestTimeoutException"}
+_PASSING |= {"TransactionInProgressException", "EC2ThrottledException", "KMS.ThrottlingException"}
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
 _WRONG_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "RequestTimeTooSkewed"}
 _FULL = {"XMinioStorageFull", "QuotaExceeded", "InsufficientStorage", "507"}
+_WANTS_MD5 = re.compile(r"Content-?MD5|Object ?Lock|'InvalidRequest'", re.IGNORECASE)
+_ANSWERED: set[str] = set()  # The endpoints that are known to exist.
 
 
 class Refused(ShardFailed):
@@ -46,11 +56,26 @@ class Client:
     def __init__(self, boto: Any, where: str, requester_pays: bool, retries: int) -> None:
         self._boto, self._where, self._retries = boto, where, retries
         self._extra = {"RequestPayer": "requester"} if requester_pays else {}
-        self._has_answered = False
+        self._wanting_md5: set[str] = set()  # Buckets.
+
+    def assume_reachable(self) -> None:
+        _ANSWERED.add(self._boto.meta.endpoint_url)
 
     def request(self, operation: str, **arguments: Any) -> Any:
         """One try, for use inside `retrying`."""
-        return getattr(self._boto, operation)(**arguments, **self._extra)
+        send = functools.partial(getattr(self._boto, operation), **arguments, **self._extra)
+        if "Body" not in arguments:
+            return send()
+        # Object Lock needs a checksum. Other buckets are spared the time, and directory buckets do not take this one.
+        if arguments["Bucket"] not in self._wanting_md5:
+            try:
+                return send()
+            except exceptions.ClientError as error:
+                if not _WANTS_MD5.search(str(error.response.get("Error"))):
+                    raise
+        answer = send(ContentMD5=_content_md5(arguments["Body"]))
+        self._wanting_md5.add(arguments["Bucket"])
+        return answer
 
     def call(self, what: str, operation: str, **arguments: Any) -> Any:
         return self.retrying(what, lambda: self.request(operation, **arguments))
@@ -62,14 +87,15 @@ class Client:
             before = progress()
             try:
                 result = attempt()
-                self._has_answered = True
+                self.assume_reachable()
                 return result
             except exceptions.ClientError as error:
-                self._has_answered = True
+                self.assume_reachable()
                 cause = self._passing_cause(what, error)
             except _BROKEN_CONNECTION as error:
                 cause = f"the connection to {self._boto.meta.endpoint_url} failed ({type(error).__name__})"
-                is_unreachable = isinstance(error, exceptions.EndpointConnectionError) and not self._has_answered
+                has_answered = self._boto.meta.endpoint_url in _ANSWERED
+                is_unreachable = isinstance(error, exceptions.EndpointConnectionError) and not has_answered
                 if is_unreachable and backoff.failures == 3:  # More likely a wrong address than a fault that passes.
                     hint = f"Check the network and {self._where}.endpoint_url."
                     raise Error(f"cannot {what}: {cause}.\n{hint}") from None
@@ -102,12 +128,29 @@ class Client:
             raise Error(f"{start}: the credentials were rejected ({code}). Check the keys and the clock.") from None
         if code == "InvalidObjectState":
             raise ShardFailed(f"{start}: it is archived (Glacier). Restore it and run again.") from None
+        if code.startswith("KMS.") or (status == 403 and "kms:" in str(error.response.get("Error"))):
+            raise AccessDenied(
+                f"{start}: the bucket's KMS key cannot be used ({code}). "
+                "Check that the key is enabled, and that you have kms:GenerateDataKey and kms:Decrypt for it."
+            ) from None
+        if code in ("InvalidPart", "InvalidPartOrder"):
+            lost = "so it no longer has a part as that was sent"
+            raise Refused(f"{start}: the server answered {status} {code}, {lost}. Run again.", status) from None
         if status in (401, 403):
             raise AccessDenied(
                 f"{start}: access is denied. Check the bucket's policy and {where}.profile; some buckets need "
                 f"{where}.anonymous = true or {where}.requester_pays = true."
             ) from None
         raise Refused(f"{start}: the server answered {status} {code}. Check the keys of [{where}].", status) from None
+
+
+def _content_md5(body: Any) -> str:
+    data = body
+    if not isinstance(body, bytes):
+        body.seek(0)
+        data = body.read()
+        body.seek(0)
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
 def connect(*settings: Any) -> Client:

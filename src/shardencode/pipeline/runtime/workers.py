@@ -22,7 +22,9 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from shardencode.errors import Error
+from shardencode.media.budget import PixelBudget
 from shardencode.media.buffers import joined
+from shardencode.options import RunOptions
 from shardencode.pipeline.runtime.queues import POLL_SECONDS, Budget, Halt, no_more_processes
 from shardencode.wording import ending_text
 
@@ -43,6 +45,7 @@ class Workers:
     def __init__(self, function: Callable[[Any], Any], count: int, halt: Halt) -> None:
         self._function, self._halt = function, halt
         self._room = Budget(halt, count * SLOTS_A_WORKER)
+        self._pixels = PixelBudget(RunOptions.max_pixels)  # A larger image, where that is allowed, takes all of it.
         self._submitted = 0
         self._alive: list[_Worker] = []
         self._lock = threading.Lock()
@@ -96,6 +99,7 @@ class Workers:
             worker.process.kill()
         for worker in self._alive:
             worker.process.join()
+        self._pixels.close()
 
     def _start(self, count: int) -> list["_Worker"]:
         try:
@@ -103,7 +107,7 @@ class Workers:
                 self._alive = [worker for worker in self._alive if not worker.has_died]
                 for _ in range(count):
                     self._halt.check()
-                    self._alive.append(_Worker(self._function))
+                    self._alive.append(_Worker(self._function, self._pixels))
                 started = self._alive[len(self._alive) - count :]
             for worker in started:
                 worker.receive(self._halt, copy=False)
@@ -115,7 +119,8 @@ class Workers:
 class _Worker:
     """A process, and the memory that it shares with the rank. Its first message says that it has started."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[[Any], Any], pixels: PixelBudget) -> None:
+        self._pixels = pixels
         # Anonymous mappings take memory only where touched, and do not count against a container's small /dev/shm.
         self._slots = [memoryview(mmap.mmap(-1, _SLOT_BYTES)) for _ in range(SLOTS_A_WORKER)]
         context = multiprocessing.get_context("fork")
@@ -153,12 +158,18 @@ class _Worker:
             return
         torch.set_num_threads(1)
         threadpool_limits(1, "blas")
+        PixelBudget.current = self._pixels
         _send(connection, self._slots, 0, None)
         while True:
             # Copied out, because the result may refer to the argument, and is written over it.
             try:
                 slot, argument = _receive(connection, self._slots, copy=True)
-                _send(connection, self._slots, slot, function(argument))
+                try:
+                    result = function(argument)
+                finally:  # Before sending, which may wait for a rank that waits for another worker.
+                    self._pixels.release()
+                _send(connection, self._slots, slot, result)
+                del result
             except MemoryError:  # As the kernel would end it, so that the sample is not taken for a bad one.
                 os.kill(os.getpid(), signal.SIGKILL)
             except (EOFError, ConnectionError):

@@ -1,0 +1,89 @@
+"""A JSON file that maps the paths of a folder's images to their captions, or to objects, as kohya's scripts write."""
+
+import os
+import posixpath
+import unicodedata
+from collections import Counter
+from functools import cached_property
+from typing import Any
+
+from shardencode.errors import UsageError
+from shardencode.sources.base import Source
+from shardencode.sources.documents import read_json
+from shardencode.sources.files import extension
+from shardencode.storage import split
+
+LIST_TYPES = {"jsonl": "manifest", "csv": "csv", "tsv": "csv"}
+
+
+class CaptionMap:
+    """That of `input.captions`."""
+
+    def __init__(self, source: Source, path: str) -> None:
+        self._source, self._path = source, path
+        folder, name = split(path)
+        if extension(name) in LIST_TYPES:
+            raise UsageError(f"input.captions takes a JSON map of paths to captions.\nInstead, {as_list(path)}.")
+        document = read_json(source.open_store(folder), name, source.encoding, "input.captions")
+        if not isinstance(document, dict) or isinstance(document.get("images"), list):
+            raise UsageError(
+                f'{path} is not a map of paths to captions, as in {{"a.jpg": "a cat"}}.\n'
+                'For a list of records, set input.type = "manifest".'
+            )
+        self._map = {composed(tidy(image)): caption for image, caption in document.items()}
+        if len(self._map) < len(document):
+            twice = Counter(composed(tidy(image)) for image in document).most_common(1)[0][0]
+            raise UsageError(f"{path} names {twice} twice, in different spellings. Remove one.")
+
+    def fields_of(self, images: list[str]) -> dict[str, dict[str, Any]]:
+        """For those of the images that the map has."""
+        found = {name: value for name in images if (value := self._by_path(name)) is not None} or self._by_stem(images)
+        if self._map and not found:
+            raise UsageError(
+                f"no path in {self._path} names an image in {self._source.path}: it has {next(iter(self._map))}, and "
+                f"the folder has {images[0]}.\nMake its paths relative to the folder, or correct input.captions."
+            )
+        return {name: value if isinstance(value, dict) else {"caption": value} for name, value in found.items()}
+
+    def _by_path(self, name: str) -> Any:
+        store = self._source.store
+        for path in (name, store.url(name)):
+            if (key := composed(path)) in self._map:
+                return self._map[key]
+        return None if store.remote else self._by_real_path.get(os.path.realpath(store.url(name)))
+
+    def _by_stem(self, images: list[str]) -> dict[str, Any]:
+        """Without --full_path, kohya's scripts give neither an image's extension nor its folder."""
+        stems = {name: composed(name.rpartition(".")[0]) for name in images}
+        if not any(stem in self._map for stem in stems.values()):
+            stems = {name: posixpath.basename(stem) for name, stem in stems.items()}
+        found = {name: stem for name, stem in stems.items() if stem in self._map}
+        for stem, count in Counter(found.values()).most_common(1):
+            if count > 1:
+                raise UsageError(f"{stem} in {self._path} fits {count} images. Give their whole paths there.")
+        return {name: self._map[stem] for name, stem in found.items()}
+
+    @cached_property
+    def _by_real_path(self) -> dict[str, Any]:
+        """For paths that go through a link, or start at the map's folder or the working one."""
+        bases = dict.fromkeys((self._source.store.root, split(self._path)[0], os.getcwd()))
+        found = {}
+        for path, caption in self._map.items():
+            for candidate in (os.path.join(base, path) for base in bases):
+                if os.path.exists(candidate):
+                    found[os.path.realpath(candidate)] = caption
+                    break
+        return found
+
+
+def as_list(path: str) -> str:
+    return f"give --input {path} --set input.type={LIST_TYPES[extension(path)]}"
+
+
+def tidy(path: str) -> str:
+    return path if "://" in path else posixpath.normpath(path.replace("\\", "/"))
+
+
+def composed(name: str) -> str:
+    """macOS spells accents in file names as two characters, and editors as one."""
+    return unicodedata.normalize("NFC", name)

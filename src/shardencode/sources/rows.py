@@ -1,0 +1,42 @@
+"""Habits of tables, which several sources meet."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from shardencode.sources.base import Source
+
+FAILED_DOWNLOAD = "failed download"  # The name under which such rows are counted as filtered.
+
+
+def is_failed_download(source: Source, row: Mapping[str, Any]) -> bool:
+    """For a row without an image. img2dataset keeps one for each URL that gave it none."""
+    has_failed = row.get("status") in ("failed_to_download", "failed_to_resize")
+    return has_failed and source.corrects("the rows of failed downloads are bad samples")
+
+
+def squashed(column: str) -> str:
+    """The same for `File Name`, `FileName` and `file_name`."""
+    return re.sub(r"[\W_]", "", column.lower())
+
+
+class RepeatedKeys:
+    """An image may have a row for each of its captions, all with one id. The second gets the key `ID#2`."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._images: dict[str, Hashable] = {}
+        self._rows: set[tuple[str, Hashable]] = set()
+        self._further: Counter[str] = Counter()
+
+    def key_for(self, key: str, image: Hashable, row: Hashable) -> str:
+        """An id with two images, or a row that is there twice, is a mistake. It keeps its key, and so is skipped."""
+        is_new, is_same_row = key not in self._images, (key, row) in self._rows
+        self._rows.add((key, row))
+        if self._images.setdefault(key, image) != image or is_new or is_same_row:
+            return key
+        if not self._source.corrects("of the rows that share an id and an image, all but the first are skipped"):
+            return key
+        self._further[key] += 1
+        return f"{key}#{self._further[key] + 1}"

@@ -1,0 +1,223 @@
+"""A Parquet, Feather or Arrow file as batches of rows. No byte is fetched twice, and memory is bounded."""
+
+import contextlib
+import functools
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from shardencode.errors import ShardFailed
+from shardencode.media.containers import other_kind
+from shardencode.storage import Entry, Store
+from shardencode.storage.base import stream_of
+
+_ROWS_AT_ONCE = 32
+_BATCH_BYTES = 128 << 20
+_FREE_EXPANSION = 256 << 20
+_FETCHED_AT_ONCE = 8 << 20  # Small row groups, and all their columns, share a request up to this size.
+_MOST_HELD = 64 << 20  # A larger row group is fetched piece by piece.
+_STREAM_START, _STREAM_END = b"\xff\xff\xff\xff", b"\xff\xff\xff\xff\0\0\0\0"
+
+
+@contextlib.contextmanager
+def open_table(store: Store, entry: Entry, max_expansion: int) -> Iterator["TableFile"]:
+    """Whatever is wrong with the file, now or in the block, becomes ShardFailed."""
+    import pyarrow as pa
+
+    try:
+        footer = _parquet_footer(store, entry)
+        yield _Parquet(store, entry, max_expansion, footer) if footer else _Arrow(store, entry, max_expansion)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, MemoryError):
+            raise ShardFailed(
+                f"there was too little memory to read {store.url(entry.name)}. Give the job more."
+            ) from None
+        raise ShardFailed(f"{store.url(entry.name)} is damaged or not Parquet: {error}\nReplace the file.") from None
+
+
+class TableFile:
+    """An open one."""
+
+    schema: Any  # Arrow's.
+    row_count: int | None = None  # If the file states it.
+
+    def __init__(self, store: Store, entry: Entry, max_expansion: int) -> None:
+        self._url, self._max_expansion = store.url(entry.name), max_expansion
+
+    def batches(self, columns: list[str] | None = None) -> Iterator[Any]:
+        """Each has at least these columns."""
+        raise NotImplementedError
+
+    def embeds_images(self, column: str) -> bool:
+        """Whether the file is known, without reading a row, to start with images in that column, and not paths."""
+        return False
+
+    def _refuse_expansion(self, packed: int, unpacked: int) -> None:
+        if unpacked > max(packed * self._max_expansion, _FREE_EXPANSION):
+            raise ShardFailed(
+                f"{self._url} is refused: {packed:,} bytes of it unpack to {unpacked:,}, which is more than "
+                "run.max_expansion allows.\nRemove its cells that are over run.max_sample_mb, or raise that limit."
+            )
+
+
+class _Parquet(TableFile):
+    """It is read a row group at a time."""
+
+    def __init__(self, store: Store, entry: Entry, max_expansion: int, footer: Any) -> None:
+        import pyarrow.parquet as pq
+
+        super().__init__(store, entry, max_expansion)
+        self._file, self._footer, self._is_remote = store.ranges(entry), footer, store.remote
+        self._reader = pq.ParquetFile(
+            self._file,
+            metadata=footer,
+            buffer_size=_FETCHED_AT_ONCE if store.remote else 1 << 20,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        self.schema, self.row_count = self._reader.schema_arrow, footer.num_rows
+
+    def batches(self, columns: list[str] | None = None) -> Iterator[Any]:
+        groups = [self._chunks(number, columns) for number in range(self._footer.num_row_groups)]
+        rows = [self._footer.row_group(number).num_rows for number in range(len(groups))]
+        for chunks, count in zip(groups, rows, strict=True):
+            self._refuse_expansion(sum(c.total_compressed_size for c in chunks), _unpacked(chunks, count))
+        for number, (chunks, count) in enumerate(zip(groups, rows, strict=True)):
+            if not count:
+                continue
+            if self._is_remote and columns is None:
+                self._fetch_ahead(groups, number)
+            # One cell may be as large as its column's dictionary, and every row may repeat it.
+            largest_row = _unpacked(chunks, count) // count + sum(map(_dictionary_size, chunks))
+            size = max(1, min(_ROWS_AT_ONCE, _BATCH_BYTES // (largest_row + 1)))
+            yield from self._reader.iter_batches(size, [number], columns, use_threads=False)
+
+    def embeds_images(self, column: str) -> bool:
+        for chunk in self._chunks(0, [column]) if self._footer.num_row_groups else ():
+            if chunk.path_in_schema == column:
+                return chunk.total_uncompressed_size > 1024 * chunk.num_values  # Too long for paths, so base64.
+            if chunk.path_in_schema == f"{column}.bytes":
+                has_gaps = chunk.is_stats_set and chunk.statistics.has_null_count and chunk.statistics.null_count
+                return not has_gaps and chunk.total_uncompressed_size > 64 * chunk.num_values
+        return False
+
+    def _chunks(self, number: int, columns: list[str] | None) -> list[Any]:
+        group = self._footer.row_group(number)
+        chunks = map(group.column, range(group.num_columns))
+        starts = tuple(f"{column}." for column in columns or ())
+        return [chunk for chunk in chunks if columns is None or f"{chunk.path_in_schema}.".startswith(starts)]
+
+    def _fetch_ahead(self, groups: list[list[Any]], number: int) -> None:
+        start, end = _span(groups[number])
+        if self._file.holds(start, end) or end - start > _MOST_HELD:
+            return
+        for later in range(number + 1, len(groups)):
+            its_end = _span(groups[later])[1]
+            if not end <= its_end <= start + _FETCHED_AT_ONCE:
+                break
+            end = its_end
+        self._file.hold(start, end)
+
+
+class _Arrow(TableFile):
+    """A Feather file is an Arrow stream between a short header and an index."""
+
+    def __init__(self, store: Store, entry: Entry, max_expansion: int) -> None:
+        import pyarrow as pa
+
+        super().__init__(store, entry, max_expansion)
+        file = store.ranges(entry)
+        start = file.read(64)
+        file.seek(max(entry.size - 8, 0))
+        end, is_feather = file.read(8), start.startswith(b"ARROW1\0")
+        if start.startswith(b"PAR1") or not (is_feather or start.startswith(_STREAM_START)):
+            if not start.startswith(b"PAR1") and (kind := other_kind(start)):
+                raise ShardFailed(f"{self._url} is {kind}.")
+            raise pa.ArrowInvalid("it is empty." if not start else "it does not end with the bytes PAR1.")
+        # A stream that is cut between two batches reads as a shorter healthy one.
+        if not end.endswith(b"ARROW1" if is_feather else _STREAM_END):
+            raise pa.ArrowInvalid("it is truncated, with no end marker.")
+        self._file, self._start = file, max(start.find(_STREAM_START), 0)
+        file.seek(self._start)
+        self.schema = pa.ipc.open_stream(file).schema
+
+    def batches(self, columns: list[str] | None = None) -> Iterator[Any]:
+        import pyarrow as pa
+
+        self._file.seek(self._start)
+        for batch in pa.ipc.open_stream(self._checked_messages()):
+            yield from (batch.slice(at, _ROWS_AT_ONCE) for at in range(0, len(batch), _ROWS_AT_ONCE))
+
+    def _checked_messages(self) -> io.BufferedReader:
+        """The stream again. Each message is looked at before Arrow unpacks it."""
+        import pyarrow as pa
+
+        def pieces() -> Iterator[Any]:
+            for message in pa.ipc.MessageReader.open_stream(self._file):
+                if message.type != "schema":
+                    self._refuse_expansion(message.body.size, _unpacked_message(message))
+                yield message.serialize()
+
+        return stream_of(pieces())
+
+
+def _unpacked_message(message: Any) -> int:
+    """pyarrow does not tell this, so it is read from the message's FlatBuffers header. Each buffer states its size."""
+    header, body = memoryview(message.metadata).cast("B"), memoryview(message.body).cast("B")
+
+    def number(at: int, size: int = 4, data: memoryview = header) -> int:
+        return int.from_bytes(data[at : at + size], "little", signed=True)
+
+    def child(table: int, index: int) -> int:
+        slots = table - number(table)
+        at = number(slots + 4 + 2 * index, 2) if 4 + 2 * index < number(slots, 2) else 0
+        return at and table + at + number(table + at)
+
+    batch = child(number(0), 2)
+    batch = child(batch, 1) if message.type == "dictionary" else batch
+    buffers, is_compressed = child(batch, 2), child(batch, 3)
+    if not is_compressed:
+        return len(body)
+    places = range(buffers + 4, min(buffers + 4 + 16 * number(buffers), len(header)), 16)
+    return sum(max(number(number(at, 8), 8, body), 0) for at in places if number(at + 8, 8))
+
+
+@functools.lru_cache(maxsize=4)  # A file is opened to plan it, for its column types, and to read it.
+def _parquet_footer(store: Store, entry: Entry) -> Any:
+    """None if the file does not end as Parquet does. pyarrow itself would fetch 64 kB, however small the footer."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    tail = store.read_range(entry, entry.size - 8, entry.size) if entry.size >= 12 else b""
+    if not tail.endswith(b"PAR1"):
+        return None
+    start = entry.size - 8 - int.from_bytes(tail[:4], "little")
+    if not 4 <= start < entry.size - 8:
+        raise pa.ArrowInvalid("its footer states a wrong size.")
+    return pq.read_metadata(pa.BufferReader(b"PAR1" + store.read_range(entry, start, entry.size - 8) + tail))
+
+
+def _first_byte(chunk: Any) -> int:
+    return min(offset for offset in (chunk.dictionary_page_offset, chunk.data_page_offset, 1 << 62) if offset)
+
+
+def _span(chunks: list[Any]) -> tuple[int, int]:
+    ends = (_first_byte(chunk) + chunk.total_compressed_size for chunk in chunks)
+    return min(map(_first_byte, chunks), default=0), max(ends, default=0)
+
+
+def _unpacked(chunks: list[Any], rows: int) -> int:
+    """The items of lists count too, because a run of equal ones is stored as a few bytes."""
+    return sum(max(chunk.total_uncompressed_size, 8 * (chunk.num_values - rows)) for chunk in chunks)
+
+
+def _dictionary_size(chunk: Any) -> int:
+    """At most this much, unpacked. The pages after it are taken to be as large unpacked as packed."""
+    if chunk.physical_type not in ("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"):
+        return 0
+    if not chunk.has_dictionary_page:
+        return chunk.total_uncompressed_size if "DELTA_BYTE_ARRAY" in chunk.encodings else 0
+    after = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
+    gain = chunk.total_uncompressed_size / max(chunk.total_compressed_size, 1)
+    # Ordinary text shrinks a few times over, and so does its dictionary.
+    return int(chunk.total_uncompressed_size - after * min(max(gain, 1), 10))
