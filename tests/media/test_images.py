@@ -3,9 +3,7 @@ import io
 import numpy as np
 import pytest
 from PIL import Image
-from support.cases import picture, saved, tar
-from support.data import members
-from support.odd_tars import encoded
+from support.cases import picture, saved
 
 from shardencode.media.images import decode_image, image_size
 
