@@ -4,9 +4,7 @@ import pytest
 import transformers
 from support import models
 from support.commands import cli
-from support.encoding import CAPTIONS, NAMES, close, encoded, job
-
-TEXTS = [CAPTIONS[name] for name in NAMES]
+from support.encoding import TEXTS, close, encoded, job
 
 
 @pytest.mark.parametrize("family", ["clip", "siglip", "t5", "gemma"])

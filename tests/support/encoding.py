@@ -1,15 +1,19 @@
 import json
 import shutil
+from unittest import mock
 
 import torch
 from PIL import Image
 
 import shardencode
+from shardencode.planning.corrections import Corrections
 from support.commands import cli, sets
 from support.data import PHOTOS
 
 CAPTIONS = json.loads((PHOTOS / "captions.json").read_text())
 NAMES = sorted(CAPTIONS)
+TEXTS = [CAPTIONS[name] for name in NAMES]
+IN_PROCESS = sets(run__workers=0)
 
 
 def images():
@@ -25,7 +29,29 @@ def job(tmp_path, outputs, output="out", **settings):
 
 def encoded(tmp_path, outputs, *more, **settings):
     shutil.rmtree("out", ignore_errors=True)
-    cli("run", *job(tmp_path, outputs, **settings), *more)
+    cli("run", *job(tmp_path, outputs, **settings), *IN_PROCESS, *more)
+    return stored()
+
+
+def refusal(tmp_path, outputs, **settings):
+    shutil.rmtree("out", ignore_errors=True)
+    result = cli("run", *job(tmp_path, outputs, **settings), *IN_PROCESS, code=None)
+    (message,) = [line for line in result.err.splitlines() if "error: " in line]
+    assert result.code in (1, 2) and "Traceback" not in result.err and 'File "' not in result.err
+    return message
+
+
+def resumed(tmp_path, outputs, *more, **settings):
+    """The values and the log of an output that was prepared without any correction, as the first release did it."""
+    shutil.rmtree("out", ignore_errors=True)
+    arguments = [*job(tmp_path, outputs, **settings), *more]
+    with mock.patch.object(Corrections, "make", return_value=False):
+        cli("prepare", *[word for word in arguments if word not in ("--device", "cpu")])
+    log = cli("run", *arguments, *IN_PROCESS).err
+    return stored(), log
+
+
+def stored():
     dataset = shardencode.Dataset("out")
     return dataset.collate(list(dataset))
 

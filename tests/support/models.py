@@ -4,6 +4,8 @@ import json
 
 import torch
 import transformers
+from tokenizers import Tokenizer, pre_tokenizers, processors
+from tokenizers.models import BPE
 
 from shardencode.demo.untrained import write_clip_tokenizer
 
@@ -89,6 +91,54 @@ def sdxl(folder):
 def vae(folder):
     sdxl(folder)
     return folder / "vae"
+
+
+def random_vae(kind, **changes):
+    """Each halves an image's sides."""
+    import diffusers
+
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    blocks |= {"block_out_channels": [32, 64], "layers_per_block": 1, "latent_channels": 4}
+    video = {"base_dim": 8, "z_dim": 4, "dim_mult": [1, 2], "num_res_blocks": 1, "temperal_downsample": [True]}
+    video |= {"latents_mean": [0.1, 0.2, 0.3, 0.4], "latents_std": [1.5, 2.5, 3.5, 4.5]}
+    half = {"block_types": ["ResBlock", "EfficientViTBlock"], "block_out_channels": [8, 8]}
+    half |= {"layers_per_block": [1, 1], "qkv_multiscales": [[], [5]]}
+    deep = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in half.items()}
+    settings = {
+        "AutoencoderKL": blocks | {"scaling_factor": 0.3611, "shift_factor": 0.1159},
+        "AutoencoderKLFlux2": blocks,
+        "AutoencoderKLQwenImage": video,
+        "AutoencoderKLWan": video,
+        "AutoencoderDC": deep | {"latent_channels": 4, "attention_head_dim": 2, "scaling_factor": 0.41407},
+    }[kind]
+    model = getattr(diffusers, kind)(**settings | changes).eval().requires_grad_(False)
+    if kind == "AutoencoderKLFlux2":
+        model.bn.running_mean.normal_()
+        model.bn.running_var.uniform_(1, 3)
+    return model
+
+
+def byte_tokenizer(folder, is_bracketed=False, **settings):
+    """A token for each byte, in both cases. The caption gets a start token, and an end token if `is_bracketed`."""
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<pad>", "<s>", "</s>"]
+    backend = Tokenizer(BPE({token: number for number, token in enumerate(tokens)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    form = "<s> $A </s>" if is_bracketed else "<s> $A"
+    backend.post_processor = processors.TemplateProcessing(form, special_tokens=[("<s>", 257), ("</s>", 258)])
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=backend, **special, **settings)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def qwen_vl():
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 10000.0}
+    text = TEXT | {"num_key_value_heads": 2, "rope_parameters": rope, "initializer_range": 0.2}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision)
+    return transformers.Qwen2_5_VLForConditionalGeneration(config).eval()
 
 
 def open_clip_model(folder, vision):

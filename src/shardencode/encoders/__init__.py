@@ -6,6 +6,7 @@ These modules import torch only when a model is loaded, so that a login node nee
 TYPES = {
     "vq": "vq:VqSettings",
     "text": "text:TextSettings",
+    "sentence": "sentence:SentenceSettings",
     "image": "image:ImageSettings",
     "timm": "timm:TimmSettings",
     "open_clip": "open_clip:OpenClipSettings",

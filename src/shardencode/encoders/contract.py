@@ -7,11 +7,13 @@
 Code outside this package uses only what is declared here, and knows no output by its name.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from shardencode.encoders.model_files import ModelFiles, ModelRequest
+from shardencode.encoders.file_choice import ModelRequest
+from shardencode.encoders.model_files import Corrects, ModelFiles
+from shardencode.encoders.sharing import Networks
 from shardencode.media.pixels import Pixels
 from shardencode.options import Options, option, recipe_of
 from shardencode.sample import Dtype, Sample
@@ -73,6 +75,9 @@ class EncoderSettings(Options):
         """Read `facts.files`, refuse what does not fit, and return the facts with what was found."""
         return facts
 
+    def warn_of(self, facts: "Facts", others: Collection["Facts"]) -> None:
+        """Once all of a job's encoders are examined, log what is probably a mistake in their combination."""
+
     def load(self, facts: "Facts", device: "torch.device") -> "LoadedEncoder":
         raise NotImplementedError
 
@@ -92,14 +97,15 @@ class Saving:
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """All that is known of an encoder before it is loaded. `examine` is given the first five."""
+    """All that is known of an encoder before it is loaded. `examine` is given the first six."""
 
     name: str  # In the job.
     settings: EncoderSettings  # As they were written.
     stored: frozenset[str]  # The outputs that the job stores.
     files: Mapping[str, ModelFiles]  # What `model_requests` asked for.
     # `Corrections.make`: for a name and a fault, whether this output gets the right values, or the first release's.
-    corrects: Callable[[str, str], bool]
+    corrects: Corrects
+    networks: Networks = field(default_factory=Networks)  # The job's, for `shared`.
 
     details: Mapping[str, Any] = field(default_factory=dict)  # What `examine` found for its own `load`.
     decided: Mapping[str, Any] = field(default_factory=dict)  # Keys that the model settles, for the recipe.
@@ -117,6 +123,10 @@ class Facts:
             return self.settings.precision
         return self.gpu_precision if device_type == "cuda" else "fp32"
 
+    def shared(self, changes: Hashable, device: "torch.device", load: Callable[[], Any]) -> Any:
+        """What `load` gives, unless an encoder of this type has loaded the same files with the same `changes`."""
+        return self.networks.get((type(self.settings).__name__, self.files["model"].sha256, changes, device), load)
+
     def needed(self) -> set[str]:
         """The stored outputs, and those that count their rows."""
         counts = {out: saving.row_count for out, saving in self.savings.items()} | self.settings.row_counts()
@@ -124,11 +134,15 @@ class Facts:
 
 
 class LoadedEncoder:
-    """An encoder that is ready to work. Its methods are those of the public `Encoder`."""
+    """An encoder that is ready to work. `prepare` and `encode` are those of the public `Encoder`."""
 
     def prepare(self, sample: Sample) -> Any:
         """One sample's input. Runs in a worker process, and must not use the GPU."""
         raise NotImplementedError
+
+    def prepare_empty_prompt(self, sample: Sample) -> Any:
+        """For an encoder that `has_empty_prompt`. Every caption of this sample is empty."""
+        return self.prepare(sample)
 
     def encode(self, batch: Any) -> Any:
         """A tensor with a row a sample, or a dict of them. Reading a tensor's value here makes the GPU wait."""

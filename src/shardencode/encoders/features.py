@@ -24,6 +24,14 @@ class FeatureSettings(PixelSettings):
     outputs: ClassVar = ("pooled", "grid", "tokens", "dim")
     integer_outputs: ClassVar = ("dim",)
 
+    def refuse_other_resize(self, facts: Facts, *, is_other: bool) -> None:
+        """For a model that pads its images or takes no square, unless the job says how to fit them."""
+        if is_other and not self.fit and facts.corrects("other_resize", "this model's own resize is not followed"):
+            raise UsageError(
+                f"{self.where}.model pads its images, or takes no square, and this encoder does neither. "
+                f'Set {self.where}.fit to "crop" or "squash", or use your own encoder class.'
+            )
+
 
 class Features(NamedTuple):
     """What a backbone gives for a batch."""

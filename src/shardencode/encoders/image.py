@@ -34,6 +34,11 @@ class ImageSettings(FeatureSettings):
     def examine(self, facts: Facts) -> Facts:
         files = facts.files["model"]
         config = files.config()
+        if config.get("model_type") in ("siglip2", "siglip2_vision_model"):
+            raise UsageError(
+                f"{self.where}.model is SigLIP 2 NaFlex, which gives each image a grid of its own. "
+                "Use a SigLIP 2 of one resolution, such as google/siglip2-base-patch16-224, or your own encoder class."
+            )
         if config.get("model_type") not in _FAMILIES:
             kind = config.get("model_type") or ("timm" if "architecture" in config else "non-transformers")
             raise UsageError(
@@ -44,14 +49,16 @@ class ImageSettings(FeatureSettings):
         patch = _vision(files).get("patch_size", 16 if _family(files) != "clip" else 32)
         if isinstance(patch, int) and pixels.resolution < patch:
             raise UsageError(f"{self.where}.resolution is under the model's patch of {patch} pixels. Raise it.")
-        return with_pixels(facts, pixels, gpu_precision="fp16")
+        details = {"stores_projection": _family(files) == "clip" and self.final_norm and "pooled" in facts.stored}
+        return with_pixels(facts, pixels, details=details, gpu_precision="fp16")
 
     def load(self, facts: Facts, device: "torch.device") -> LoadedBackbone:
         files = facts.files["model"]
         family, processing = _family(files), _processing(files)
         projects = family == "clip" and self.final_norm and bool(facts.stored & {"pooled", "dim"})
         is_resized = family != "dinov2" and facts.decided["resolution"] != _own_size(files)
-        network = self._network(files, projects).to(device)
+        changes = (projects, self.final_norm, self.position_embeddings)
+        network = facts.shared(changes, device, lambda: self._network(files, projects).to(device))
 
         def backbone(images: "torch.Tensor") -> Features:
             output = network(pixel_values=images, **({"interpolate_pos_encoding": True} if is_resized else {}))

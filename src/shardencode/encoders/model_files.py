@@ -1,43 +1,27 @@
 """Fetch a model's files from the Hub or find them in a folder, and hash what decides its values."""
 
 import hashlib
-import json
 import logging
 import os
 import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardencode.encoders.file_choice import MODULES, ModelRequest, choose, first_releases_choice, read_json
 from shardencode.errors import Error, UsageError, hub_status
+from shardencode.wording import some
 
 log = logging.getLogger(__name__)
 
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
-)
-_OTHER_LIBRARIES = {
-    "model_index.json": "It is a diffusers pipeline: name a part as the subfolder, such as vae or text_encoder.",
-    "diffusion_pytorch_model.safetensors": 'It is a diffusers model: a VAE needs type = "vae".',
-    "open_clip_config.json": 'It is an open_clip model, for type = "open_clip".',
-}
+Corrects = Callable[[str, str], bool]
+
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class ModelUnavailable(Error):
     """The Hub is out of reach, or refuses the model."""
-
-
-@dataclass(frozen=True)
-class ModelRequest:
-    """The files that an encoder asks for."""
-
-    name: str  # A Hub id or a folder.
-    subfolder: str | None  # Within that.
-    revision: str | None  # On the Hub.
-    configs: tuple[str, ...]  # Those that exist are taken, and one must.
-    weights: tuple[str, ...] = ()  # File stems, best first.
 
 
 @dataclass(frozen=True)
@@ -51,72 +35,58 @@ class ModelFiles:
     sha256: str  # Of their names and contents.
 
     def config(self, name: str = "config.json") -> dict[str, Any]:
-        if name not in self.names:
-            return {}
-        try:
-            return dict(json.loads((self.folder / name).read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise UsageError(f"{self.folder / name} is not a JSON object: {error}. Replace the file.") from None
+        return dict(read_json(self.folder / name)) if name in self.names else {}
+
+    def beside(self, name: str) -> Path | None:
+        """Another of the checkpoint's files, if it has it. It is not hashed, so put what it says into the recipe."""
+        if self.revision and not (self.folder / name).exists():
+            import huggingface_hub as hub
+
+            where = (self.request.name, _prefix(self.request) + name)
+            if hub.try_to_load_from_cache(*where, revision=self.revision) is None:  # Or it is known to be absent.
+                try:
+                    hub.hf_hub_download(*where, revision=self.revision)
+                except Exception as error:  # Without a Hub, the cache is all that there is of the model.
+                    if hub_status(error) not in (None, 404):
+                        raise ModelUnavailable(
+                            f"cannot fetch {'/'.join(where)}: the Hub answered {hub_status(error)}. Try again."
+                        ) from None
+        return self.folder / name if (self.folder / name).is_file() else None
 
     def pin(self) -> dict[str, Any]:
         asked = {"name": self.request.name, "subfolder": self.request.subfolder, "asked": self.request.revision}
         return asked | {"revision": self.revision, "files": list(self.names), "sha256": self.sha256}
 
 
-def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> ModelFiles:
+@dataclass(frozen=True)
+class _Checkpoint:
+    """A folder or a revision on the Hub."""
+
+    names: Collection[str]  # Of its files.
+    get: Callable[[str], Path]  # Gives one on the local disk.
+    revision: str | None = None  # The Hub's commit.
+
+
+def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None, corrects: Corrects) -> ModelFiles:
     """With the `pin` of an earlier fetch, a Hub model is that revision, from the cache if it is there."""
     root = Path(request.name).expanduser()
+    if not request.configs:
+        if not root.is_file():
+            raise UsageError(
+                f'{key} = "{request.name}" is not a file on this machine. Correct it, or download the file.'
+            )
+        return ModelFiles(request, root.parent, (root.name,), None, _sha256(root))
     if root.is_dir():
-        folder, revision = root / (request.subfolder or ""), None
-        files = _choose(request, key, _names_in(folder))
-    elif root.exists() or not _HUB_ID.fullmatch(request.name):
+        return _take(request, key, _in_folder(request, root / (request.subfolder or "")), corrects)
+    if root.exists() or not _HUB_ID.fullmatch(request.name):
         raise UsageError(f'{key} = "{request.name}" is neither a folder nor a Hub id such as owner/name. Correct it.')
-    else:
-        folder, revision, files = _from_hub(request, key, pin if pin and _answers(pin, request) else None)
-    hashes = [f"{name} {_sha256(folder / name)}\n" for name in files]
-    return ModelFiles(request, folder, files, revision, hashlib.sha256("".join(hashes).encode()).hexdigest())
-
-
-def _answers(pin: dict[str, Any], request: ModelRequest) -> bool:
-    is_same = (pin["name"], pin["subfolder"]) == (request.name, request.subfolder)
-    return is_same and bool(pin["revision"]) and request.revision in (None, pin["asked"], pin["revision"])
-
-
-def _from_hub(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> tuple[Path, str, tuple[str, ...]]:
-    import huggingface_hub as hub
-
-    prefix = f"{request.subfolder}/" if request.subfolder else ""
-
-    def download(revision: str, files: tuple[str, ...], cached: bool) -> tuple[Path, str, tuple[str, ...]]:
-        paths = [
-            hub.hf_hub_download(request.name, prefix + f, revision=revision, local_files_only=cached) for f in files
-        ]
-        return Path(paths[0]).parent, revision, files
-
     try:
-        if pin:
-            try:
-                return download(pin["revision"], tuple(pin["files"]), cached=True)
-            except FileNotFoundError:
-                return download(pin["revision"], tuple(pin["files"]), cached=False)
+        if not (pin and _answers(pin, request)):
+            return _take(request, key, _on_hub(request, request.revision), corrects)
         try:
-            info = hub.HfApi().model_info(request.name, revision=request.revision, timeout=20)
-        except Exception:
-            for name in request.configs:
-                path = hub.try_to_load_from_cache(request.name, prefix + name, revision=request.revision)
-                if isinstance(path, str):
-                    folder = Path(path).parent
-                    return folder, Path(path).parents[prefix.count("/")].name, _choose(request, key, _names_in(folder))
-            raise
-        names = [
-            file.rfilename.removeprefix(prefix) for file in info.siblings or () if file.rfilename.startswith(prefix)
-        ]
-        files = _choose(request, key, names)
-        if request.weights and not hub.try_to_load_from_cache(request.name, prefix + files[-1], revision=info.sha):
-            log.info("fetching %s%s", request.name, f" ({request.subfolder})" if prefix else "")
-        # One download by name tells the cache which commit that is, for an offline run that has no pin.
-        hub.hf_hub_download(request.name, prefix + files[0], revision=request.revision)
-        return download(str(info.sha), files, cached=False)
+            return _take(request, key, _at_commit(request, pin["revision"], pin["files"]), corrects)
+        except UsageError:  # The first release pinned too few files of some models.
+            return _take(request, key, _on_hub(request, pin["revision"]), corrects)
     except Error:
         raise
     except Exception as error:  # The Hub client raises its own classes and those of its HTTP library.
@@ -130,32 +100,80 @@ def _from_hub(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> tu
         ) from None
 
 
-def _names_in(folder: Path) -> list[str]:
-    return os.listdir(folder) if folder.is_dir() else []
+def _take(request: ModelRequest, key: str, checkpoint: _Checkpoint, corrects: Corrects) -> ModelFiles:
+    names = hashed = choose(request, key, checkpoint.names, checkpoint.get)
+    first = first_releases_choice(request, checkpoint.names)
+    if first and first != names:
+        left_out = some([name for name in names if name not in first], 3)
+        fault = f"the hash of {key} leaves out {left_out}, so that a change there goes unnoticed"
+        if not corrects("model_files", fault if set(names) - set(first) else ""):
+            names, hashed = tuple(dict.fromkeys((*first, *names))), first
+    paths = {name: checkpoint.get(name) for name in names}
+    digest = hashlib.sha256("".join(f"{name} {_sha256(paths[name])}\n" for name in hashed).encode()).hexdigest()
+    return ModelFiles(request, paths[names[0]].parents[names[0].count("/")], names, checkpoint.revision, digest)
 
 
-def _choose(request: ModelRequest, key: str, names: list[str]) -> tuple[str, ...]:
-    chosen = [name for name in request.configs if name in names]
-    where = request.name + (f"/{request.subfolder}" if request.subfolder else "")
-    hint = next((f" {words}" for name, words in _OTHER_LIBRARIES.items() if name in names), "")
-    if not chosen:
-        raise UsageError(f"{where} has no {request.configs[0]}. Correct {key}, or its subfolder.{hint}")
-    for kind in ("safetensors", "bin"):
-        for stem in request.weights:
-            pattern = re.compile(rf"{stem}(-\d+-of-\d+)?\.{kind}(\.index\.json)?")
-            if weights := sorted(filter(pattern.fullmatch, names)):
-                return (*chosen, *weights)
-    if request.weights:
-        raise UsageError(f"{where} has no {request.weights[0]}.safetensors or .bin file. Correct {key}.{hint}")
-    return tuple(chosen)
+def _answers(pin: dict[str, Any], request: ModelRequest) -> bool:
+    is_same = (pin["name"], pin["subfolder"]) == (request.name, request.subfolder)
+    is_enough = set(request.configs) & set(pin["files"])
+    return is_same and bool(is_enough and pin["revision"]) and request.revision in (None, pin["asked"], pin["revision"])
+
+
+def _prefix(request: ModelRequest) -> str:
+    return f"{request.subfolder}/" if request.subfolder else ""
+
+
+def _in_folder(request: ModelRequest, folder: Path, revision: str | None = None) -> _Checkpoint:
+    names = os.listdir(folder) if folder.is_dir() else []
+    if MODULES in request.configs and MODULES in names:
+        names = [path.relative_to(folder).as_posix() for depth in ("*", "*/*", "*/*/*") for path in folder.glob(depth)]
+    return _Checkpoint(names, folder.joinpath, revision)
+
+
+def _at_commit(request: ModelRequest, commit: str, names: Collection[str]) -> _Checkpoint:
+    import huggingface_hub as hub
+
+    def get(name: str) -> Path:
+        where = (request.name, _prefix(request) + name)
+        if isinstance(cached := hub.try_to_load_from_cache(*where, revision=commit), str):
+            return Path(cached)
+        if name.endswith((".safetensors", ".bin")):
+            log.info("fetching %s/%s", *where)
+        return Path(hub.hf_hub_download(*where, revision=commit))
+
+    return _Checkpoint(names, get, commit)
+
+
+def _on_hub(request: ModelRequest, revision: str | None) -> _Checkpoint:
+    import huggingface_hub as hub
+
+    prefix = _prefix(request)
+    try:
+        info = hub.HfApi().model_info(request.name, revision=revision, timeout=20)
+    except Exception:
+        for name in request.configs:
+            if isinstance(path := hub.try_to_load_from_cache(request.name, prefix + name, revision=revision), str):
+                return _in_folder(request, Path(path).parent, Path(path).parents[prefix.count("/")].name)
+        raise
+    names = [file.rfilename.removeprefix(prefix) for file in info.siblings or () if file.rfilename.startswith(prefix)]
+    if config := next((name for name in request.configs if name in names), None):
+        # One download by name tells the cache which commit that is, for an offline run that has no pin.
+        hub.hf_hub_download(request.name, prefix + config, revision=revision)
+    return _at_commit(request, str(info.sha), names)
 
 
 def _sha256(path: Path) -> str:
-    real = path.resolve()
-    if real.parent.name == "blobs" and len(real.name) == 64:  # The Hub's cache names large files by their SHA-256.
-        return real.name
+    """A model's own folder in the Hub's cache names a large file by its SHA-256.
+
+    That entry may be a link into the blobs that all models share. Their names are another hash.
+    """
     try:
-        with real.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        entry, _ = path, path.stat()  # A link that leads nowhere, or to itself, ends here.
+        while not (entry.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", entry.name)):
+            if not entry.is_symlink():
+                with entry.open("rb") as file:
+                    return hashlib.file_digest(file, "sha256").hexdigest()
+            entry = entry.parent / entry.readlink()
+        return entry.name
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Fetch the model again.") from None

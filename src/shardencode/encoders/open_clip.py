@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from shardencode.encoders.contract import Facts
 from shardencode.encoders.features import Features, FeatureSettings, LoadedBackbone
-from shardencode.encoders.model_files import ModelRequest
+from shardencode.encoders.file_choice import ModelRequest
 from shardencode.encoders.pixel_input import Normalise, with_pixels
 from shardencode.encoders.pretrained import loading
 from shardencode.errors import UsageError, need_extra
@@ -34,15 +34,33 @@ class OpenClipSettings(FeatureSettings):
         if vision.get("timm_model_name"):
             raise UsageError(f'{self.where}.model wraps a timm model. Use its image tower with type = "timm".')
         side = vision.get("image_size", 224)
+        height, side = side if isinstance(side, list) else (side, side)
+        self.refuse_other_resize(facts, is_other=height != side or processing.get("resize_mode") == "longest")
+        # open_clip leaves the class token out of the tokens of such a ViT.
+        drops_class = isinstance(vision.get("layers", 12), int) and not vision.get("attentional_pool")
+        drops_class = drops_class and vision.get("pool_type", "tok") in ("tok", "avg") and "tokens" in facts.stored
+        adds_class = drops_class and facts.corrects("class_token", "open_clip's tokens lack the class token")
         own = Pixels(
             side,
             side,
             "squash" if processing.get("resize_mode") == "squash" else "crop",
             "pillow_bilinear" if processing.get("interpolation") == "bilinear" else "pillow_bicubic",
         )
-        return with_pixels(facts, self.pixels(own), gpu_precision="fp16")
+        return with_pixels(facts, self.pixels(own), details={"adds_class": adds_class}, gpu_precision="fp16")
 
     def load(self, facts: Facts, device: "torch.device") -> LoadedBackbone:
+        import open_clip
+
+        changes = (facts.decided["resolution"], self.final_norm, self.position_embeddings)
+        visual = facts.shared(changes, device, lambda: self._tower(facts, device))
+        processing = facts.files["model"].config(_CONFIG).get("preprocess_cfg", {})
+        mean = processing.get("mean", open_clip.OPENAI_DATASET_MEAN)
+        normalise = Normalise(mean, processing.get("std", open_clip.OPENAI_DATASET_STD), device)
+        is_resnet = hasattr(visual, "attnpool")
+        backbone = partial(_of_resnet, visual) if is_resnet else _Vit(visual, facts.details["adds_class"])
+        return LoadedBackbone(self, facts, normalise, backbone)
+
+    def _tower(self, facts: Facts, device: "torch.device") -> Any:
         import open_clip
         import torch
 
@@ -59,16 +77,28 @@ class OpenClipSettings(FeatureSettings):
             visual.output_tokens = True
             if not self.final_norm:
                 visual.ln_post, visual.proj = torch.nn.Identity(), None
-        visual.to(device, memory_format=torch.channels_last)
-        processing = files.config(_CONFIG).get("preprocess_cfg", {})
-        mean = processing.get("mean", open_clip.OPENAI_DATASET_MEAN)
-        normalise = Normalise(mean, processing.get("std", open_clip.OPENAI_DATASET_STD), device)
-        return LoadedBackbone(self, facts, normalise, partial(_of_resnet if is_resnet else _of_vit, visual))
+        return visual.to(device, memory_format=torch.channels_last)
 
 
-def _of_vit(visual: Any, images: "torch.Tensor") -> Features:
-    pooled, patches = visual(images)
-    return Features(pooled, patches, 0)
+class _Vit:
+    """Gives a ViT's features."""
+
+    def __init__(self, visual: Any, adds_class: bool) -> None:
+        self._visual, self._adds_class = visual, adds_class
+        if adds_class:
+            visual.transformer.register_forward_hook(self._keep_class_token)
+
+    def __call__(self, images: "torch.Tensor") -> Features:
+        import torch
+
+        pooled, tokens = self._visual(images)
+        if not self._adds_class:
+            return Features(pooled, tokens, int(self._visual.pool_type == "avg_all" and not self._visual.attn_pool))
+        first = self._class_token if self._visual.final_ln_after_pool else self._visual.ln_post(self._class_token)
+        return Features(pooled, torch.cat([first, tokens], 1), 1)
+
+    def _keep_class_token(self, _module: Any, _inputs: Any, tokens: "torch.Tensor") -> None:
+        self._class_token = tokens[:, :1].clone()
 
 
 def _of_resnet(visual: Any, images: "torch.Tensor") -> Features:

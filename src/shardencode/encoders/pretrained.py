@@ -2,13 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from shardencode.encoders.contract import EncoderSettings
-from shardencode.encoders.model_files import ModelFiles, ModelRequest
+from shardencode.encoders.contract import EncoderSettings, Facts
+from shardencode.encoders.file_choice import VARIANTS, ModelRequest
+from shardencode.encoders.model_files import ModelFiles
 from shardencode.errors import Error, UsageError, first_line
 from shardencode.options import option
 from shardencode.wording import some
+
+if TYPE_CHECKING:
+    import torch
 
 
 class PretrainedSettings(EncoderSettings):
@@ -45,11 +49,31 @@ def from_pretrained(
     model_class: Any, files: ModelFiles, where: str, unused: tuple[str, ...] = (), **settings: Any
 ) -> Any:
     """transformers and diffusers would fill a missing tensor with random numbers. Only `unused` ones may be missing."""
+    model, missing = load_checkpoint(model_class, files, **settings)
+    refuse_missing([name for name in missing if not name.startswith(unused)], files, where)
+    return model
+
+
+def load_checkpoint(model_class: Any, files: ModelFiles, **settings: Any) -> tuple[Any, list[str]]:
+    """The model, from the very files that were hashed, and the names of the tensors that they lack."""
+    variant = next((variant for variant in VARIANTS if any(f".{variant}." in name for name in files.names)), None)
+    is_safe = any(name.endswith(".safetensors") for name in files.names)
     model, report = model_class.from_pretrained(
-        files.folder, local_files_only=True, output_loading_info=True, **settings
+        files.folder,
+        variant=variant,
+        use_safetensors=is_safe,
+        local_files_only=True,
+        output_loading_info=True,
+        **settings,
     )
-    refuse_missing([name for name in sorted(report["missing_keys"]) if not name.startswith(unused)], files, where)
-    return model.eval().requires_grad_(False)
+    return model.eval().requires_grad_(False), sorted(report["missing_keys"])
+
+
+def weights_dtype(facts: Facts, device: "torch.device") -> "torch.dtype":
+    """Large models fit only with half-size weights, and autocast alone would keep them in fp32."""
+    import torch
+
+    return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(facts.precision_on(device.type), torch.float32)
 
 
 def refuse_missing(tensors: Sequence[str], files: ModelFiles, where: str) -> None:

@@ -1,14 +1,27 @@
-"""Text states through transformers: CLIP, SigLIP, T5, and decoder-only models."""
+"""Text states through transformers: CLIP, SigLIP, encoders such as T5 and BERT, and language models."""
 
+import inspect
+import logging
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from shardencode.encoders.contract import Facts, LoadedEncoder, Saving
+from shardencode.encoders.captions import CaptionSettings, LoadedCaptionEncoder
+from shardencode.encoders.contract import Facts, Results, Saving
+from shardencode.encoders.file_choice import TOKENIZER_FILES, ModelRequest
 from shardencode.encoders.masks import build_masks_without_waiting
-from shardencode.encoders.model_files import TOKENIZER_FILES, ModelRequest
-from shardencode.encoders.pretrained import PretrainedSettings, from_pretrained, loading, quiet_transformers
+from shardencode.encoders.pooling import Pooling, pool, stated_pooling, usual_pooling
+from shardencode.encoders.text_model import (
+    corrects,
+    family_of,
+    final_norm_of,
+    gpu_precision,
+    has_language_head,
+    load_text_model,
+)
+from shardencode.encoders.tokens import CHAT_FILES, Tokenizer
 from shardencode.errors import UsageError
 from shardencode.options import option
 from shardencode.sample import Sample
@@ -16,32 +29,47 @@ from shardencode.sample import Sample
 if TYPE_CHECKING:
     import torch
 
-_FAMILIES = {"clip": "clip", "clip_text_model": "clip", "siglip": "siglip", "siglip_text_model": "siglip"}
-_FAMILIES |= dict.fromkeys(("t5", "mt5", "umt5"), "t5")
-_FINAL_NORMS = ("final_layer_norm", "norm", "ln_f")
+log = logging.getLogger(__name__)
+
+_BY_TOKEN = ("states", "mask", "ids")
 _LENGTH_WITHOUT_LIMIT = 512
 _SHORTEST_RUN = 8
 
 
-class TextSettings(PretrainedSettings):
+class TextSettings(CaptionSettings):
     """`type = "text"`."""
 
     tokenizer: str | None = option(default=None, recipe=False)  # Where it is, if not with the model.
     tokenizer_subfolder: str | None = option(default=None, recipe=False)  # Within that.
     max_length: int | None = option(default=None, minimum=2)  # Captions are cut and padded to so many tokens.
-    layer: int | None = None  # An index into transformers' `hidden_states`.
+    layer: int | list[int] | None = None  # An index into transformers' `hidden_states`, or several to join.
     final_norm: bool = True  # Whether the states go through the model's last norm.
     attention_mask: bool | None = None  # Whether the model is told where the padding is.
-    normalize: bool = False  # Scale `pooled` and `projected` to length 1.
-    prefix: str = ""  # Put before each caption.
+    pooling: Pooling | None = None  # How `pooled` is made, in place of the model's own way.
+    lowercase: bool | None = None  # Of the caption alone.
+    strip: bool = False  # Remove the white space at the caption's ends.
+    suffix: str = ""  # Put after each caption.
+    chat_template: bool | dict[str, str | bool] = False  # Use the model's. A table has `system` and its variables.
     drop_prefix: bool = False  # Leave the prefix's rows out, as Sana does.
+    drop_tokens: int = option(default=0, minimum=0)  # Leave so many rows out at the start, as Qwen-Image does.
     trim: bool = False  # Leave the padding's rows out.
 
-    outputs: ClassVar = ("states", "pooled", "projected", "mask", "length", "ids")
-    integer_outputs: ClassVar = ("mask", "length", "ids")
+    outputs: ClassVar = ("states", "pooled", "projected", "mask", "length", "ids", "count")
+    integer_outputs: ClassVar = ("mask", "length", "ids", "count")
+
+    def check(self) -> None:
+        if self.layer == []:
+            raise UsageError(f"{self.where}.layer is an empty list. Name at least one layer.")
+        if self.drop_prefix and (self.drop_tokens or self.chat_template):
+            raise UsageError(f"{self.where}.drop_prefix cannot go with drop_tokens or chat_template. Remove it.")
+        if self.trim and self.all_captions:
+            raise UsageError(
+                f"{self.where} has both trim and all_captions, but a sample's captions must have one length. "
+                "Set trim = false, and store the mask."
+            )
 
     def row_counts(self) -> dict[str, str]:
-        return dict.fromkeys(("states", "mask", "ids"), "length") if self.trim else {}
+        return dict.fromkeys(_BY_TOKEN, "length") if self.trim else super().row_counts()
 
     def model_requests(self) -> dict[str, ModelRequest]:
         subfolder = self.tokenizer_subfolder
@@ -49,65 +77,84 @@ class TextSettings(PretrainedSettings):
             # A diffusers pipeline keeps text_encoder_2's tokenizer in tokenizer_2.
             subfolder = self.subfolder.replace("text_encoder", "tokenizer")
         revision = None if self.tokenizer else self.revision
-        tokenizer = ModelRequest(self.tokenizer or self.model, subfolder, revision, TOKENIZER_FILES)
+        names = TOKENIZER_FILES + (CHAT_FILES if self.chat_template else ())
+        tokenizer = ModelRequest(self.tokenizer or self.model, subfolder, revision, names)
         return super().model_requests() | {"tokenizer": tokenizer}
 
     def examine(self, facts: Facts) -> Facts:
-        family = _family(facts)
+        self.check_stored(facts)
+        corrects(facts, "")
+        family = family_of(facts)
         if "projected" in facts.stored and family != "clip":
             raise UsageError(f"only CLIP has a projected vector, and {self.where}.model is not CLIP. Store pooled.")
         is_masked = family not in ("clip", "siglip") if self.attention_mask is None else self.attention_mask
+        has_no_pooler = "pooled" in facts.stored and not self.pooling and family not in ("clip", "siglip")
+        stated = stated_pooling(facts) if has_no_pooler else None
         return replace(
             facts,
-            decided={"attention_mask": is_masked},
+            decided={"attention_mask": is_masked} | ({"stated_pooling": stated} if stated else {}),
             reads_image=False,
             has_empty_prompt=True,
-            gpu_precision="fp16" if family == "decoder" else "tf32",
-            savings={} if self.trim else {"states": Saving({"trim": "true", "dtype": "float16"}, 2, "length")},
+            gpu_precision=gpu_precision(facts),
+            savings=self._savings(is_masked),
         )
 
-    def load(self, facts: Facts, device: "torch.device") -> "LoadedText":
-        import torch
+    def warn_of(self, facts: Facts, others: Collection[Facts]) -> None:
+        if family_of(facts) != "clip" or facts.stored & {"pooled", "projected"} != {"pooled"}:
+            return
+        for other in others:
+            if other.details.get("stores_projection") and other.files["model"].folder == facts.files["model"].folder:
+                log.warning(
+                    "%s.pooled and %s.pooled are in different spaces, and cannot be compared. "
+                    "To search pictures by text, store %s.projected",
+                    *(other.name, facts.name, facts.name),
+                )
 
-        transformers, files = quiet_transformers(), facts.files["model"]
+    def load_for_one(self, facts: Facts, device: "torch.device") -> "LoadedText":
         build_masks_without_waiting()
-        # Large models fit only with half-size weights; autocast alone would keep them in fp32.
-        halves = {"fp16": torch.float16, "bf16": torch.bfloat16} if _family(facts) != "t5" else {}
-        with loading(files, self.where):
-            config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-            model_class, settings = _class_and_settings(config, facts)
-            dtype = halves.get(facts.precision_on(device.type), torch.float32)
-            network = from_pretrained(model_class, files, self.where, ("pooler.",), dtype=dtype, **settings).to(device)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                facts.files["tokenizer"].folder, padding_side="right", trust_remote_code=False
-            )
-        if tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.eos_token
-        return LoadedText(self, facts, network, tokenizer)
+        return LoadedText(self, facts, Tokenizer(self, facts), load_text_model(facts, device))
+
+    def _savings(self, is_masked: bool) -> dict[str, Saving]:
+        """Where the encoder gets no mask, the trainer attends to the padding rows too, and needs them."""
+        settings = {"trim": "true"} if is_masked and not self.trim else {}
+        settings |= {} if self.dtype in ("float16", "bfloat16") else {"dtype": "float16"}
+        if not settings or self.all_captions:
+            return {}
+        return {"states": Saving(settings, 2, "length" if is_masked or self.trim else None)}
 
 
-class LoadedText(LoadedEncoder):
+class LoadedText(LoadedCaptionEncoder):
     """A tokenizer and its model."""
 
-    def __init__(self, settings: TextSettings, facts: Facts, network: Any, tokenizer: Any) -> None:
+    def __init__(self, settings: TextSettings, facts: Facts, tokenizer: Tokenizer, network: Any) -> None:
+        super().__init__(settings)
         self._settings, self._network, self._tokenizer = settings, network, tokenizer
-        self._stored, self._family, self._is_masked = facts.stored, _family(facts), facts.decided["attention_mask"]
+        self._stored, self._is_masked, family = facts.stored, facts.decided["attention_mask"], family_of(facts)
         # Only where padding cannot reach the real tokens may it be left out of the computation.
-        self._skips_padding = settings.trim and self._family != "siglip" and (self._is_masked or self._family == "clip")
-        self._set_lengths()
-        self._set_layer()
+        self._skips_padding = settings.trim and family != "siglip" and (self._is_masked or family == "clip")
+        self._inputs = {"use_cache": False} if "use_cache" in inspect.signature(network.forward).parameters else {}
+        stated = facts.decided.get("stated_pooling", {})
+        self._normalizes = settings.normalize or stated.get("normalize")
+        self._pooling = settings.pooling or stated.get("pooling")
+        if not self._pooling and "pooled" in facts.stored and family not in ("clip", "siglip"):
+            self._pooling = usual_pooling(facts, network)
+        self._set_lengths(stated.get("max_length"), has_language_head(facts))
+        self._set_layers(facts)
 
-    def prepare(self, sample: Sample) -> dict[str, Any]:
-        text = self._settings.prefix + sample.text
-        tokens = self._tokenizer(text, truncation=True, max_length=self._padded_length)["input_ids"]
-        if len(tokens) == self._padded_length and len(self._tokenizer(text, verbose=False)["input_ids"]) > len(tokens):
+    def prepare_caption(self, caption: str, sample: Sample) -> dict[str, Any]:
+        text = self._tokenizer.text(caption)
+        tokens = self._tokenizer.ids(text, self._padded_length)
+        if len(tokens) == self._padded_length and len(self._tokenizer.ids(text)) > len(tokens):
             sample.notes["caption cut to the model's length"] = 1
-        ids = np.full(self._padded_length, self._tokenizer.pad_token_id, np.int64)
-        ids[: len(tokens)] = tokens
-        prepared = {"ids": ids, "length": np.array(len(tokens), np.int64)}
-        return prepared | {"host_length": len(tokens)} if self._skips_padding else prepared
+        return self._padded(tokens, self._padded_length)
 
-    def encode(self, batch: dict[str, Any]) -> dict[str, "torch.Tensor"]:
+    def prepare_empty_prompt(self, sample: Sample) -> dict[str, Any]:
+        """Sana's guidance has no prefix."""
+        return (
+            self._padded(self._tokenizer.ids(""), self._length) if self._settings.drop_prefix else self.prepare(sample)
+        )
+
+    def encode(self, batch: dict[str, Any]) -> Results:
         import torch
 
         ids = batch["ids"]
@@ -115,42 +162,43 @@ class LoadedText(LoadedEncoder):
         results = {"ids": ids, "mask": mask}
         if self._stored & {"states", "pooled", "projected"}:
             results |= self._by_length(ids, mask, batch["host_length"]) if self._skips_padding else self._run(ids, mask)
-        if self._settings.drop_prefix:
-            for name in results.keys() & {"states", "mask", "ids"}:
-                results[name] = torch.cat([results[name][:, :1], results[name][:, 1 - self._length :]], 1)
+        if dropped := ids.shape[1] - self._length:
+            first = int(self._settings.drop_prefix)  # That keeps the start token's row.
+            for name in results.keys() & _BY_TOKEN:
+                results[name] = torch.cat([results[name][:, :first], results[name][:, first + dropped :]], 1)
         return results | {"length": results["mask"].sum(1)}
 
-    def _run(self, ids: "torch.Tensor", mask: "torch.Tensor") -> dict[str, "torch.Tensor"]:
+    def _padded(self, tokens: list[int], length: int) -> dict[str, Any]:
+        ids = np.full(length, self._tokenizer.pad, np.int64)
+        ids[: len(tokens)] = tokens
+        prepared = {"ids": ids, "length": np.array(len(tokens), np.int64)}
+        return prepared | {"host_length": len(tokens)} if self._skips_padding else prepared
+
+    def _run(self, ids: "torch.Tensor", mask: "torch.Tensor") -> Results:
         import torch
 
-        inputs: dict[str, Any] = {"attention_mask": mask} if self._is_masked else {}
-        inputs |= {"use_cache": False} if self._family == "decoder" else {}
-        output = self._network(input_ids=ids, output_hidden_states=not self._is_last_layer, **inputs)
-        if self._is_last_layer:
-            states = output.last_hidden_state if self._settings.final_norm else self._before_norm  # type: ignore[attr-defined]
-        else:
-            states = output.hidden_states[self._settings.layer]
-            states = self._norm(states) if self._settings.final_norm and self._norm else states
-        results = {"states": states}
+        inputs = self._inputs | ({"attention_mask": mask} if self._is_masked else {})
+        output = self._network(input_ids=ids, output_hidden_states=self._layers != [-1], **inputs)
+        states = [self._states(output, layer) for layer in self._layers]
+        results = {"states": torch.cat(states, -1) if states[1:] else states[0]}
         if "projected" in self._stored:
             results["projected"] = output.text_embeds
-        if "pooled" in self._stored:
-            results["pooled"] = self._pooled(output, mask)
-        if self._settings.normalize:
+        if "pooled" in self._stored and (self._pooling or output.get("pooler_output") is None):
+            results["pooled"] = pool(output.last_hidden_state, mask, self._pooling or "last")
+        elif "pooled" in self._stored:
+            results["pooled"] = output.pooler_output
+        if self._normalizes:
             for name in results.keys() - {"states"}:
                 results[name] = torch.nn.functional.normalize(results[name].float(), dim=-1)
         return results
 
-    def _pooled(self, output: Any, mask: "torch.Tensor") -> "torch.Tensor":
-        states = output.last_hidden_state
-        if self._family in ("clip", "siglip") and output.get("pooler_output") is not None:
-            return output.pooler_output
-        if self._family in ("clip", "decoder"):
-            last = (mask.sum(1) - 1).clamp(min=0)
-            return states.take_along_dim(last[:, None, None], 1)[:, 0]
-        return (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+    def _states(self, output: Any, layer: int) -> "torch.Tensor":
+        if layer == -1:
+            return output.last_hidden_state if self._settings.final_norm else self._before_norm  # type: ignore[attr-defined]
+        states = output.hidden_states[layer]
+        return self._norm(states) if self._settings.final_norm and self._norm else states
 
-    def _by_length(self, ids: "torch.Tensor", mask: "torch.Tensor", lengths: list[int]) -> dict[str, "torch.Tensor"]:
+    def _by_length(self, ids: "torch.Tensor", mask: "torch.Tensor", lengths: list[int]) -> Results:
         """Run captions of like length together. The lengths are known on the host, so nothing waits for the device."""
         import torch
 
@@ -160,54 +208,35 @@ class LoadedText(LoadedEncoder):
         for width in dict.fromkeys(widths):
             rows = order[widths.index(width) :][: widths.count(width)]
             piece = self._run(ids[rows, :width], mask[rows, :width])
-            piece["states"] = torch.nn.functional.pad(piece["states"], (0, 0, 0, ids.shape[1] - width))
+            piece["states"] = torch.nn.functional.pad(piece["states"], (0, 0, 0, widths[-1] - width))
             pieces.append(piece)
         back = order.argsort()
         return {name: torch.cat([piece[name] for piece in pieces])[back] for name in pieces[0]}
 
-    def _set_lengths(self) -> None:
-        limit = getattr(self._network.config, "max_position_embeddings", None)
-        own = min(limit or _LENGTH_WITHOUT_LIMIT, self._tokenizer.model_max_length, _LENGTH_WITHOUT_LIMIT)
-        self._length = self._padded_length = self._settings.max_length or own
-        if self._settings.drop_prefix:
-            self._padded_length += max(len(self._tokenizer(self._settings.prefix, verbose=False)["input_ids"]) - 2, 0)
-        if limit and self._padded_length > limit and self._family != "decoder":
-            raise UsageError(f"{self._settings.where}.max_length is over the model's {limit} positions. Lower it.")
+    def _set_lengths(self, stated: int | None, may_exceed: bool) -> None:
+        settings, limit = self._settings, getattr(self._network.config, "max_position_embeddings", None)
+        limit = limit if limit and limit > 0 else None
+        own = min(limit or _LENGTH_WITHOUT_LIMIT, stated or self._tokenizer.limit, _LENGTH_WITHOUT_LIMIT)
+        self._length = settings.max_length or own
+        self._padded_length = self._length + settings.drop_tokens
+        if settings.drop_prefix:
+            self._padded_length += max(len(self._tokenizer.ids(settings.prefix)) - 2, 0)
+        if limit and self._padded_length > limit and not may_exceed:
+            raise UsageError(f"{settings.where}.max_length is over the model's {limit} positions. Lower it.")
 
-    def _set_layer(self) -> None:
-        outer = [(name, m) for name, m in self._network.named_modules() if name.count(".") < 2 and "emb" not in name]
-        self._norm = next((module for name, module in reversed(outer) if name.endswith(_FINAL_NORMS)), None)
-        layers = self._network.config.num_hidden_layers
-        self._is_last_layer = self._settings.layer in (None, -1, layers)
-        if self._settings.layer is not None and not -layers - 1 <= self._settings.layer <= layers:
-            raise UsageError(
-                f"{self._settings.where}.layer = {self._settings.layer}, and the model has {layers} layers. Correct it."
-            )
-        if self._is_last_layer and not self._settings.final_norm:
+    def _set_layers(self, facts: Facts) -> None:
+        settings, count = self._settings, getattr(self._network.config, "num_hidden_layers", 0)
+        asked = (
+            settings.layer if isinstance(settings.layer, list) else [-1 if settings.layer is None else settings.layer]
+        )
+        for layer in asked:
+            if not -count - 1 <= layer <= count:
+                raise UsageError(f"{settings.where}.layer has {layer}, and the model has {count} layers. Correct it.")
+        self._layers = [-1 if layer == count else layer for layer in asked]
+        leaves_norm_out = -1 in self._layers and not settings.final_norm
+        needs_norm = leaves_norm_out or (settings.final_norm and self._layers != [-1])
+        self._norm = final_norm_of(self._network, facts) if needs_norm else None
+        if leaves_norm_out:
             if self._norm is None:
-                raise UsageError(
-                    f"{self._settings.where}.model has no final norm to leave out. Remove final_norm = false."
-                )
+                raise UsageError(f"{settings.where}.model has no final norm to leave out. Remove final_norm = false.")
             self._norm.register_forward_pre_hook(lambda _, inputs: setattr(self, "_before_norm", inputs[0]))
-
-
-def _family(facts: Facts) -> str:
-    config = facts.files["model"].config()
-    is_decoder = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
-    return _FAMILIES.get(config.get("model_type", ""), "decoder" if is_decoder else "other")
-
-
-def _class_and_settings(config: Any, facts: Facts) -> tuple[Any, dict[str, Any]]:
-    import transformers
-
-    family, text_config = _family(facts), getattr(config, "text_config", config)
-    if family == "clip" and "projected" in facts.stored:
-        text_config.projection_dim = config.projection_dim
-        return transformers.CLIPTextModelWithProjection, {"config": text_config}
-    if family in ("clip", "siglip"):
-        model_class = transformers.CLIPTextModel if family == "clip" else transformers.SiglipTextModel
-        return model_class, {"config": text_config}
-    # Gemma 2 caps its attention scores, which only the eager implementation does.
-    eager = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
-    model_class = transformers.AutoModelForTextEncoding if family == "t5" else transformers.AutoModel
-    return model_class, {"trust_remote_code": False, **eager}

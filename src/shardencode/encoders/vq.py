@@ -49,6 +49,10 @@ class VqSettings(PixelSettings):
         )
 
     def load(self, facts: Facts, device: "torch.device") -> "LoadedVq":
+        network = facts.shared((), device, lambda: self._network(facts, device))
+        return LoadedVq(facts.pixels, network, network.codebook.detach())
+
+    def _network(self, facts: Facts, device: "torch.device") -> Any:
         import torch
 
         from shardencode.networks.paella import Paella
@@ -61,8 +65,7 @@ class VqSettings(PixelSettings):
             with torch.device("meta"):
                 network: Any = (Vqgan if config["_class_name"] == "VQGANModel" else Paella)(config)
             network.load_state_dict(_tensors(files, network.state_dict(), self.where), assign=True)
-        network.eval().requires_grad_(False).to(device, torch.float32, memory_format=layout_on(device))
-        return LoadedVq(facts.pixels, network, network.codebook.detach())
+        return network.eval().requires_grad_(False).to(device, torch.float32, memory_format=layout_on(device))
 
 
 class LoadedVq(LoadedPixelEncoder, FusableEncoder):

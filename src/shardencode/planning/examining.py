@@ -1,7 +1,9 @@
 """Fetching each encoder's files, and finding its facts in them."""
 
 from shardencode.encoders.contract import Facts
-from shardencode.encoders.model_files import ModelFiles, ModelRequest, fetch
+from shardencode.encoders.file_choice import ModelRequest
+from shardencode.encoders.model_files import ModelFiles, fetch
+from shardencode.encoders.sharing import Networks
 from shardencode.job import Job
 from shardencode.ledger.records import Manifest
 from shardencode.planning.corrections import Corrections
@@ -11,14 +13,23 @@ def examine_encoders(job: Job, stored: Manifest | None, corrections: Corrections
     """A model from the Hub is fetched at the revision that the output began with."""
     pins = stored["models"] if stored else {}
     fetched: dict[ModelRequest, ModelFiles] = {}
-    examined = {}
+    examined, networks = {}, Networks()
     for name, settings in job.encoders.items():
         requests = settings.model_requests()
         for key, request in requests.items():
             if request not in fetched:
-                fetched[request] = fetch(request, f"{settings.where}.{key}", pins.get(f"{settings.where}.{key}"))
+                where = f"{settings.where}.{key}"
+                fetched[request] = fetch(request, where, pins.get(where), corrections.make)
         files = {key: fetched[request] for key, request in requests.items()}
-        examined[name] = settings.examine(
-            Facts(name=name, settings=settings, stored=job.stored(name), files=files, corrects=corrections.make)
+        given = Facts(
+            name=name,
+            settings=settings,
+            stored=job.stored(name),
+            files=files,
+            corrects=corrections.make,
+            networks=networks,
         )
+        examined[name] = settings.examine(given)
+    for facts in examined.values():
+        facts.settings.warn_of(facts, examined.values())
     return examined

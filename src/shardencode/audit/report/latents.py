@@ -47,6 +47,8 @@ def open_decoder(output: Output) -> Decoder:
             continue
         table = {key: manifest["recipe"].get(f"{where}.{key}") for key in ("type", *keys_of(settings))}
         table |= {"model": pin["name"], "subfolder": pin["subfolder"], "revision": pin["asked"]}
+        if config := manifest["models"].get(f"{where}.config"):
+            table |= {"config": config["name"], "subfolder": config["subfolder"], "revision": config["asked"]}
         table = {key: value for key, value in table.items() if value is not None}
         tables = {"input": manifest["input"], "encoders": {name: table}, "output": {"path": output.root}}
         facts = examine_encoders(build_job(JobFile(manifest["job"], tables)), manifest, Corrections(manifest))[name]

@@ -29,7 +29,7 @@ def store_empty_prompt(setup: Setup, encode: Encoding) -> None:
     sample = Sample(Record(_KEY, {}), replace(job.source.decoding(job.run), missing_text_is_empty=True))
     inputs: dict[Column, Any] = {}
     for name in names:
-        given = encode.encoders[name].prepare(sample)
+        given = encode.encoders[name].prepare_empty_prompt(sample)
         inputs |= {(name, part): value for part, value in (given if isinstance(given, dict) else {None: given}).items()}
     (batch,) = Fillings(1, encode.device).add(Ready(_KEY, 0.0, inputs, {}, None, 0))
     (encoded,) = encode(batch, names)

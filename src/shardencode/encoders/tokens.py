@@ -1,0 +1,93 @@
+"""From a caption to the tokens that a text model is given."""
+
+from typing import TYPE_CHECKING, Any
+
+from shardencode.encoders.contract import Facts
+from shardencode.encoders.model_files import ModelFiles
+from shardencode.encoders.pretrained import loading, quiet_transformers
+from shardencode.encoders.text_model import corrects, family_of
+from shardencode.errors import UsageError, first_line
+
+if TYPE_CHECKING:
+    from shardencode.encoders.text import TextSettings
+
+CHAT_FILES = ("chat_template.jinja", "chat_template.json")
+
+_CAPTION, _DATE = "a caption to find", "a date to find"
+
+
+class Tokenizer:
+    """A model's tokenizer, with the keys that change a caption before it."""
+
+    def __init__(self, settings: "TextSettings", facts: Facts) -> None:
+        self._settings, files = settings, facts.files["tokenizer"]
+        with loading(files, settings.where):
+            self._own = quiet_transformers().AutoTokenizer.from_pretrained(
+                files.folder, padding_side="right", trust_remote_code=False
+            )
+            is_empty = not has_vocabulary(self._own)
+        if is_empty and corrects(facts, "a tokenizer that lacks its vocabulary gives the same tokens for all words"):
+            raise without_vocabulary(files, f"{settings.where}.tokenizer")
+        self.limit: int = self._own.model_max_length
+        self.pad: int = next((n for n in (self._own.pad_token_id, self._own.eos_token_id) if n is not None), 0)
+        self._lowers = settings.lowercase
+        if self._lowers is None and family_of(facts) == "siglip" and self.ids("A Cat") != self.ids("a cat"):
+            self._lowers = corrects(facts, "SigLIP 2 is given upper case, although it was trained on lower case")
+        self._chat = _Chat(self._own, settings, files) if settings.chat_template else None
+
+    def text(self, caption: str) -> str:
+        caption = caption.lower() if self._lowers else caption
+        text = self._settings.prefix + (caption.strip() if self._settings.strip else caption) + self._settings.suffix
+        return self._chat(text) if self._chat else text
+
+    def ids(self, text: str, limit: int | None = None) -> list[int]:
+        """A chat template writes the special tokens itself."""
+        settings = {"truncation": bool(limit), "max_length": limit, "verbose": False}
+        return list(self._own(text, add_special_tokens=not self._settings.chat_template, **settings)["input_ids"])
+
+
+class _Chat:
+    """Makes a text the user's turn in the model's own chat template."""
+
+    def __init__(self, tokenizer: Any, settings: "TextSettings", files: ModelFiles) -> None:
+        self._tokenizer, key = tokenizer, f"{settings.where}.chat_template"
+        given = settings.chat_template if isinstance(settings.chat_template, dict) else {}
+        self._variables: dict[str, Any] = {"add_generation_prompt": True, **given, "strftime_now": lambda _: _DATE}
+        self._system = self._variables.pop("system", None)
+        # A model with a vision tower may have only its processor's template, which takes a list of parts.
+        tokenizer.chat_template = tokenizer.chat_template or files.config("chat_template.json").get("chat_template")
+        if not tokenizer.chat_template:
+            raise UsageError(f"{files.request.place} has no chat template. Remove {key}, and set prefix and suffix.")
+        for self._in_parts in (False, True):
+            try:
+                text, cause = self(_CAPTION), "it leaves the caption out"
+            except Exception as error:  # A template is a program, and may raise anything.
+                text, cause = "", first_line(error)
+            if _DATE in text:
+                raise UsageError(
+                    f"the chat template of {files.request.place} writes today's date, so the states would change "
+                    f"from day to day. Remove {key}, and write the template as prefix and suffix."
+                )
+            if _CAPTION in text:
+                return
+        raise UsageError(f"the chat template of {files.request.place} does not work: {cause}. Correct {key}.")
+
+    def __call__(self, text: str) -> str:
+        turns = {"user": text} if self._system is None else {"system": self._system, "user": text}
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": words}] if self._in_parts else words}
+            for role, words in turns.items()
+        ]
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._variables))
+
+
+def has_vocabulary(tokenizer: Any) -> bool:
+    """Without its vocabulary file, a tokenizer loads with nothing but its special tokens and a mark for spaces."""
+    return len(tokenizer) > len(tokenizer.added_tokens_decoder.keys() | set(tokenizer.all_special_ids)) + 1
+
+
+def without_vocabulary(files: ModelFiles, key: str) -> UsageError:
+    return UsageError(
+        f"the tokenizer in {files.request.place} has no vocabulary, so all words would get the same tokens. "
+        f"Add its tokenizer.json or its vocabulary file, or correct {key}."
+    )

@@ -1,0 +1,124 @@
+"""The jobs for diffusion models, against diffusers' pipelines with small random models of the real classes."""
+
+import inspect
+import math
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from support import models
+from support.cases import picture
+from support.commands import cli, sets
+from support.comparing import CPU, close
+
+from shardencode import Dataset
+from shardencode.demo.untrained import write_clip_tokenizer
+
+CAPTIONS = ["a red door", "", " A CAT On A Mat ", "night and day, " * 80]
+# Each picture's width and height, and those of its bucket. None needs a crop.
+SIZES = [((64, 64), (32, 32)), ((128, 32), (64, 16)), ((48, 80), (24, 40)), ((50, 50), (32, 32))]
+FIELDS = {
+    "sdxl": ("text_states", "text_states_2", "pooled"),
+    "flux": ("text_states", "pooled"),
+    "sd3": ("text_states", "text_states_2", "text_states_3", "pooled", "pooled_2"),
+    "sana": ("text_states", "text_mask"),
+    "qwen_image": ("text_states",),
+}
+
+
+def clip(model_class):
+    return model_class(transformers.CLIPTextConfig(**models.TEXT, projection_dim=24))
+
+
+def t5():
+    config = transformers.T5Config(vocab_size=514, d_model=64, d_kv=8, d_ff=64, num_layers=2, num_heads=4)
+    return transformers.T5EncoderModel(config)
+
+
+def build(job):
+    """The pipeline, saved in diffusers' layout without the model that would be trained."""
+    torch.manual_seed(0)
+    letters, bracketed = write_clip_tokenizer(Path("scratch")), models.byte_tokenizer("scratch", is_bracketed=True)
+    parts = {"scheduler": diffusers.FlowMatchEulerDiscreteScheduler(), "transformer": None}
+    if job == "flux":
+        parts |= {"vae": models.random_vae("AutoencoderKL", use_quant_conv=False, use_post_quant_conv=False)}
+        parts |= {"text_encoder": clip(transformers.CLIPTextModel), "tokenizer": letters}
+        pipeline = diffusers.FluxPipeline(**parts, text_encoder_2=t5(), tokenizer_2=bracketed)
+    elif job == "sd3":
+        parts |= {"vae": models.random_vae("AutoencoderKL"), "tokenizer": letters, "tokenizer_2": letters}
+        parts |= {name: clip(transformers.CLIPTextModelWithProjection) for name in ("text_encoder", "text_encoder_2")}
+        pipeline = diffusers.StableDiffusion3Pipeline(**parts, text_encoder_3=t5(), tokenizer_3=bracketed)
+    elif job == "sana":
+        config = transformers.Gemma2Config(**models.TEXT, num_key_value_heads=2, head_dim=8, initializer_range=0.1)
+        parts |= {"vae": models.random_vae("AutoencoderDC"), "text_encoder": transformers.Gemma2Model(config)}
+        parts["text_encoder"].set_attn_implementation("eager")
+        pipeline = diffusers.SanaPipeline(**parts, tokenizer=models.byte_tokenizer("scratch", padding_side="left"))
+    else:
+        parts |= {"vae": models.random_vae("AutoencoderKLQwenImage"), "text_encoder": models.qwen_vl()}
+        pipeline = diffusers.QwenImagePipeline(**parts, tokenizer=models.byte_tokenizer("scratch"))
+    for part in pipeline.components.values():
+        if isinstance(part, torch.nn.Module):
+            part.eval()
+    pipeline.save_pretrained("model")
+    return pipeline
+
+
+def theirs(job, pipeline, caption, is_negative=False):
+    """What the pipeline gives its model for one caption."""
+    if job == "sana":
+        instruction = inspect.signature(pipeline.__call__).parameters["complex_human_instruction"].default
+        given = pipeline.encode_prompt(caption, device="cpu", complex_human_instruction=instruction)
+        given = given[2:] if is_negative else given[:2]
+    elif job == "qwen_image":
+        given = pipeline.encode_prompt(caption, device="cpu")[:1]
+    elif job == "flux":
+        given = pipeline.encode_prompt(caption, device="cpu")[:2]
+    else:
+        others = (None, None) if job == "sd3" else ()
+        given = pipeline.encode_prompt(caption, *others, device="cpu", do_classifier_free_guidance=False)[::2]
+    return [tensor[0] for tensor in given]
+
+
+def ours(job, sample):
+    """Joined as docs/models.md says."""
+    values = [sample[f"{name}.npy"] for name in FIELDS[job]]
+    if job == "sd3":
+        return [torch.cat([torch.cat(values[:2], -1), values[2]]), torch.cat(values[3:])]
+    return [torch.cat(values[:2], -1), values[2]] if job == "sdxl" else values
+
+
+@pytest.mark.parametrize("job", FIELDS)
+@torch.no_grad()
+def test_a_job_stores_what_its_pipeline_computes(job):
+    pipeline = models.sdxl(Path("model")) if job == "sdxl" else build(job)
+    Path("in").mkdir()
+    for number, (caption, (size, _)) in enumerate(zip(CAPTIONS, SIZES, strict=True)):
+        picture(number, size).convert("RGB").save(f"in/{number}.png")
+        Path(f"in/{number}.txt").write_text(caption)
+    names = ["vae", *(path.name.replace("_encoder", "") for path in Path("model").glob("text_encoder*"))]
+    more = sets(**{f"encoders__{name}__model": "model" for name in names}, run__workers=0)
+    more += sets(encoders__vae__fit="bucket") if job == "sdxl" else []
+    cli("run", job, "--input", "in", "--output", "out", "--resolution", 32, *more, *CPU)
+
+    dataset = Dataset("out")
+    for sample, caption, (size, bucket) in zip(dataset, CAPTIONS, SIZES, strict=True):
+        for stored, expected in zip(ours(job, sample), theirs(job, pipeline, caption), strict=True):
+            assert stored.shape == expected.shape
+            close(stored, expected)
+        assert sample["original_size.npy"].tolist() == [size[1], size[0]] and sample["txt"] == caption
+        if job == "sana" and math.prod(bucket) < 1024:  # Its model takes any size of latents, so it has more buckets.
+            continue
+        image = Image.open(f"in/{sample['__key__']}").resize(bucket, Image.Resampling.LANCZOS)
+        pixels = torch.tensor(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1
+        latents = pipeline.vae.encode(pixels[:, :, None] if job == "qwen_image" else pixels)[0]
+        close(sample["latent_mean.npy"], (latents if job == "sana" else latents.mean)[0])
+        if job != "sana":
+            close(sample["latent_std.npy"], latents.std[0])
+    for stored, expected in zip(ours(job, dataset.empty_prompt), theirs(job, pipeline, "", True), strict=True):
+        close(stored, expected)
+    for key in pipeline.vae.config.keys() & {"scaling_factor", "shift_factor", "latents_mean", "latents_std"}:
+        assert dataset.encoders["vae"].get(key) == pipeline.vae.config[key]
