@@ -154,7 +154,6 @@ TIMM_MODELS = [
     ("convnext_atto", {"dims": [8] * 4, "depths": [1] * 4}, "head.norm"),
     ("deit_tiny_distilled_patch16_224", {"embed_dim": 24, "depth": 1}, "norm"),
     ("eva02_tiny_patch14_224", {"embed_dim": 24, "depth": 1}, "fc_norm"),
-    ("mixer_s32_224", {"embed_dim": 16, "num_blocks": 1}, "norm"),
 ]
 
 

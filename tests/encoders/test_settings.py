@@ -29,6 +29,7 @@ def test_the_models_own_value_is_the_same_recipe_set_or_not(tmp_path):
         ("vq", lambda _: GOLDEN / "models/paella", "codes", "fp16"),
         ("text", models.t5, "states", "tf32"),
         ("text", models.gemma, "states", "fp16"),
+        ("text", models.gemma_3, "states", "bf16"),
         ("image", models.clip, "pooled", "fp16"),
         ("vae", models.vae, "mean", "tf32"),
     ],

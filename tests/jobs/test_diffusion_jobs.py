@@ -1,7 +1,6 @@
 """The jobs for diffusion models, against diffusers' pipelines with small random models of the real classes."""
 
 import inspect
-import math
 from pathlib import Path
 
 import diffusers
@@ -20,7 +19,7 @@ from shardencode.demo.untrained import write_clip_tokenizer
 
 CAPTIONS = ["a red door", "", " A CAT On A Mat ", "night and day, " * 80]
 # Each picture's width and height, and those of its bucket. None needs a crop.
-SIZES = [((64, 64), (32, 32)), ((128, 32), (64, 16)), ((48, 80), (24, 40)), ((50, 50), (32, 32))]
+SIZES = [((64, 64), (32, 32)), ((128, 32), (64, 16)), ((56, 72), (28, 36)), ((50, 50), (32, 32))]
 FIELDS = {
     "sdxl": ("text_states", "text_states_2", "pooled"),
     "flux": ("text_states", "pooled"),
@@ -110,8 +109,6 @@ def test_a_job_stores_what_its_pipeline_computes(job):
             assert stored.shape == expected.shape
             close(stored, expected)
         assert sample["original_size.npy"].tolist() == [size[1], size[0]] and sample["txt"] == caption
-        if job == "sana" and math.prod(bucket) < 1024:  # Its model takes any size of latents, so it has more buckets.
-            continue
         image = Image.open(f"in/{sample['__key__']}").resize(bucket, Image.Resampling.LANCZOS)
         pixels = torch.tensor(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1
         latents = pipeline.vae.encode(pixels[:, :, None] if job == "qwen_image" else pixels)[0]

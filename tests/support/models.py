@@ -59,6 +59,11 @@ def gemma(folder):
     return text_model(folder, transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**TEXT, **settings)))
 
 
+def gemma_3(folder):
+    config = transformers.Gemma3TextConfig(**TEXT, num_key_value_heads=2, head_dim=8)
+    return text_model(folder, transformers.Gemma3ForCausalLM(config))
+
+
 def llama(folder):
     torch.manual_seed(0)
     return text_model(folder, transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT)))
@@ -121,7 +126,7 @@ def random_vae(kind, **changes):
 
 def byte_tokenizer(folder, is_bracketed=False, **settings):
     """A token for each byte, in both cases. The caption gets a start token, and an end token if `is_bracketed`."""
-    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<pad>", "<s>", "</s>"]
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<pad>", "<s>", "</s>", "<unk>"]
     backend = Tokenizer(BPE({token: number for number, token in enumerate(tokens)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     form = "<s> $A </s>" if is_bracketed else "<s> $A"

@@ -28,7 +28,7 @@ _FINAL_NORMS = ("final_layer_norm", "norm", "ln_f")
 
 
 def corrects(facts: Facts, fault: str) -> bool:
-    """Most of these faults show only in a loaded model, so all have one name, which `examine` records."""
+    """Most of these faults show only in a loaded model, so all have one name, which `examine` records in advance."""
     return facts.corrects("text_models", fault)
 
 

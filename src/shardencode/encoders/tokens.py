@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 CHAT_FILES = ("chat_template.jinja", "chat_template.json")
 
+_NO_VOCABULARY = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", *CHAT_FILES}
 _CAPTION, _DATE = "a caption to find", "a date to find"
 
 
@@ -26,12 +27,14 @@ class Tokenizer:
                 files.folder, padding_side="right", trust_remote_code=False
             )
             is_empty = not has_vocabulary(self._own)
-        if is_empty and corrects(facts, "a tokenizer that lacks its vocabulary gives the same tokens for all words"):
+            is_cased = self.ids("A Cat") != self.ids("a cat")
+        fault = "a tokenizer that lacks its vocabulary gives the same tokens for all words"
+        if is_empty and (has_vocabulary_file(files) or corrects(facts, fault)):
             raise without_vocabulary(files, f"{settings.where}.tokenizer")
         self.limit: int = self._own.model_max_length
         self.pad: int = next((n for n in (self._own.pad_token_id, self._own.eos_token_id) if n is not None), 0)
         self._lowers = settings.lowercase
-        if self._lowers is None and family_of(facts) == "siglip" and self.ids("A Cat") != self.ids("a cat"):
+        if self._lowers is None and family_of(facts) == "siglip" and is_cased:
             self._lowers = corrects(facts, "SigLIP 2 is given upper case, although it was trained on lower case")
         self._chat = _Chat(self._own, settings, files) if settings.chat_template else None
 
@@ -79,6 +82,16 @@ class _Chat:
             for role, words in turns.items()
         ]
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._variables))
+
+
+def is_siglips_own(files: ModelFiles) -> bool:
+    """The first SigLIP's tokenizer lower-cases by itself."""
+    config = files.config("tokenizer_config.json")
+    return config.get("tokenizer_class") == "SiglipTokenizer" and bool(config.get("do_lower_case", True))
+
+
+def has_vocabulary_file(files: ModelFiles) -> bool:
+    return not _NO_VOCABULARY.issuperset(files.names)
 
 
 def has_vocabulary(tokenizer: Any) -> bool:
