@@ -113,7 +113,8 @@ def test_an_inner_layer_goes_through_a_final_norm_of_any_name(tmp_path):
 
 @pytest.mark.parametrize("kind", ["siglip", "siglip2"])
 def test_siglip_2_gets_lower_case(tmp_path, kind):
-    model, tokenizer = build(kind, {"text_config": TEXT, "vision_config": VISION})
+    model, _ = build(kind, {"text_config": TEXT, "vision_config": VISION})
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
 
     def theirs(texts):
         tokens = tokenizer(texts, padding="max_length", max_length=64, truncation=True, return_tensors="pt")
@@ -124,6 +125,8 @@ def test_siglip_2_gets_lower_case(tmp_path, kind):
     (tmp_path / "upper.json").write_text(json.dumps(dict(zip(NAMES, upper, strict=True))))
     more = sets(input__captions="upper.json")
     close(encoded(tmp_path, ["pooled"], *more, **common)["pooled"], theirs([text.lower() for text in TEXTS]))
+    if kind == "siglip2":  # NaFlex has a tokenizer class of its own, which does that. The others have Gemma's.
+        return
     close(encoded(tmp_path, ["pooled"], *more, lowercase=False, **common)["pooled"], theirs(upper))
     ours, log = resumed(tmp_path, ["pooled"], *more, **common)
     close(ours["pooled"], theirs(upper))

@@ -53,7 +53,9 @@ def test_parts_that_no_index_names_are_left_alone(tmp_path, states):
 
 @pytest.mark.parametrize("largest", ["1GB", "50KB"])
 def test_a_folder_may_have_only_the_fp16_variant(tmp_path, states, largest):
-    transformers.AutoModel.from_pretrained("model").half().save_pretrained("model", variant="fp16", max_shard_size=largest)
+    transformers.AutoModel.from_pretrained("model").half().save_pretrained(
+        "model", variant="fp16", max_shard_size=largest
+    )
     Path("model/model.safetensors").unlink(missing_ok=True)
     close(encoded(tmp_path, ["states"], **COMMON)["states"], states, 0.01)
 

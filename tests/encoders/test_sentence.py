@@ -60,7 +60,9 @@ def test_nothing_is_made_up_and_no_code_is_run(tmp_path):
     weights = load_file("model/model.safetensors")
     del weights["embeddings.LayerNorm.bias"]
     save_file(weights, "model/model.safetensors")
-    assert "lacks the tensors embeddings.LayerNorm.bias" in refusal(tmp_path, ["pooled"], type="sentence", model="model")
+    assert "lacks the tensors embeddings.LayerNorm.bias" in refusal(
+        tmp_path, ["pooled"], type="sentence", model="model"
+    )
     Path("model/modules.json").write_text(json.dumps([{"path": "", "type": "custom.Module"}]))
     assert "needs the code of custom.Module" in refusal(tmp_path, ["pooled"], type="sentence", model="model")
 
@@ -69,4 +71,6 @@ def test_nothing_is_made_up_and_no_code_is_run(tmp_path):
 @pytest.mark.parametrize("kind", ["sentence", "text"])
 def test_a_real_checkpoint_gives_its_librarys_vectors(tmp_path, kind):
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    close(encoded(tmp_path, ["pooled"], type=kind, model=name)["pooled"], theirs(SentenceTransformer(name, device="cpu")))
+    close(
+        encoded(tmp_path, ["pooled"], type=kind, model=name)["pooled"], theirs(SentenceTransformer(name, device="cpu"))
+    )

@@ -30,6 +30,7 @@ def language_model(template=None):
 
 def test_a_chat_template_and_several_layers_give_flux_2s_states(tmp_path):
     model, tokenizer = language_model(TEMPLATE.replace("CONTENT", "m.content"))
+    tokenizer.backend_tokenizer.post_processor = None  # Qwen's adds no start token, so the pipeline does not forbid it.
     theirs = diffusers.Flux2KleinPipeline._get_qwen3_prompt_embeds(
         model, tokenizer, TEXTS, max_sequence_length=128, hidden_states_layers=(1, 2)
     )
@@ -51,7 +52,7 @@ def test_a_processors_template_gets_a_list_of_parts(tmp_path):
     ("template", "keys", "words"),
     [
         (None, {"chat_template": True}, "has no chat template"),
-        ("{{ strftime_now('%d') }}{{ messages }}", {"chat_template": True}, "writes today's date"),
+        ("{{ strftime_now('%d %b %Y') }}{{ messages }}", {"chat_template": True}, "writes today's date"),
         ("{{ raise_exception('no system') }}", {"chat_template": True}, "does not work: no system"),
         (None, {"layer": [1, 9]}, "layer has 9, and the model has 3 layers"),
         (None, {"layer": []}, "Name at least one layer"),

@@ -15,17 +15,17 @@ from support.encoding import IN_PROCESS, close, encoded, images, job, refusal
 
 from shardencode import Dataset
 from shardencode.audit.report.latents import open_decoder
-from shardencode.networks.autoencoder_kl import AutoencoderKl
 from shardencode.cli.arguments import job_of
 from shardencode.cli.parser import parse
 from shardencode.ledger.plan import Range
-from shardencode.planning.setup import set_up_dry_run
+from shardencode.networks.autoencoder_kl import AutoencoderKl
 from shardencode.networks.plain import Plain
 from shardencode.planning.output import Output
+from shardencode.planning.setup import set_up_dry_run
 from shardencode.storage import Location
 
 COMMON = {"type": "vae", "resolution": 16, "fit": "squash"}
-WAN_2_2 = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "is_residual": True}
+WAN_2_2 = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "is_residual": True, "dim_mult": [2, 2]}
 
 
 def pixels(has_frames=False):
@@ -94,7 +94,9 @@ def in_the_original_layout(vae):
 def test_a_file_in_the_original_layout_needs_no_config(tmp_path, prefix):
     vae = models.random_vae("AutoencoderKL", use_quant_conv=bool(prefix), use_post_quant_conv=bool(prefix))
     others = {"model.diffusion_model.weight": torch.zeros(1)} if prefix else {}
-    save_file({prefix + name: tensor for name, tensor in in_the_original_layout(vae).items()} | others, "ae.safetensors")
+    save_file(
+        {prefix + name: tensor for name, tensor in in_the_original_layout(vae).items()} | others, "ae.safetensors"
+    )
     arguments = job(tmp_path, ["mean"], model="ae.safetensors", **COMMON)
     assert "set encoders.e.config" in cli("run", *arguments, *IN_PROCESS).err
     close(torch.stack([sample["mean"] for sample in Dataset("out")]), vae.encode(pixels()).latent_dist.mean)

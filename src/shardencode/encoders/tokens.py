@@ -1,5 +1,6 @@
 """From a caption to the tokens that a text model is given."""
 
+import time
 from typing import TYPE_CHECKING, Any
 
 from shardencode.encoders.contract import Facts
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 CHAT_FILES = ("chat_template.jinja", "chat_template.json")
 
 _NO_VOCABULARY = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", *CHAT_FILES}
-_CAPTION, _DATE = "a caption to find", "a date to find"
+_CAPTION = "a caption to find"
 
 
 class Tokenizer:
@@ -55,7 +56,7 @@ class _Chat:
     def __init__(self, tokenizer: Any, settings: "TextSettings", files: ModelFiles) -> None:
         self._tokenizer, key = tokenizer, f"{settings.where}.chat_template"
         given = settings.chat_template if isinstance(settings.chat_template, dict) else {}
-        self._variables: dict[str, Any] = {"add_generation_prompt": True, **given, "strftime_now": lambda _: _DATE}
+        self._variables: dict[str, Any] = {"add_generation_prompt": True, **given}
         self._system = self._variables.pop("system", None)
         # A model with a vision tower may have only its processor's template, which takes a list of parts.
         tokenizer.chat_template = tokenizer.chat_template or files.config("chat_template.json").get("chat_template")
@@ -66,7 +67,7 @@ class _Chat:
                 text, cause = self(_CAPTION), "it leaves the caption out"
             except Exception as error:  # A template is a program, and may raise anything.
                 text, cause = "", first_line(error)
-            if _DATE in text:
+            if "strftime_now" in str(tokenizer.chat_template) and time.strftime("%Y") in text:
                 raise UsageError(
                     f"the chat template of {files.request.place} writes today's date, so the states would change "
                     f"from day to day. Remove {key}, and write the template as prefix and suffix."
