@@ -92,7 +92,7 @@ def test_a_pooling_that_the_library_does_not_state_must_be_chosen(tmp_path):
 
 @pytest.mark.parametrize(("kind", "fault"), [("qwen3", "this model is causal"), ("bart", "its decoder's states")])
 def test_an_older_output_keeps_its_wrong_states(tmp_path, kind, fault):
-    model, tokenizer = build(kind, TEXT_MODELS[kind][0])
+    model, _ = build(kind, TEXT_MODELS[kind][0])
     ours, log = resumed(tmp_path, ["pooled", "ids", "mask"], type="text", model="model", max_length=100)
     states, mask = model(ours["ids"], attention_mask=ours["mask"]).last_hidden_state, ours["mask"][..., None]
     close(ours["pooled"], (states * mask).sum(1) / mask.sum(1))
@@ -114,7 +114,7 @@ def test_an_inner_layer_goes_through_a_final_norm_of_any_name(tmp_path):
 @pytest.mark.parametrize("kind", ["siglip", "siglip2"])
 def test_siglip_2_gets_lower_case(tmp_path, kind):
     model, _ = build(kind, {"text_config": TEXT, "vision_config": VISION})
-    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model", padding_side="right")
 
     def theirs(texts):
         tokens = tokenizer(texts, padding="max_length", max_length=64, truncation=True, return_tensors="pt")
