@@ -4,12 +4,15 @@ BIN := .venv/bin
 AS_IT_IS := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 OLDEST := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 huggingface-hub==1.33.0 webdataset==0.2.48
 
-.PHONY: install demo test test-oldest test-gpu lint bench bench-all tune
+.PHONY: install demo check test test-oldest test-gpu lint bench bench-all tune
 
 install: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/shardencode demo
+
+check: lint
+	$(BIN)/pytest -n 2 -q -r fE --quick
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 -m 'not slurm and not kernels'
@@ -48,6 +51,7 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[dev]'
+	$(BIN)/python -m pip install --no-deps embedding-reader # It pins an old pandas, and runs on the new one.
 	@touch $@ .venv/installed
 
 # Laid over .venv, whose CUDA libraries it borrows. The older Hub client needs httpx.

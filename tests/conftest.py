@@ -1,5 +1,7 @@
+import multiprocessing
 import os
 import shutil
+import subprocess
 import tempfile
 import uuid
 
@@ -23,6 +25,28 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
 )
 os.environ.setdefault("SLURM_CONF", os.devnull)
+
+_NOT_QUICK = {"slow", "hub", "slurm", "kernels", "gpu"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests that start a process, or are slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = [item for item in items if not _NOT_QUICK & {marker.name for marker in item.iter_markers()}]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def only_this_process_if_quick(request):
+    """A test is skipped at the moment that it would start a program or a server. Samples are prepared in a thread."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("quick"):
+            patch.setattr(subprocess.Popen, "_execute_child", lambda *_: pytest.skip("it starts a program"))
+            patch.setattr(multiprocessing.process.BaseProcess, "start", lambda _: pytest.skip("it starts a process"))
+            patch.setattr("shardencode.pipeline.rank._Rank._worker_count", lambda rank, _: rank._job.run.workers or 0)
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

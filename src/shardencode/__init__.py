@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from shardencode.errors import BadSample, Filtered
     from shardencode.training.dataset import Dataset
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 __all__ = ["BadSample", "Dataset", "Encoder", "Filtered"]
 
 _HOMES = {"BadSample": "errors", "Filtered": "errors", "Dataset": "training.dataset", "Encoder": "encoders.public"}

@@ -161,7 +161,7 @@ def test_the_scripts_command_line_is_a_dry_run_with_a_price(tmp_path):
     line = "--dataset coyo --start_shard 3 --end_shard 7 --batch_size 160 --resolution 32 --num_writing_threads 40"
     result = cli("run", *line.split(), "--skip_upload", "--input", source, *MODELS)
     assert "5 shards" in result.out and "20 samples" in result.out and "about 40 in 10 shards" in result.out
-    for words in ("GPU-hours", "on 8 nodes (64 ranks)", CLIP, "limit", "Not measured: uploading", "clip.trim=true"):
+    for words in ("GPU-hours", "on 8 nodes (64 ranks)", CLIP, "limit", "Not measured: uploading", "dtype=float16"):
         assert words in result.out
     assert os.listdir() == ["in"]
 

@@ -55,7 +55,8 @@ def on_meta(arguments):
 def test_the_main_job_never_waits_for_the_device_and_resizes_once(trim):
     more = sets(encoders__f16__model=GOLDEN / "attention/vqgan", encoders__clip__trim=trim)
     inputs, shapes = on_meta(["coyo", "--input", GOLDEN / "input", *MODELS, *more])
-    assert shapes == {"f16.codes": (3, 256), "f8.codes": (3, 1024), "clip.states": (3, 77, 32), "clip.length": (3,)}
+    states = (3, 8 if trim else 77, 32)
+    assert shapes == {"f16.codes": (3, 256), "f8.codes": (3, 1024), "clip.states": states, "clip.length": (3,)}
     assert inputs["f8", None] == SameAs(("f16", None))
 
 

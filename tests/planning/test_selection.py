@@ -43,7 +43,8 @@ def test_missing_shards_are_listed_and_need_a_setting(source, out):
     pattern = f"{source}/{{00000..00005}}.tar"
     (source / "00001.tar").unlink()
     assert "lacks 4 of the shards asked for: 1, 3-5" in cli("prepare", *probe(pattern, out), code=2).err
-    assert "1" in cli("run", *probe(source, out, "--start-shard", 0, "--end-shard", 2), code=2).err
+    error = cli("run", *probe(source, out, "--start-shard", 0, "--end-shard", 2), code=2).err
+    assert "lacks 1 of the shards asked for: 1." in error
     assert not out.exists()
     cli("run", *probe(pattern, out, input__allow_missing=True))
     assert status(out)["shards"] == {"total": 2, "done": 2, "failed": 0, "stale": 0, "pending": 0, "missing": 4}

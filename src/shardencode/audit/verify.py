@@ -86,7 +86,8 @@ def repair(survey: Survey, findings: Findings) -> tuple[int, int]:
 def _abort_abandoned(survey: Survey) -> int:
     """A rank that only seemed dead must not publish half of its files, so each one with a mark is defeated first."""
     ledger, sink = survey.output.ledger, survey.output.sink
-    unpublished, marks = list(ledger.store.unpublished()), read_marks(ledger)
+    names = {name for shard in survey.plan for name in sink.names_of(shard)}
+    unpublished, marks = list(ledger.store.all_unpublished(names)), read_marks(ledger)
     for mark in marks:
         while (
             now := standing(ledger, mark.number, survey.receipts.by_number.get(mark.number, []))
@@ -94,7 +95,6 @@ def _abort_abandoned(survey: Survey) -> int:
             now.change(files=now.owned(), keep_receipts=True)
         delete_mark(ledger, mark)
     # Other programs may be uploading to the same prefix.
-    names = {name for shard in survey.plan for name in sink.names_of(shard)}
     folders = tuple(f"{folder}/" for folder in (*sink.folders(), STATE_FOLDER))
     ours = [each for each in unpublished if each.name is None or each.name in names or each.name.startswith(folders)]
     for_each(ledger.store.discard, ours)

@@ -47,6 +47,8 @@ def job_of(parsed: argparse.Namespace) -> Job:
 def job_file_of(parsed: argparse.Namespace) -> JobFile:
     file = read_job_file(parsed.job)
     own = {name: file.section(name).get("path") for name in ("input", "output")}
+    if parsed.model:
+        _replace_model(file, parsed.model)
     changes = _changes(parsed)
     for path, value in changes:
         file.set(path, value)
@@ -57,6 +59,17 @@ def job_file_of(parsed: argparse.Namespace) -> JobFile:
     if file.is_shipped and has_other_input and has_own_output and not getattr(parsed, "skip_upload", False):
         raise UsageError(f"{file.name} with another --input needs --output too, or it would write to {own['output']}.")
     return file
+
+
+def _replace_model(file: JobFile, model: str) -> None:
+    tables = [table for table in file.section("encoders").values() if isinstance(table, dict) and "model" in table]
+    if (count := len({str(table["model"]) for table in tables})) != 1:
+        raise UsageError(
+            f"--model is for a job whose encoders share one model, and {file.name} names {count}.\n"
+            "Give each its own with --set encoders.NAME.model=..."
+        )
+    for table in tables:
+        table["model"] = model
 
 
 def _take_input_of(extended: str, file: JobFile) -> None:

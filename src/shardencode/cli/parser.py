@@ -70,6 +70,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
             sub.add_argument("--dataset", metavar="JOB", help="the job, in place of the first argument")
             sub.add_argument("--input", metavar="LOCATION", help="a path, s3:// or any fsspec URL")
             sub.add_argument("--output", metavar="LOCATION", help="a folder, s3:// or any fsspec URL")
+            sub.add_argument("--model", metavar="NAME", help="a Hub id or a folder, in place of the encoders' model")
             sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any key of the job file")
         return sub
 

@@ -46,7 +46,8 @@ class Watch:
             while not self._has_ended.wait(_TICK_SECONDS):
                 if time.monotonic() - armed > 5:
                     # This timer needs no GIL, so it also ends a hang that keeps this thread from running.
-                    faulthandler.dump_traceback_later(self._stall_seconds + 30, exit=True, file=_STDERR)
+                    with contextlib.suppress(RuntimeError):  # It needs a thread, and the rank reports a lack of those.
+                        faulthandler.dump_traceback_later(self._stall_seconds + 30, exit=True, file=_STDERR)
                     armed = time.monotonic()
                 self._display(self._progress.snapshot(), False)
                 if time.monotonic() - self._progress.last_beat > self._stall_seconds:

@@ -42,9 +42,9 @@ def format_of(manifest: Manifest, job: Job) -> int:
 
 def has_new_keys(manifest: Manifest) -> bool:
     """In the tables from which a reader builds the source and the sink."""
-    return any(is_new("input", key) for key in manifest["input"]) or any(
-        is_new("output", key) for key in manifest["output"]
-    )
+    tables = {"input": manifest["input"], "output": manifest["output"]}
+    has_new_root = manifest["input"]["type"] == "parquet" and "root" in manifest["input"]  # Other types always had it.
+    return has_new_root or any(is_new(table, key) for table, keys in tables.items() for key in keys)
 
 
 def _is_new_in_recipe(dotted: str, job: Job) -> bool:

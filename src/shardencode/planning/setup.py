@@ -32,7 +32,7 @@ from shardencode.wording import count_text, size_text
 log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 60
-_SETTINGS = ("recipe", "input", "corrections", "extends")
+_SETTINGS = ("recipe", "input", "corrections", "extends", "version")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
     corrections = Corrections(None if starts_over else stored)
     job = as_begun(job, corrections)
     input = Input.of(job)
-    if starts_over and stored and (stored["input"] != input_table(job) or not has_base(stored, input.base)):
+    if starts_over and stored and not _plans_alike(stored, job, input):
         planned = []
     elif stored and not starts_over:
         check_base(stored, job, input.base)
@@ -155,13 +155,14 @@ def join(job: Job, numbers: list[int]) -> Setup:
 
 
 def set_up_dry_run(job: Job, asked: Range) -> Setup:
+    job = as_begun(job, corrections := Corrections(None))
     plan = compare([], input := Input.of(job), Receipts()).plan
     present = [shard for shard in plan if not shard.absent]
     if len(present) < len(plan):
         log.warning("the input lacks the shards %s", number_ranges(shard.number for shard in plan if shard.absent))
     selected = present[:1] if asked == Range() else select(plan, asked, job.source, Receipts())
     input.check(selected)
-    encoders = examine_encoders(job, None, corrections := Corrections(None))
+    encoders = examine_encoders(job, None, corrections)
     ledger, manifest = Ledger(NullStore(job.sink.path)), describe(job, encoders, corrections, input.base)
     return Setup(job, encoders, ledger, manifest, present, selected, Receipts(), input)
 
@@ -181,6 +182,10 @@ def _compare_contents(
             log.info("compared %s of %s", f"{done:,}", count_text(len(shards), "shard"))
             saved = time.monotonic()
     log.info("%s of them had the same samples as before", f"{same:,}")
+
+
+def _plans_alike(stored: Manifest, job: Job, input: Input) -> bool:
+    return stored["input"] == input_table(job) and has_base(stored, input.base) and Corrections(stored).reads_rightly
 
 
 def _nothing_came_of_it(ledger: Ledger, receipts: Receipts) -> bool:

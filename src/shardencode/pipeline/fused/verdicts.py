@@ -34,7 +34,7 @@ def verdict_on(trial: Trial, triton_version: str, beat: Callable[[], None]) -> V
         path = node_cache("kernels") / f"{_key(trial, triton_version)}.json"
         with _locked(path, beat):
             verdict = _read(path)
-            # What made a check fail, such as a missing compiler, may be mended. Only ranks that waited for it share it.
+            # What made a check fail, such as a missing compiler, may be fixed. Only ranks that waited for it share it.
             if verdict is None or (verdict.failure and path.stat().st_mtime < asked):
                 verdict = _check_in_child(trial, beat)
                 with contextlib.suppress(OSError):
