@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from shardencode.errors import Error, UsageError, hub_status
+from shardencode.export.hub_paths import glob_of, moved, split_globs, split_of, within_limit
 from shardencode.media.images import EXTENSIONS
 from shardencode.planning.output import Output
 from shardencode.planning.survey import Survey
@@ -18,12 +19,12 @@ from shardencode.sinks.parquet import ParquetSink
 from shardencode.sinks.tars import TarSink
 from shardencode.sources.files import extension
 from shardencode.storage import StoredFile, in_parallel
+from shardencode.storage.base import STATE_FOLDER
 from shardencode.wording import some
 
 log = logging.getLogger(__name__)
 
 PREFIX = "hf://datasets/"
-_SPLIT_FILE = re.compile(r"data/(.+)-\d{5,}-of-\d{5,}\.(parquet|tar)")
 _TABLES = ("csv", "tsv", "json", "jsonl", "parquet", "arrow", "tar", "zip", "gz", "zst")
 _SPLIT_WORD = re.compile(r"(?<![a-z])(data|train(ing)?|test(ing)?|eval|dev|val(id(ation)?)?)(?![a-z])")
 _FILES_A_COMMIT = 50
@@ -36,14 +37,20 @@ def export_to_hub(survey: Survey, destination: str) -> list[str]:
 
     repository = destination.removeprefix(PREFIX).rstrip("/")
     if not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
-        raise UsageError(f"{destination} is no Hub dataset. Write {PREFIX}OWNER/NAME.")
+        raise UsageError(f"{destination} is not the name of a Hub dataset. Write {PREFIX}OWNER/NAME.")
+    if extended := survey.output.manifest.get("extends"):
+        raise UsageError(
+            f"{survey.output.root} extends {extended['path']}, and a Hub dataset cannot hold the two as one.\n"
+            "Export it to a folder, or copy both outputs."
+        )
     files = _files(survey)
-    splits = sorted({split for path in files if (split := _split_of(path))})
+    splits = sorted({split for path in files if (split := split_of(path))})
     api = hub.HfApi()
     try:
         api.create_repo(repository, repo_type="dataset", private=True, exist_ok=True)
         tree = api.list_repo_tree(repository, repo_type="dataset", recursive=True)
         there = {item.path: item.lfs and item.lfs.sha256 for item in tree if isinstance(item, hub.RepoFile)}
+        files = dict(zip(within_limit(files, there), files.values(), strict=True))
         card = _card_of(api, repository) if "README.md" in there else hub.DatasetCard("---\ntags: [shardencode]\n---\n")
         _refuse_foreign(destination, card, splits, files, there)
         _refuse_mixing(destination, card, splits, files, there)
@@ -61,9 +68,10 @@ def export_to_hub(survey: Survey, destination: str) -> list[str]:
                         raise Error(f"{file['name']} has a wrong checksum. Run `shardencode verify --deep --repair`.")
                 _commit(api, repository, adds, f"Add {len(adds)} files")
             log.info("uploaded %s", next(reversed(batch)))
-        outdated = [path for path in there if path not in files and _split_of(path) in splits]
+        outdated = [path for path in there if path not in files and split_of(path) in splits]
+        outdated = sorted({*outdated, *moved(there, files)})
         card = _card_of(api, repository)  # It may have been edited during the upload.
-        _set_splits(card, [*files, *there])
+        _set_splits(card, [*files, *there.keys() - set(outdated)])
         _set_section(card, splits, _recipe_text(survey.output))
         final = hub.CommitOperationAdd("README.md", card.content.encode())
         _commit(api, repository, [final, *map(hub.CommitOperationDelete, outdated)], "Describe the splits and recipe")
@@ -95,7 +103,7 @@ def _files(survey: Survey) -> dict[str, StoredFile]:
     by_split: dict[str, list[StoredFile]] = defaultdict(list)
     done = [(shard, name) for shard, name in survey.done if name.written]
     for (shard, _), receipt in zip(done, in_parallel(output.receipt, (name for _, name in done)), strict=True):
-        for file in receipt["files"]:
+        for file in (file for file in receipt["files"] if not file["name"].startswith(f"{STATE_FOLDER}/")):
             short = ""
             if isinstance(sink, ParquetSink) and (encoder := file["name"].partition("/")[0]) in sink.groups:
                 model = output.manifest["encoders"][encoder]["model"]
@@ -131,21 +139,18 @@ def _local(output: Output, file: StoredFile, stack: ExitStack) -> str:
     return copy.name
 
 
-def _split_of(path: str) -> str | None:
-    found = _SPLIT_FILE.fullmatch(path)
-    return found[1] if found else None
-
-
 def _refuse_foreign(
     destination: str, card: Any, splits: list[str], files: Collection[str], there: Collection[str]
 ) -> None:
     """Only a split that the card marks as an earlier export's may be replaced."""
     claimed = {split for names in re.findall(_marker(["(.*?)"]), card.text) for split in names.split()}
     new = [split for split in splits if split not in claimed]
-    taken = [path for path in there if path.startswith(tuple(f"data/{split}-" for split in new))]
+    taken = [
+        path for path in there if path.startswith(tuple(f"data/{split}-" for split in new)) or split_of(path) in new
+    ]
     taken += [f"the split {split}" for split in new if split in _listed_splits(card)]
     if not splits and _marker(splits) not in card.text:
-        taken += [path for path in files if path in there]
+        taken += [*(path for path in files if path in there), *moved(there, files)]
     if taken:
         raise UsageError(
             f"this export would replace {some(taken, 2)} in {destination}, which shardencode did not write.\n"
@@ -157,7 +162,8 @@ def _refuse_mixing(
     destination: str, card: Any, splits: list[str], files: Collection[str], there: Collection[str]
 ) -> None:
     """Files that stay must neither pass for part of this export, nor drop out of the dataset."""
-    others = [path for path in there if path not in files and not _split_of(path)]
+    replaced = {*files, *moved(there, files)}
+    others = [path for path in there if path not in replaced and not split_of(path)]
     if not splits and (left := [path for path in others if path.startswith("data/")]):
         raise UsageError(
             f"{destination} has {some(left, 2)}, which this output has not, and would be mixed with it.\n"
@@ -186,9 +192,10 @@ def _listed_splits(card: Any) -> dict[str, Any]:
 
 
 def _set_splits(card: Any, paths: list[str]) -> None:
-    found = {split: f"data/{split}-*" for path in sorted(paths) if (split := _split_of(path))}
+    found = {split: glob_of(path) for path in sorted(paths) if (split := split_of(path))}
     if found:
-        files = [{"split": split, "path": path} for split, path in (found | _listed_splits(card)).items()]
+        theirs = {s: path for s, path in _listed_splits(card).items() if s not in found or path not in split_globs(s)}
+        files = [{"split": split, "path": path} for split, path in (found | theirs).items()]
         others = [config for config in card.data.get("configs") or [] if config.get("config_name") != "default"]
         card.data["configs"] = [{"config_name": "default", "data_files": files}, *others]
         card.data.pop("dataset_info")  # Its list of splits would no longer match.

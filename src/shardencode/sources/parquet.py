@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _ROWS_TO_SNIFF = 32
 _HELD_OUT = ("validation", "test")
-_PATH_NAMES = ("filename", "filepath", "imagepath", "path")
+_PATH_NAMES = ("filename", "filepath", "imagepath", "imagename", "path")
 
 
 class ParquetSource(FileSource):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from shardencode.sample import IMAGE_NAMES, Record
 from shardencode.sources.base import Source
 
 FAILED_DOWNLOAD = "failed download"  # The name under which such rows are counted as filtered.
@@ -40,3 +41,27 @@ class RepeatedKeys:
             return key
         self._further[key] += 1
         return f"{key}#{self._further[key] + 1}"
+
+
+class AdjacentRepeats:
+    """The same for samples of a tar that follow each other. Only those that share a key are looked into."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._key: str | None = None
+        self._first: dict[str, Any] = {}
+        self._repeats: RepeatedKeys | None = None
+
+    def key_for(self, record: Record) -> str:
+        if record.key != self._key:
+            self._key, self._first, self._repeats = record.key, dict(record.fields), None
+            return record.key
+        if self._repeats is None:
+            self._repeats = RepeatedKeys(self._source)
+            self._repeats.key_for(record.key, *self._parts(self._first))
+        image, row = self._parts(record.fields)
+        return self._repeats.key_for(record.key, image, row) if image else record.key
+
+    def _parts(self, fields: dict[str, Any]) -> tuple[Hashable, Hashable]:
+        names = (self._source.image.lower(),) if self._source.image else IMAGE_NAMES
+        return tuple(hash(fields[name]) for name in names if name in fields), hash(frozenset(fields.items()))

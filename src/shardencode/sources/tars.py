@@ -16,6 +16,7 @@ from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.sources.base import Restart
 from shardencode.sources.files import FileSource
+from shardencode.sources.rows import AdjacentRepeats
 from shardencode.sources.tar_groups import Scattered, adjacent_groups, gathered_groups, records_of
 from shardencode.storage import AccessDenied
 from shardencode.storage.local import explained
@@ -46,11 +47,11 @@ class TarSource(FileSource):
     def _records(
         self, shard: Shard, groups: Iterable[tuple[str, dict[str, Member], float]], notes: Counter[str]
     ) -> Iterator[Record]:
-        count, archives = 0, list[str]()
+        count, archives, repeats = 0, list[str](), AdjacentRepeats(self)
         for key, members, position in groups:
             before = count
             for record in records_of(key, members, self.image, self.text, notes):
-                record.position = position
+                record.position, record.key = position, repeats.key_for(record)
                 count += 1
                 yield record
             if count == before:
