@@ -1,20 +1,25 @@
 import json
 import tempfile
+from collections import Counter
 
 import pytest
 from support import models
 from support.commands import cli, finish, sets, start
-from support.data import members, probe, write_imagenet, write_tar
-from support.hub import Hub, commit_in_pairs
+from support.data import members, probe, write_imagenet, write_shards, write_tar
+from support.hub import Hub, commit_in_pairs, limit_folders
+from support.layouts import write
 from support.servers import http_server
 
+from shardencode.export.hub_paths import within_limit
 
-def push(url, out):
+
+def push(url, out, before=commit_in_pairs):
     """The Hub's client reads its settings when it is imported, so it gets a process of its own."""
     env = {"HF_ENDPOINT": url, "HF_HOME": tempfile.mkdtemp(dir="."), "HF_TOKEN": "hf_dummy", "HF_HUB_DISABLE_XET": "1"}
-    return finish(start("export", out, "hf://datasets/me/set", log="log", before=commit_in_pairs, env=env))
+    return finish(start("export", out, "hf://datasets/me/set", log="log", before=before, env=env))
 
 
+@pytest.mark.slow
 def test_a_hub_export_resumes_and_loads_as_splits(tmp_path, out):
     import datasets
 
@@ -122,3 +127,38 @@ def test_a_card_that_may_not_be_read_names_the_token(tmp_path, source, out):
     with http_server(hub.handler) as url:
         assert push(url, out) == 1
     assert "the Hub answered 403.\nSet HF_TOKEN" in (tmp_path / "log").read_text()
+
+
+def fullest_folder(paths):
+    entries = {tuple(path.split("/")[:depth]) for path in paths for depth in range(1, path.count("/") + 2)}
+    return max(Counter(entry[:-1] for entry in entries).values())
+
+
+@pytest.mark.parametrize("pattern", ["data/train-{:05d}-of-12000.tar", "data/{}.npy", "data/images/{}/a.npz"])
+def test_no_folder_gets_more_than_the_hub_allows(pattern):
+    paths = [pattern.format(number) for number in range(12_000)]
+    assert within_limit(paths[:10_000], []) == paths[:10_000]
+    placed = within_limit(paths, [])
+    assert fullest_folder(placed) <= 10_000 and len(set(placed)) == len(paths)
+    assert [path.rpartition("/")[2] for path in placed] == [path.rpartition("/")[2] for path in paths]
+
+
+@pytest.mark.parametrize("sink", ["parquet", "npy"])
+@pytest.mark.slow
+def test_an_export_that_outgrows_its_folder_moves_into_subfolders(tmp_path, out, sink):
+    import datasets
+
+    hub, settings = (
+        Hub(),
+        {"output__type": sink, "output__fields__txt": "input.text", "output__fields__c": "probe.colour"},
+    )
+    with http_server(hub.handler) as url:
+        for shards in (1, 6):
+            cli("run", *probe(write_shards(tmp_path / "in", shards, 1), out, run__workers=0, **settings))
+            assert push(url, out, limit_folders) == 0
+    names = [name for name in hub.files if name != "README.md"]
+    assert len(names) == 6 * (3 if sink == "npy" else 1) and all(name.count("/") > 1 for name in names)
+    if sink == "parquet":
+        write(hub.files, "clone")
+        loaded = datasets.load_dataset(str(tmp_path / "clone"), cache_dir="cache")
+        assert list(loaded["train"]["txt"]) == [f"caption {n}" for n in range(6)] and fullest_folder(names) <= 4

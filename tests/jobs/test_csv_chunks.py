@@ -5,6 +5,8 @@ import torch
 from support.commands import cli, sets, status
 from support.comparing import close
 
+import shardencode
+
 
 @pytest.fixture(autouse=True)
 def without_gradients():
@@ -93,3 +95,39 @@ def test_csv_files_may_move_but_others_do_not_replace_their_chunks(tmp_path, out
     for split in ("train", "val"):
         (tmp_path / f"other/imagenet_{split}.csv").write_text("".join(TEXT.splitlines(True)[::-1]))
     assert "from another input" in cli("run", *job, "--input", "other", code=2).err
+
+
+def values_of(tmp_path, text, code=0):
+    (tmp_path / "train.csv").write_text(text)
+    (tmp_path / "job.toml").write_text(
+        'input.type = "numeric_csv"\noutput.fields.v = { value = "input.values", dtype = "float64" }'
+    )
+    result = cli("run", "job.toml", "--input", "train.csv", "--output", "out", *sets(run__workers=0), code=code)
+    return result.out + result.err if code else [sample["v"].tolist() for sample in shardencode.Dataset("out")]
+
+
+@pytest.mark.parametrize("header", [False, True])
+@pytest.mark.parametrize("separator", [";", "\t", ","])
+def test_decimal_commas(tmp_path, separator, header):
+    values = ROWS[:, 1:] / 8 - 3
+    table = pd.DataFrame(values, ROWS[:, 0]).add_prefix("pixel").rename_axis("label")
+    assert values_of(tmp_path, table.to_csv(sep=separator, decimal=",", header=header)) == values.tolist()
+
+
+def test_a_comma_that_may_mark_thousands_is_not_guessed_at(tmp_path):
+    assert "decimal comma or may mark thousands" in values_of(tmp_path, "1\t1,234\t5\n2\t7\t12,000\n", code=2)
+    assert values_of(tmp_path, "1;0,5;2\n2;1.234;7\n3;1,234;7\n") == [[0.5, 2], [1.234, 7]]
+    assert "may mark thousands" in cli("status", "out", "--skipped").out
+
+
+@pytest.mark.parametrize(
+    ("header", "short"), [("label,a,b,c\n", "1,5,6,\n"), ("label,a,b,c\n", "1,5,6\n"), ("", "1,5,6,\n")]
+)
+def test_rows_with_an_empty_last_column_are_the_bad_ones(tmp_path, header, short):
+    log = values_of(tmp_path, header + short * 30 + "2,7,9,4\n", code=1)
+    assert "30 of" in log and ("last column is empty" if short.endswith(",\n") else "the table has 4") in log
+    assert values_of(tmp_path, header + short * 3 + "2,7,9,4\n") == [[7, 9, 4]]
+
+
+def test_a_last_column_that_is_always_empty_is_no_column(tmp_path):
+    assert values_of(tmp_path, "label,a,b,notes\n1,5,6,\n2,7,9,\n") == [[5, 6], [7, 9]]

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 from support.cases import picture, saved
 
+from shardencode.media import images
 from shardencode.media.images import decode_image, image_size
 
 
@@ -64,3 +65,12 @@ def test_the_header_alone_gives_the_upright_size(monkeypatch, kind, orientation,
     assert decoded(data).shape[1::-1] == upright
     monkeypatch.setattr(type(Image.open(io.BytesIO(data))), "load", None)
     assert image_size(data, orient=True, max_pixels=10**8) == upright
+
+
+def test_a_large_transparent_image_is_laid_on_white_in_bands(monkeypatch):
+    image = picture(0, (20, 23)).convert("RGBA")
+    image.putalpha(picture(1, (20, 23)).convert("L"))
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    monkeypatch.setattr(images, "_BAND_PIXELS", 100)
+    assert abs(decoded(saved(image)) - np.asarray(expected)).max() <= 1
+    assert (decoded(saved(image.quantize())) == decoded(saved(image.quantize().convert("RGBA")))).all()

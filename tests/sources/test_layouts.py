@@ -48,6 +48,7 @@ def from_table(form, rows, **settings):
 
 
 @pytest.mark.parametrize("form", TABLES)
+@pytest.mark.slow
 def test_an_image_folder_with_metadata_is_what_datasets_loads(form):
     import datasets
 

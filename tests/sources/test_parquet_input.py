@@ -1,9 +1,11 @@
+import pytest
 from support.data import flat_png
 from support.inputs import captions_of
 
 import shardencode
 
 
+@pytest.mark.slow
 def test_a_dataset_saved_to_disk_is_an_input(tmp_path, out):
     import datasets
 

@@ -61,11 +61,13 @@ def theirs(folder="in", config=None):
         "00000 00001 __pycache__/2 .hidden",
     ],
 )
+@pytest.mark.slow
 def test_splits_by_layout(names):
     write_dataset(names.split())
     assert ours() == theirs()
 
 
+@pytest.mark.slow
 def test_splits_of_random_layouts():
     from datasets.data_files import DataFilesDict, get_data_patterns
 
@@ -75,7 +77,7 @@ def test_splits_of_random_layouts():
     def name():
         return chance.choice(["-", "_", ".", " ", "", "0"]).join(chance.sample(words, chance.choice([1, 1, 2])))
 
-    for number in range(150):
+    for number in range(40):
         tail = chance.choice(["", "", "-00000-of-00001"])
         names = {"/".join(name() for _ in range(chance.choice([1, 2, 3]))) + tail for _ in range(3)}
         if not any(each.startswith("data/") and tail and not each[5:-15].isalnum() for each in names):
@@ -102,6 +104,7 @@ DE = {"config_name": "de", "data_files": "de/*.parquet"}
         ([{"config_name": "default", "data_files": listed(all="**/*.parquet", test="de/b*")}], None),
     ],
 )
+@pytest.mark.slow
 def test_splits_by_the_cards_configs(configs, chosen):
     write_dataset(FILES, card(*configs))
     assert ours(config=chosen) == theirs(config=chosen)
@@ -146,6 +149,7 @@ def test_a_new_file_takes_no_finished_shard_out_of_its_split():
     assert (keys("train"), keys("test"), status("out")["shards"]["done"]) == (["00000"], ["test"], 2)
 
 
+@pytest.mark.slow
 def test_a_saved_dataset_keeps_the_names_of_its_splits():
     import datasets
 

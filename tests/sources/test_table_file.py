@@ -31,6 +31,7 @@ def zeros(size):
     )
 
 
+@pytest.mark.slow
 def test_cells_that_unpack_to_a_great_size_stay_under_a_cap_on_memory():
     write({"good.parquet": parquet_of([{"image": flat(RED), "text": "red"}])})
     huge = pa.table({"image": zeros(300 << 20), "text": ["huge"]})
@@ -90,6 +91,7 @@ def dataset_handler(files, sent):
 
 
 @pytest.mark.parametrize(("rows", "size", "group"), [(120, 100_000, 10), (40, 300_000, 40), (10, 3_000, 10)])
+@pytest.mark.slow
 def test_a_file_on_the_hub_is_downloaded_once(rows, size, group):
     table = [{"image": {"bytes": flat(RED) + os.urandom(size), "path": f"{n}.png"}, "text": "red"} for n in range(rows)]
     files = {"data/train-00000-of-00001.parquet": parquet_of(table, row_group_size=group), "README.md": b"words"}
@@ -98,5 +100,4 @@ def test_a_file_on_the_hub_is_downloaded_once(rows, size, group):
         arguments = job("parquet", "hf://datasets/me/set", output__type="parquet", input__retries=0)
         assert finish(start("run", *arguments, before=expect_loopback, env=env)) == 0
     assert list(written().values()) == [(RED, "red")] * rows
-    print(sum(sent) / sum(map(len, files.values())), len(sent))
     assert sum(sent) < 1.05 * sum(map(len, files.values())) and len(sent) < 10

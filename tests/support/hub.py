@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from shardencode.export import hub
+from shardencode.export import hub, hub_paths
 from support.servers import Handler
 
 
@@ -111,3 +111,8 @@ class Hub:
     def _about(self, name, data):
         large = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
         return {"type": "file", "path": name, "size": len(data), "oid": "0" * 40, "lfs": large}
+
+
+def limit_folders():
+    expect_loopback()
+    hub_paths.MOST_IN_A_FOLDER = 4

@@ -8,6 +8,7 @@ import struct
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
@@ -121,7 +122,7 @@ def written(out="out", field="txt", **options):
         return next((c for c in (RED, GREEN, BLUE) if abs(colour - c).max() <= 4), tuple(colour.round().tolist()))
 
     samples = shardencode.Dataset(out, **options)
-    return {sample["__key__"]: (named(sample["colour"]), sample[field]) for sample in samples}
+    return {sample["__key__"]: (named(np.asarray(sample["colour"])), sample[field]) for sample in samples}
 
 
 def skipped(out="out"):

@@ -96,15 +96,17 @@ class Request:
     method: str
     path: str
     headers: dict
+    body: bytes = b""  # Kept only if it has a Content-MD5 to be checked against.
 
 
 class Proxy:
-    """`rule(request)` gives None to pass a request on, a fault's name, or an S3 error as (status, code)."""
+    """`rule(request)` gives None to pass a request on, a fault's name, an S3 error as (status, code), or a body."""
 
     def __init__(self, upstream, delay=0.0):
         self.upstream, self.delay = upstream.removeprefix("http://"), delay
         self.rule = lambda request: None
         self.requests = []
+        self.etag = None  # If set, the ETags of parts and objects start with it.
 
     def __enter__(self):
         proxy = self
@@ -125,7 +127,14 @@ class Proxy:
         self.requests.append(request)
         fault, size = self.rule(request), int(request.headers.get("content-length", 0))
         body = handler.rfile.read(size // 2 if fault == "cut upload" else size)
+        request.body = body if "content-md5" in request.headers else b""
+        if self.etag and request.method == "POST" and body:
+            body = body.replace(self.etag.encode(), b"")
+            request.headers["content-length"] = str(len(body))
         time.sleep(self.delay)
+        if isinstance(fault, bytes):
+            handler.answer(200, fault)
+            return
         if fault in ("cut upload", "stall"):
             time.sleep(30 if fault == "stall" else 0)
             handler.close_connection = True
@@ -145,6 +154,8 @@ class Proxy:
             for k, v in answer.getheaders()
             if k.lower() not in ("connection", "transfer-encoding", "date", "server")
         }
+        if self.etag:
+            kept |= {k: f'"{self.etag}{v[1:]}' for k, v in kept.items() if k.lower() == "etag"}
         handler.close_connection = fault is not None
         if fault != "lose answer":
             handler.answer(answer.status, data[: len(data) // 2] if fault == "cut download" else data, kept)

@@ -34,7 +34,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     **{b"BZh%d%s" % (level, block): bz2.BZ2File for level in range(1, 10) for block in (b"1AY&SY", b"\x17rE8P\x90")},
 }
 _COMPRESSED_STARTS = tuple(_DECOMPRESSORS)
-_UNPACK = 'Unpack it, and give the folder with input.type = "folder"'
+_UNPACK = "It is not read in place, so unpack it, and give its folder with the input.type for what it holds"
 _OTHER_KINDS = {
     LFS_POINTER: LFS_ADVICE,
     b"PK\3\4": f"a zip file. {_UNPACK}",

@@ -31,6 +31,7 @@ _HEIF_STARTS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
 # By Pillow's name for the format: the usual name, the plugin's module and its package.
 _PLUGINS = {"HEIF": ("HEIC", "pillow_heif", "pillow-heif"), "JXL": ("JPEG XL", "pillow_jxl", "pillow-jxl-plugin")}
 _MOST_BYTES_A_PIXEL = 32  # That any decoder needs while it works.
+_BAND_PIXELS = 1 << 22
 _BITS_PER_SAMPLE, _ORIENTATION = 0x0102, 0x0112
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -182,9 +183,12 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 def _to_rgb(image: Image.Image, on_white: bool) -> Image.Image:
     if on_white and image.has_transparency_data:
-        rgba = image if image.mode == "RGBA" else image.convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
-        image.paste(rgba, mask=rgba)
+        white, rows = Image.new("RGB", image.size, "white"), _BAND_PIXELS // image.width + 1
+        for top in range(0, image.height, rows):  # In bands, which spares a large image one copy of itself.
+            band = image.crop((0, top, image.width, min(top + rows, image.height))) if rows < image.height else image
+            band = band if band.mode == "RGBA" else band.convert("RGBA")
+            white.paste(band, (0, top), band)
+        return white
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -31,7 +31,7 @@ def find(store: Store, name: str, key: str) -> Entry:
     if start.startswith(LFS_POINTER):
         raise UsageError(f"{store.url(name)} is {LFS_ADVICE}.")
     if decompressor(start):
-        raise UsageError(f"{store.url(name)} is gzipped or otherwise compressed. Unpack it first.")
+        raise UsageError(f"{store.url(name)} is gzipped or otherwise compressed, so unpack it first.")
     if start.startswith((b"PAR1\x15", b"ARROW1\0", b"FEA1")):
         raise UsageError(f"{store.url(name)} is {other_kind(start)}.")
     for magic, what in _NOT_TEXT.items():

@@ -115,7 +115,9 @@ class FolderSource(LooseSource):
         return beside
 
     def _metadata(self, entries: list[Entry], images: list[str]) -> Metadata:
-        files = [e for e in entries if posixpath.basename(e.name).lower() in METADATA_NAMES and not e.is_broken_link]
+        files = [
+            e for e in entries if posixpath.basename(e.name).lower() in METADATA_NAMES and (e.size or e.is_broken_link)
+        ]
         if not files or self.captions or not self.corrects("a folder's metadata files are not read"):
             return Metadata()
         files.sort(key=lambda entry: METADATA_NAMES.index(posixpath.basename(entry.name).lower()))

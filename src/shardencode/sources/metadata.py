@@ -67,6 +67,8 @@ def _image_path(source: Source, folder: str, fields: dict[str, Any], images: Col
 
 def _rows(source: Source, entry: Entry) -> Iterator[Described]:
     kind, url = extension(entry.name), source.store.url(entry.name)
+    if entry.is_broken_link:
+        raise UsageError(f"{url} is a link to nothing. Mount its disk, or remove the link.")
     if kind == "parquet":
         yield from ((row, None) for row in _parquet_rows(source, entry))
         return

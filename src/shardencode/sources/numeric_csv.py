@@ -75,7 +75,7 @@ class NumericCsvSource(Source):
             place = f"line {number} of {part['file'][1]}"
             record = Record(f"{shard.split}-{row}", {}, file.tell() / shard.size, place=place)
             try:
-                values = _parse(_with_points(line, part), part["separator"])
+                values = _parse(_with_points(line, part) if self.is_corrected else line, part["separator"])
             except ValueError as error:
                 record.problem = f"not a row of numbers: {str(error)[:100].replace(' at row 0,', ' at')}"
             else:

@@ -103,12 +103,12 @@ class ParquetSource(FileSource):
                 record = Record(name, row, (index + 1) / total if total else 0, problem, f"row {index}")
                 if not problem:
                     cell = row.get(image)
-                    if key:
-                        others = hash(repr([row[column] for column in plain if column != image]))
-                        record.key = repeats.key_for(name, _identity(cell), others)
                     if not has_meta:
                         shown = (c for c in plain if c != image or not _is_base64(cell))
                         row["meta"] = json.dumps({column: row[column] for column in shown}, default=str)
+                    if key:
+                        others = repr([row[column] for column in plain]) if has_meta else row["meta"]
+                        record.key = repeats.key_for(name, _identity(cell), hash(others))
                     if image in row and not cell and is_failed_download(self, row):
                         record.filtered = FAILED_DOWNLOAD
                     else:

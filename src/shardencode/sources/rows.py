@@ -27,16 +27,16 @@ class RepeatedKeys:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._images: dict[str, Hashable] = {}
-        self._rows: set[tuple[str, Hashable]] = set()
+        self._first: dict[str, tuple[Hashable, Hashable]] = {}
+        self._later: set[tuple[str, Hashable]] = set()
         self._further: Counter[str] = Counter()
 
     def key_for(self, key: str, image: Hashable, row: Hashable) -> str:
         """An id with two images, or a row that is there twice, is a mistake. It keeps its key, and so is skipped."""
-        is_new, is_same_row = key not in self._images, (key, row) in self._rows
-        self._rows.add((key, row))
-        if self._images.setdefault(key, image) != image or is_new or is_same_row:
+        first_image, first_row = self._first.setdefault(key, (image, row))
+        if image != first_image or row == first_row or (key, row) in self._later:
             return key
+        self._later.add((key, row))
         if not self._source.corrects("of the rows that share an id and an image, all but the first are skipped"):
             return key
         self._further[key] += 1

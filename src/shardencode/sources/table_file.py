@@ -12,7 +12,7 @@ from shardencode.storage import Entry, Store
 from shardencode.storage.base import stream_of
 
 _ROWS_AT_ONCE = 32
-_BATCH_BYTES = 128 << 20
+_BATCH_BYTES = 64 << 20
 _FREE_EXPANSION = 256 << 20
 _FETCHED_AT_ONCE = 8 << 20  # Small row groups, and all their columns, share a request up to this size.
 _MOST_HELD = 64 << 20  # A larger row group is fetched piece by piece.

@@ -61,7 +61,7 @@ class TarSource(FileSource):
         if len(archives) > count:
             raise ShardFailed(
                 f"{self.url(shard)} holds other archives, such as {archives[0]}, and those are not read in place.\n"
-                "Unpack it with `tar xf`, and give the folder of the inner tars as --input. Unpack inner zip files too."
+                "First unpack it with `tar xf`, and give the folder of the inner tars as --input. Unpack zip files too."
             )
         if archives:
             notes["archive inside the tar, which is not read; unpack it to encode its samples"] += len(archives)
