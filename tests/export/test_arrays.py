@@ -16,9 +16,9 @@ from shardencode.export import arrays
 def die_in_the_third_shard():
     append = arrays._Export._append
 
-    def dying(self, shard, receipt, files):
-        for count, key in enumerate(append(self, shard, receipt, files)):
-            if (shard.number, count) == (2, 3):
+    def dying(self, finished, files):
+        for count, key in enumerate(append(self, finished, files)):
+            if (finished.shard.number, count) == (2, 3):
                 while not json.loads((self._folder / ".shardencode-export.json").read_text())["shards"]:
                     pass
                 os.kill(os.getpid(), signal.SIGKILL)

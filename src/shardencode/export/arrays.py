@@ -14,12 +14,14 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from shardencode.errors import Error, UsageError
-from shardencode.ledger.records import Receipt
 from shardencode.ledger.state import FORMAT
+from shardencode.planning.chain import Finished
+from shardencode.planning.chain_reader import ChainReader
 from shardencode.planning.output import stored
 from shardencode.planning.survey import Survey
-from shardencode.shard import Shard, digest
+from shardencode.shard import digest
 from shardencode.sinks.base import is_trimmed, row_bytes
+from shardencode.sinks.checked import checked_blocks
 from shardencode.sinks.columns import field_stem
 from shardencode.sinks.members import json_text, npy_header
 from shardencode.sinks.npy import HEADER_SIZE, NpySink
@@ -42,13 +44,14 @@ class _Export:
     """Files grow under hidden names. The state file says how much of them is safely on the disk."""
 
     def __init__(self, survey: Survey, folder: Path) -> None:
-        self._output, self._folder = survey.output, folder
-        self._done = [(shard, name) for shard, name in survey.done if name.written]
+        self._chain, self._output, self._folder = survey.chain, survey.output, folder
+        self._done = self._chain.finished(allow_unfinished=True)
         if not self._done:
             raise Error(f"{self._output.root} holds no sample. `shardencode status` says why.")
-        self._rows = sum(name.written for _, name in self._done)
-        self._forms = self._output.receipt(self._done[0][1])["fields"]
-        fields = self._output.fields
+        self._rows = sum(finished.count for finished in self._done)
+        parts = self._chain.parts(self._done[0])
+        self._forms = {name: form for part in parts for name, form in part.receipt["fields"].items()}
+        fields = {field.name: field for output in self._chain.outputs for field in output.fields}.values()
         self._names = {f.name: f"{field_stem(f.name)}.{'npy' if f.is_array else 'jsonl'}" for f in fields}
         self._arrays = {f.name: self._forms[f.name] for f in fields if f.is_array}
         if bfloat16 := [name for name, form in self._arrays.items() if form["dtype"] == "bfloat16"]:
@@ -66,7 +69,8 @@ class _Export:
         if len(set(self._file_names)) < len(self._file_names):
             raise UsageError(f"two fields of {self._output.root} would share a file. Use shardencode.Dataset.")
         about = [self._output.manifest["created"], self._output.manifest["index_prefix"]]
-        self._identity = digest(about + [f"{name.path} {name.modified}" for _, name in self._done], 16)
+        receipts = [f"{name.path} {name.modified}" for finished in self._done for name in finished.receipts]
+        self._identity = digest(about + receipts, 16)
 
     def run(self) -> list[Path]:
         finals = [self._folder / name for name in (*self._file_names, _INDEX)]
@@ -109,8 +113,9 @@ class _Export:
     def _array_bytes(self) -> int:
         size = self._rows * sum(row_bytes(f) for name, f in self._arrays.items() if name not in self._offset_names)
         if self._offset_names:  # Only the receipts know how large those are.
-            for receipt in in_parallel(self._output.receipt, (name for _, name in self._done)):
-                size += sum(receipt.get("field_bytes", {}).get(name, 0) for name in self._offset_names)
+            for parts in in_parallel(self._chain.parts, self._done):
+                sizes = {name: count for part in parts for name, count in part.receipt.get("field_bytes", {}).items()}
+                size += sum(sizes.get(name, 0) for name in self._offset_names)
         return size
 
     def _check_space(self, there: int) -> None:
@@ -131,9 +136,9 @@ class _Export:
                 self._write_headers(files)
             checkpoint: Future[None] | None = None
             saved = sum(state["offsets"].values())
-            for count, (shard, name) in enumerate(self._done[state["shards"] :], state["shards"] + 1):
-                for key in self._append(shard, self._output.receipt(name), files):
-                    files[_KEYS].write(json.dumps([shard.name, key]).encode() + b"\n")
+            for count, finished in enumerate(self._done[state["shards"] :], state["shards"] + 1):
+                for key in self._append(finished, files):
+                    files[_KEYS].write(json.dumps([finished.shard.name, key]).encode() + b"\n")
                 if count == len(self._done):
                     self._count_joined_rows(files)
                 for file in files.values():
@@ -164,16 +169,18 @@ class _Export:
             file.seek(0)
             file.write(npy_header(np.dtype(form["dtype"]).str, shape, HEADER_SIZE))
 
-    def _append(self, shard: Shard, receipt: Receipt, files: dict[str, Any]) -> Iterator[str]:
+    def _append(self, finished: Finished, files: dict[str, Any]) -> Iterator[str]:
         sink = self._output.sink
-        if isinstance(sink, NpySink) and all(receipt["fields"][name] == form for name, form in self._arrays.items()):
-            parts = stored(shard, receipt)
-            for field in self._output.fields:
-                entry = sink.entry(sink.name(shard, field), parts.sizes)
-                sink.store.copy_to(files[self._names[field.name]], entry, HEADER_SIZE if field.is_array else 0)
-            yield from sink.keys(parts)
-            return
-        for key, row in self._output.samples(shard, receipt):
+        if isinstance(sink, NpySink) and len(self._chain.outputs) == 1:
+            shard = stored(finished.shard, self._output.receipt(finished.receipts[0]))
+            if all(shard.forms[name] == form for name, form in self._arrays.items()):
+                for field in self._output.fields:
+                    blocks = checked_blocks(sink.store, shard.files[sink.name(finished.shard, field)])
+                    for at, block in enumerate(blocks):
+                        files[self._names[field.name]].write(memoryview(block)[0 if at else sink.head_size(field) :])
+                yield from sink.keys(shard)
+                return
+        for key, row in ChainReader(self._chain, finished, self._names).rows(range(finished.count)):
             for name, value in row.items():
                 self._write_value(key, name, value, files)
             yield key

@@ -1,11 +1,10 @@
 """An existing output, opened from its manifest alone."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 from shardencode.errors import Error, UsageError
-from shardencode.job.building import build_sink, build_source
+from shardencode.job.building import build_sink
 from shardencode.job.file import JobFile
 from shardencode.ledger.plan import read_plan
 from shardencode.ledger.records import Receipt, ReceiptName
@@ -13,8 +12,10 @@ from shardencode.ledger.state import Ledger
 from shardencode.shard import Shard
 from shardencode.sinks.base import Row, Schema, Stored
 from shardencode.sinks.fields import Field
-from shardencode.sources.base import Source
+from shardencode.sinks.index import INDEX_FOLDER, Index, read_index
+from shardencode.sinks.readers import KeyReader, Reader, Scanner
 from shardencode.storage import Location
+from shardencode.storage.base import STATE_FOLDER
 
 
 class NoOutput(UsageError):
@@ -39,33 +40,40 @@ class Output:
     def plan(self) -> list[Shard]:
         return read_plan(self.ledger)
 
-    def source(self, changes: dict[str, Any]) -> Source:
-        """The input of the latest run."""
-        return build_source(JobFile(self.manifest["job"], {"input": self.manifest["input"] | changes}))
-
     def receipt(self, name: ReceiptName) -> Receipt:
         receipt = self.ledger.read(name.path, Receipt)
         if receipt is None:
             raise Error(f"shard {name.number} of {self.root} is being encoded again. Wait for the run, and try again.")
         return receipt
 
-    def samples(self, shard: Shard, receipt: Receipt) -> Iterator[tuple[str, Row]]:
-        """Exactly the samples that the receipt counts, or an error."""
-        count = 0
-        for sample in self.sink.read(stored(shard, receipt)):
-            count += 1
-            if len(sample[1]) < len(self.fields):
-                raise Error(f"{sample[0]} in shard {shard.name} of {self.root} lacks a field. {_REPAIR}")
-            yield sample
-        if count != receipt["written"]:
-            raise Error(
-                f"shard {shard.name} of {self.root} has {count:,} of its {receipt['written']:,} samples. {_REPAIR}"
-            )
+    def samples(
+        self, shard: Shard, receipt: Receipt, fields: Collection[str] | None = None, rows: Sequence[int] | None = None
+    ) -> Iterator[tuple[str, Row]]:
+        """Exactly the samples that the receipt counts, or an error. With no `fields` at all, just their keys."""
+        if receipt["written"]:
+            reader = self.reader(shard, receipt, fields)
+            yield from reader.rows(range(receipt["written"]) if rows is None else rows)
+            reader.finish()
 
+    def reader(
+        self, shard: Shard, receipt: Receipt, fields: Collection[str] | None = None, *, ahead: bool = True
+    ) -> Reader:
+        """Without `ahead` it holds little memory, for a caller that has many shards open."""
+        wanted = [field for field in self.fields if fields is None or field.name in fields]
+        index, files = self.index(shard, receipt, [field.name for field in wanted]), stored(shard, receipt)
+        if index and not wanted and self.sink.stores_keys():
+            return KeyReader(index)
+        return self.sink.reader(files, wanted, index) or Scanner(self.sink, files, wanted, ahead)
 
-_REPAIR = "Run `shardencode verify --deep --repair`, then the job."
+    def index(self, shard: Shard, receipt: Receipt, fields: Collection[str]) -> Index | None:
+        return read_index(self.sink.store, stored(shard, receipt), fields)
+
+    def indexed(self) -> set[str]:
+        """The names of the shards' indexes, from a listing."""
+        return {entry.name for entry in self.sink.store.list(INDEX_FOLDER, recursive=False)}
 
 
 def stored(shard: Shard, receipt: Receipt) -> Stored:
-    sizes = {file["name"]: file["size"] for file in receipt["files"]}
-    return Stored(shard, sizes, receipt["fields"], receipt.get("other_kinds", {}), receipt["written"])
+    files = {file["name"]: file for file in receipt["files"] if not file["name"].startswith(f"{STATE_FOLDER}/")}
+    kinds = receipt.get("other_kinds", {})
+    return Stored(shard, files, receipt.get("index"), receipt["fields"], kinds, receipt["written"])

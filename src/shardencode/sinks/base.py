@@ -4,15 +4,19 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from shardencode.errors import ShardFailed
 from shardencode.options import option
 from shardencode.shard import Shard
+from shardencode.sinks.checked import entry_of
 from shardencode.sinks.fields import Field
-from shardencode.storage import Entry, Location, PendingFile
+from shardencode.storage import Entry, Location, PendingFile, StoredFile
+
+if TYPE_CHECKING:
+    from shardencode.sinks.index import Index
+    from shardencode.sinks.readers import Reader
 
 Row = dict[str, Any]
 Forms = dict[str, dict[str, Any]]  # By field, as `form_of` gives them.
@@ -50,7 +54,8 @@ class Stored:
     """A finished shard, as its receipt describes it."""
 
     shard: Shard  # As the plan has it.
-    sizes: dict[str, int]  # Of its files, by name.
+    files: dict[str, StoredFile]  # Those of its data, by name.
+    index: StoredFile | None  # Shards of release 1.0 have none, nor do adopted ones.
     forms: Forms  # Of its fields.
     other_kinds: dict[str, dict[str, str]]  # By field and key, where a value is not of its form's kind, such as a null.
     count: int  # Of its samples.
@@ -67,6 +72,7 @@ class Sink(Location):
 
     takes_shapes: ClassVar[bool] = True  # It can hold a field whose shape differs from sample to sample.
     has_file_formats: ClassVar[bool] = False  # Each value is a file, in the format that the field's name gives.
+    seeks_rows: ClassVar[bool] = False  # With an index, any few rows can be read without their neighbours.
     schema: ClassVar[Schema]  # `bound_to` sets it for each instance.
 
     def bound_to(self, schema: Schema) -> Self:
@@ -95,6 +101,10 @@ class Sink(Location):
         """Whether that is what `extra_files` gave for some plan, and so may be replaced."""
         return False
 
+    def stores_keys(self) -> bool:
+        """If not, a reader makes keys up from the samples' places."""
+        return True
+
     def key_problem(self, key: str) -> str | None:
         return None
 
@@ -105,16 +115,17 @@ class Sink(Location):
     def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> Writer:
         raise NotImplementedError
 
-    def read(self, stored: Stored) -> Iterator[tuple[str, Row]]:
+    def read(self, stored: Stored, fields: list[Field] | None = None, ahead: bool = True) -> Iterator[tuple[str, Row]]:
+        """All samples in order, without the index, from files that are opened with `checked_stream`."""
         raise NotImplementedError
+
+    def reader(self, stored: Stored, fields: list[Field], index: "Index | None") -> "Reader | None":
+        """A way to chosen rows, if the sink has a better one than `read`."""
+        return None
 
     def entry(self, name: str, sizes: dict[str, int]) -> Entry:
         """A file to read, if it still has the size that its receipt gives."""
-        entry = self.store.stat(name)
-        if entry is None or entry.size != sizes[name]:
-            state = f"has {entry.size:,} bytes in place of {sizes[name]:,}" if entry else "is missing"
-            raise ShardFailed(f"{self.store.url(name)} {state}. Run `shardencode verify --repair`, then the job.")
-        return entry
+        return entry_of(self.store, name, sizes[name])
 
 
 def form_of(value: Any) -> dict[str, Any]:

@@ -1,26 +1,22 @@
 """Sinks with one file for each shard and field, whose rows line up with a file of keys."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 from shardencode.errors import ShardFailed, UsageError
 from shardencode.shard import Shard
 from shardencode.sinks.base import Files, Row, Sink, Stored
+from shardencode.sinks.checked import checked_blocks, checked_stream
 from shardencode.sinks.fields import Field
-from shardencode.storage import Entry
+from shardencode.sinks.index import Index, IndexWriter
+from shardencode.sinks.readers import Decode, SpanReader
+from shardencode.storage import PendingFile
 
 _NAMES = re.compile(r"(?:[\w.=/-]|\{(?:shard|field|split|ordinal)\})+")
-
-
-class Column(Protocol):
-    """Takes one field's values in order."""
-
-    def append(self, value: Any) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class ColumnSink(Sink):
@@ -29,14 +25,27 @@ class ColumnSink(Sink):
     names: str = "{shard}.{field}"  # The pattern of the files' names.
 
     takes_shapes: ClassVar = False
+    seeks_rows: ClassVar = True
 
     def extension(self, field: Field) -> str:
         raise NotImplementedError
 
-    def open_column(self, field: Field, name: str, files: Files) -> Column:
+    def head_size(self, field: Field) -> int:
+        """Of the bytes that stand before the first value."""
+        return 0
+
+    def head(self, last: Any, count: int) -> bytes:
+        """Those bytes, from the last value and the number of values."""
         raise NotImplementedError
 
-    def read_column(self, field: Field, entry: Entry, forms: Iterator[dict[str, Any]]) -> Iterator[Any]:
+    def encode(self, field: Field, value: Any) -> bytes:
+        raise NotImplementedError
+
+    def decoder(self, field: Field) -> Decode | None:
+        """For what `encode` gave. None if that is an array's own bytes."""
+        raise NotImplementedError
+
+    def read_column(self, field: Field, file: io.BufferedReader, forms: Iterator[dict[str, Any]]) -> Iterator[Any]:
         """A value for each row's form."""
         raise NotImplementedError
 
@@ -70,18 +79,23 @@ class ColumnSink(Sink):
         return _Writer(self, shard, files)
 
     def keys(self, stored: Stored) -> list[str]:
-        entry = self.entry(self.name(stored.shard, None), stored.sizes)
-        return list(json.loads(b"".join(self.store.blocks(entry))))
+        return list(json.loads(b"".join(checked_blocks(self.store, stored.files[self.name(stored.shard, None)]))))
 
-    def read(self, stored: Stored) -> Iterator[tuple[str, Row]]:
+    def read(self, stored: Stored, fields: list[Field] | None = None, ahead: bool = True) -> Iterator[tuple[str, Row]]:
         if not stored.count:
             return
-        fields, keys, columns = self.schema.fields, self.keys(stored), []
+        fields, keys, columns = self.schema.fields if fields is None else fields, self.keys(stored), []
         for field in fields:
-            entry = self.entry(self.name(stored.shard, field), stored.sizes)
-            columns.append(self.read_column(field, entry, map(partial(stored.form, field.name), keys)))
+            file = checked_stream(self.store, stored.files[self.name(stored.shard, field)], ahead)
+            file.read(self.head_size(field))
+            columns.append(self.read_column(field, file, map(partial(stored.form, field.name), keys)))
         for key, *values in zip(keys, *columns, strict=True):
             yield key, {field.name: value for field, value in zip(fields, values, strict=True)}
+
+    def reader(self, stored: Stored, fields: list[Field], index: Index | None) -> SpanReader | None:
+        files = {field.name: self.name(stored.shard, field) for field in fields}
+        decoders = {field.name: decoder for field in fields if (decoder := self.decoder(field))}
+        return SpanReader(self, stored, index, files, decoders) if index else None
 
 
 def field_stem(name: str) -> str:
@@ -93,26 +107,38 @@ class _Writer:
 
     def __init__(self, sink: ColumnSink, shard: Shard, files: Files) -> None:
         self._sink, self._shard, self._files = sink, shard, files
-        self._columns: dict[str, Column] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._index = IndexWriter(shard, files)
+        self._columns: dict[str, PendingFile] = {}
+        self._last: Row = {}
         self._keys: list[str] = []
 
     def write(self, key: str, row: Row) -> None:
+        self._index.add_sample(key, row)
         for field in self._sink.schema.fields:
             value = row[field.name]
             if not self._keys:
-                name = self._sink.name(self._shard, field)
-                self._columns[field.name] = self._sink.open_column(field, name, self._files)
-            if field.is_array and self._shapes.setdefault(field.name, value.shape) != value.shape:
+                head_size = self._sink.head_size(field)
+                self._columns[field.name] = self._files.create(self._sink.name(self._shard, field), head_size)
+                self._columns[field.name].write(bytes(head_size))
+            elif field.is_array and (shape := self._last[field.name].shape) != value.shape:
                 raise ShardFailed(
-                    f"{field.name} has the shape {value.shape} for {key}, and {self._shapes[field.name]} before it.\n"
+                    f"{field.name} has the shape {value.shape} for {key}, and {shape} before it.\n"
                     "Rows of different shapes need output.type = webdataset, parquet or files."
                 )
-            self._columns[field.name].append(value)
+            file, data = self._columns[field.name], self._sink.encode(field, value)
+            self._index.add_value(field.name, file.tell(), data)
+            file.write(data)
+        self._last = row
         self._keys.append(key)
 
     def close(self) -> None:
-        for column in self._columns.values():
-            column.close()
-        if self._keys:
-            self._files.create(self._sink.name(self._shard, None)).write(json.dumps(self._keys).encode())
+        if not self._keys:
+            return
+        for field in filter(self._sink.head_size, self._sink.schema.fields):
+            file, head = self._columns[field.name], self._sink.head(self._last[field.name], len(self._keys))
+            file.replace_head(head)
+            self._index.add_frame(file.name, 0, head)
+        name, keys = self._sink.name(self._shard, None), json.dumps(self._keys).encode()
+        self._files.create(name).write(keys)
+        self._index.add_frame(name, 0, keys)
+        self._index.close()

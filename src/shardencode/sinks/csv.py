@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import orjson
 
-from shardencode.sinks.base import Files
-from shardencode.sinks.columns import Column, ColumnSink
+from shardencode.sinks.columns import ColumnSink
 from shardencode.sinks.fields import Field
 from shardencode.sinks.members import json_text, json_value
-from shardencode.storage import Entry, PendingFile
+from shardencode.sinks.readers import Decode
 
 
 class CsvSink(ColumnSink):
@@ -21,35 +20,31 @@ class CsvSink(ColumnSink):
     def extension(self, field: Field) -> str:
         return "csv"
 
-    def open_column(self, field: Field, name: str, files: Files) -> Column:
-        return _Rows(files.create(name), field.is_array)
-
-    def read_column(self, field: Field, entry: Entry, forms: Iterator[dict[str, Any]]) -> Iterator[Any]:
-        lines = io.TextIOWrapper(self.store.stream(entry), "utf-8", newline="")
+    def encode(self, field: Field, value: Any) -> bytes:
         if field.is_array:
-            for line, form in zip(lines, forms, strict=True):
-                yield np.array(orjson.loads(f"[{line}]"), form["dtype"]).reshape(form["shape"])
-        else:
-            csv.field_size_limit(1 << 30)
-            for (cell,), form in zip(csv.reader(lines), forms, strict=True):
-                yield cell if form["kind"] == "text" else json_value(cell)
-
-
-class _Rows:
-    """One field's file."""
-
-    def __init__(self, file: PendingFile, is_array: bool) -> None:
-        self._file, self._is_array = file, is_array
-
-    def append(self, value: Any) -> None:
-        if self._is_array:
             # orjson writes the shortest digits that read back exactly, far faster than repr.
             numbers = orjson.dumps(np.ascontiguousarray(value).reshape(-1), option=orjson.OPT_SERIALIZE_NUMPY)
-            self._file.write(memoryview(numbers)[1:-1])
-        else:
-            text = value if isinstance(value, str) else json_text(value)
-            self._file.write(('"' + text.replace('"', '""') + '"').encode("utf-8", "replace"))
-        self._file.write(b"\n")
+            return b"".join((memoryview(numbers)[1:-1], b"\n"))
+        text = value if isinstance(value, str) else json_text(value)
+        return ('"' + text.replace('"', '""') + '"\n').encode("utf-8", "replace")
 
-    def close(self) -> None:
-        pass
+    def decoder(self, field: Field) -> Decode:
+        if field.is_array:
+            return _array
+        return lambda line, form: _value(str(line[1:-2], "utf-8").replace('""', '"'), form)
+
+    def read_column(self, field: Field, file: io.BufferedReader, forms: Iterator[dict[str, Any]]) -> Iterator[Any]:
+        if field.is_array:
+            yield from (_array(line, form) for line, form in zip(file, forms, strict=True))
+            return
+        csv.field_size_limit(1 << 30)
+        for (cell,), form in zip(csv.reader(io.TextIOWrapper(file, "utf-8", newline="")), forms, strict=True):
+            yield _value(cell, form)
+
+
+def _array(line: bytes | memoryview, form: dict[str, Any]) -> np.ndarray:
+    return np.array(orjson.loads(b"".join((b"[", line, b"]"))), form["dtype"]).reshape(form["shape"])
+
+
+def _value(cell: str, form: dict[str, Any]) -> Any:
+    return cell if form["kind"] == "text" else json_value(cell)

@@ -20,6 +20,7 @@ from shardencode.media.arrays import as_array, as_tensor
 from shardencode.sinks.fields import Field
 
 WITHOUT_BFLOAT16 = ("npy", "npz", "json", "txt", "cls")
+PLAIN_ARRAY_FORMATS = ("pth", "pt", "npy")  # For these, the data that `pieces_of` gives is the array's own bytes.
 _ARRAY_FORMATS = ("pth", "pt", *WITHOUT_BFLOAT16)
 _BINARY_FORMATS = ("pth", "pt", "npy", "npz")
 _ESCAPED = re.compile(r"%(2E|25|2F|[01][0-9A-F])")

@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import itertools
 import json
 import re
 from collections import defaultdict
@@ -20,8 +19,12 @@ from shardencode.options import option
 from shardencode.sample import weigh
 from shardencode.shard import Shard, digest
 from shardencode.sinks.base import Files, Row, Sink, Stored
+from shardencode.sinks.checked import damaged
 from shardencode.sinks.fields import Field
-from shardencode.sinks.members import json_text, json_value
+from shardencode.sinks.index import Index, IndexWriter, checksum
+from shardencode.sinks.members import json_text
+from shardencode.sinks.parquet_reading import BLOCK, ParquetReader
+from shardencode.storage import PendingFile
 
 _ROW_GROUP_BYTES = 16 << 20
 _BINARY = {*EXTENSIONS, "image", "npy", "npz", "pth", "pt", "bin"}
@@ -90,12 +93,23 @@ class ParquetSink(Sink):
     def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
         return _Writer(self, shard, files, column_types)
 
-    def read(self, stored: Stored) -> Iterator[tuple[str, Row]]:
-        if not stored.count:
-            return
-        for index, parts in enumerate(zip(*(self._rows(folder, stored) for folder in self.groups), strict=True)):
-            row = {name: value for part in parts for name, value in part.items()}
-            yield row.pop("") if self.key_column else f"{stored.shard.name}-{index:06d}", row
+    def read(self, stored: Stored, fields: list[Field] | None = None, ahead: bool = True) -> Iterator[tuple[str, Row]]:
+        if stored.count:
+            reader = self.reader(stored, self.schema.fields if fields is None else fields, None)
+            yield from reader.rows(range(stored.count))
+            reader.finish()
+
+    def reader(self, stored: Stored, fields: list[Field], index: Index | None) -> ParquetReader:
+        columns = {
+            self.name(folder, stored.shard): wanted
+            for folder, group in self.groups.items()
+            if (wanted := {column: field for column, field in group.items() if field in fields})
+        }
+        for_keys: dict[str, dict[str, Field]] = {self.names_of(stored.shard)[0]: {}} if self.key_column else {}
+        return ParquetReader(self, stored, index, columns or for_keys, self.key_column)
+
+    def stores_keys(self) -> bool:
+        return bool(self.key_column)
 
     def _schema_of(self, name: str) -> Any:
         import pyarrow as pa
@@ -104,21 +118,29 @@ class ParquetSink(Sink):
         if entry := self.store.stat(name):
             with contextlib.suppress(pa.ArrowException, OSError, UnicodeDecodeError):
                 return pq.read_schema(self.store.seekable(entry))
-        raise ShardFailed(f"{self.store.url(name)} is missing or damaged. Run `shardencode verify --deep --repair`.")
+        raise damaged(self.store, name, "is missing or damaged")
 
-    def _rows(self, folder: str, stored: Stored) -> Iterator[Row]:
-        import pyarrow.parquet as pq
 
-        file = self.store.seekable(self.entry(self.name(folder, stored.shard), stored.sizes))
-        for batch in pq.ParquetFile(file).iter_batches(64, use_threads=False):
-            columns = {"": batch[self.key_column].to_pylist()} if self.key_column else {}
-            for column, field in self.groups[folder].items():
-                if field.is_array:
-                    columns[field.name] = _from_arrow(batch[column], stored.forms[field.name]["shape"])
-                else:
-                    values = batch[column].to_pylist()
-                    columns[field.name] = list(map(json_value, values)) if field.value == "input.meta" else values
-            yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+class _BlockHashing:
+    """A file that notes the checksum of each block on its way through."""
+
+    closed = False
+
+    def __init__(self, file: PendingFile) -> None:
+        self._file, self._rest = file, b""
+        self._checks: list[int] = []
+        self.name, self.tell, self.flush = file.name, file.tell, file.flush
+
+    def write(self, data: Any) -> int:
+        data = bytes(data)
+        unhashed = memoryview(self._rest + data)
+        whole = len(unhashed) - len(unhashed) % BLOCK
+        self._checks += (checksum(unhashed[start : start + BLOCK]) for start in range(0, whole, BLOCK))
+        self._rest = bytes(unhashed[whole:])
+        return self._file.write(data)
+
+    def checks(self) -> list[int]:
+        return [*self._checks, checksum(self._rest)] if self._rest else self._checks
 
 
 class _Writer:
@@ -126,13 +148,16 @@ class _Writer:
 
     def __init__(self, sink: ParquetSink, shard: Shard, files: Files, column_types: dict[str, Any]) -> None:
         self._sink, self._shard, self._files, self._types = sink, shard, files, column_types
+        self._index = IndexWriter(shard, files)
         self._writers: dict[str, Any] = {}
+        self._hashing: list[_BlockHashing] = []
         self._depths: dict[str, int] = {}
         self._keys: list[str] = []
         self._rows: list[Row] = []
         self._bytes = 0
 
     def write(self, key: str, row: Row) -> None:
+        self._index.add_sample(key, row)
         self._keys.append(key)
         self._rows.append(row)
         self._bytes += weigh(row)
@@ -144,6 +169,8 @@ class _Writer:
             self._flush()
         for writer in self._writers.values():
             writer.close()
+        self._index.blocks = {file.name: file.checks() for file in self._hashing}
+        self._index.close()
 
     def _flush(self) -> None:
         import pyarrow as pa
@@ -154,7 +181,8 @@ class _Writer:
             columns |= {column: self._column(field) for column, field in fields.items()}
             table = pa.table(columns)
             if folder not in self._writers:
-                file = self._files.create(self._sink.name(folder, self._shard))
+                file = _BlockHashing(self._files.create(self._sink.name(folder, self._shard)))
+                self._hashing.append(file)
                 texts = [column.name for column in table.schema if column.type == pa.string()]
                 self._writers[folder] = pq.ParquetWriter(file, table.schema, use_dictionary=texts)
             self._writers[folder].write_table(table)
@@ -217,19 +245,6 @@ def _to_arrow(rows: list[np.ndarray], depth: int) -> Any:
         lengths = np.repeat(shapes[:, level], shapes[:, :level].prod(1))
         values = pa.ListArray.from_arrays(np.append(0, lengths).cumsum(dtype=np.int32), values)
     return values
-
-
-def _from_arrow(column: Any, usual_shape: list[int]) -> list[np.ndarray]:
-    """Nested lists cannot say how wide an empty row is, so that is as usual."""
-    counts, sizes = np.ones(len(column), int), []
-    for usual in itertools.chain(usual_shape, itertools.repeat(0)):
-        if not hasattr(column, "value_lengths"):
-            break
-        first_lengths = np.append(column.value_lengths().to_numpy(), 0)[counts.cumsum() - counts]
-        sizes.append(np.where(counts, first_lengths, usual))
-        counts, column = counts * sizes[-1], column.flatten()
-    rows = np.split(column.to_numpy().copy(), counts.cumsum()[:-1])
-    return [row.reshape([size[at] for size in sizes]) for at, row in enumerate(rows)]
 
 
 def _glob(name: str, split: str | None) -> str:

@@ -1,15 +1,29 @@
 """WebDataset tar shards."""
 
+import io
 import tarfile
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, ClassVar
 
 from shardencode.media.buffers import LARGE
 from shardencode.media.tarstream import TarStream
 from shardencode.shard import Shard
 from shardencode.sinks.base import Files, Row, Sink, Stored
-from shardencode.sinks.members import deserialise, escape, file_name, format_of, pieces_of, unescape
+from shardencode.sinks.checked import checked_stream
+from shardencode.sinks.fields import Field
+from shardencode.sinks.index import Index, IndexWriter
+from shardencode.sinks.members import (
+    PLAIN_ARRAY_FORMATS,
+    deserialise,
+    escape,
+    file_name,
+    format_of,
+    pieces_of,
+    unescape,
+)
+from shardencode.sinks.readers import Decode, SpanReader
 from shardencode.storage import PendingFile
 
 
@@ -17,38 +31,59 @@ class TarSink(Sink):
     """`type = "webdataset"`."""
 
     has_file_formats: ClassVar = True
+    seeks_rows: ClassVar = True
 
     def names_of(self, shard: Shard) -> list[str]:
         return [f"{shard.name}.tar"]
 
     def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
-        return _Writer(
-            files.create(self.names_of(shard)[0]), {field.name: file_name(field) for field in self.schema.fields}
-        )
+        names = {field.name: file_name(field) for field in self.schema.fields}
+        return _Writer(files.create(self.names_of(shard)[0]), names, IndexWriter(shard, files))
 
-    def read(self, stored: Stored) -> Iterator[tuple[str, Row]]:
-        fields = {file_name(field): field.name for field in self.schema.fields}
-        for key, members in self.members(stored.shard, stored.sizes):
+    def read(self, stored: Stored, fields: list[Field] | None = None, ahead: bool = True) -> Iterator[tuple[str, Row]]:
+        names = {file_name(field): field.name for field in (self.schema.fields if fields is None else fields)}
+        file = stored.files[self.names_of(stored.shard)[0]]
+        for key, members in _samples_in(checked_stream(self.store, file, ahead), file["size"]):
             row = {
-                fields[name]: deserialise(data, format_of(name), stored.form(fields[name], key))
+                names[name]: deserialise(data, format_of(name), stored.form(names[name], key))
                 for name, data in members.items()
-                if name in fields
+                if name in names
             }
             yield key, row
 
+    def reader(self, stored: Stored, fields: list[Field], index: Index | None) -> SpanReader | None:
+        if not index:
+            return None
+        formats = {field.name: format_of(file_name(field)) for field in fields}
+        decoders: dict[str, Decode] = {
+            name: partial(_decode, form)
+            for name, form in formats.items()
+            if not (name in index.forms and form in PLAIN_ARRAY_FORMATS)
+        }
+        return SpanReader(self, stored, index, dict.fromkeys(formats, self.names_of(stored.shard)[0]), decoders)
+
     def members(self, shard: Shard, sizes: dict[str, int]) -> Iterator[tuple[str, dict[str, bytes]]]:
+        """Of a tar that has no receipt yet."""
         entry = self.entry(self.names_of(shard)[0], sizes)
-        current = ""
-        members: dict[str, bytes] = {}
-        for member in TarStream(self.store.stream(entry), entry.size):
-            dot = member.name.find(".", member.name.rfind("/") + 1)
-            key, name = member.name[:dot], member.name[dot + 1 :]
-            if members and (key != current or name in members):
-                yield unescape(current), members
-                members = {}
-            current, members[name] = key, member.data or b""
-        if members:
+        return _samples_in(self.store.stream(entry), entry.size)
+
+
+def _decode(form: str, data: memoryview, stored_as: dict[str, Any]) -> Any:
+    return deserialise(bytes(data), form, stored_as)
+
+
+def _samples_in(file: io.BufferedReader, size: int) -> Iterator[tuple[str, dict[str, bytes]]]:
+    current = ""
+    members: dict[str, bytes] = {}
+    for member in TarStream(file, size):
+        dot = member.name.find(".", member.name.rfind("/") + 1)
+        key, name = member.name[:dot], member.name[dot + 1 :]
+        if members and (key != current or name in members):
             yield unescape(current), members
+            members = {}
+        current, members[name] = key, member.data or b""
+    if members:
+        yield unescape(current), members
 
 
 class _Writer:
@@ -57,24 +92,30 @@ class _Writer:
     That class, and tarfile below it, copy each member twice, keep every header, and hold the GIL for long to make one.
     """
 
-    def __init__(self, file: PendingFile, names: dict[str, str]) -> None:
-        self._file = file
+    def __init__(self, file: PendingFile, names: dict[str, str], index: IndexWriter) -> None:
+        self._file, self._index = file, index
         self._members = sorted((name, field, format_of(name)) for field, name in names.items())
 
     def write(self, key: str, row: Row) -> None:
-        stem, small = escape(key, dots=True), list[bytes | memoryview]()
+        self._index.add_sample(key, row)
+        stem, small, offset = escape(key, dots=True), list[bytes | memoryview](), self._file.tell()
         for name, field, form in self._members:
             before, data, after = pieces_of(row[field], form)
             size = len(before) + len(data) + len(after)
-            small += _header(f"{stem}.{name}", size), before
+            before, after = _header(f"{stem}.{name}", size) + before, after + bytes(-size % 512)
+            offset = self._index.add_value(field, offset, data, before, after)
+            small.append(before)
             if len(data) >= LARGE:
                 self._file.write_lasting(b"".join(small), data)
                 small, data = [], b""
-            small += data, after, bytes(-size % 512)
+            small += data, after
         self._file.write_lasting(b"".join(small))
 
     def close(self) -> None:
-        self._file.write(bytes(1024 + -(self._file.tell() + 1024) % tarfile.RECORDSIZE))
+        end = bytes(1024 + -(self._file.tell() + 1024) % tarfile.RECORDSIZE)
+        self._index.add_frame(self._file.name, self._file.tell(), end)
+        self._file.write(end)
+        self._index.close()
 
 
 def _tarfile_header(name: str, size: int) -> bytes:

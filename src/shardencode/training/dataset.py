@@ -1,34 +1,31 @@
-"""Training from an output."""
+"""Single samples, for a torch DataLoader."""
 
-import itertools
+import logging
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
 from typing import Any, NoReturn
 
-import numpy as np
-import safetensors.torch
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardencode.errors import Error, UsageError
-from shardencode.ledger.records import ReceiptName
-from shardencode.ledger.state import EMPTY_PROMPT
-from shardencode.media.arrays import as_tensor
-from shardencode.options import build
-from shardencode.planning.completeness import Completeness
-from shardencode.planning.output import Output
-from shardencode.shard import Shard
-from shardencode.sinks.base import is_trimmed
-from shardencode.storage import Location, absolute
-from shardencode.wording import suggest
+from shardencode.errors import UsageError
+from shardencode.planning.chain import Finished
+from shardencode.planning.chain_reader import ChainReader
+from shardencode.shard import digest
+from shardencode.sinks.index import index_name
+from shardencode.training.contents import Contents, Item, as_item, collate
+from shardencode.training.ranks import Place, accelerate_wrapper, distributed_place, given_place
+from shardencode.training.shared_memory import fall_back_to_pipes, shared_number
 
-Item = dict[str, Any]
+log = logging.getLogger(__name__)
+
+_Piece = tuple[Finished, range]  # Some rows of a shard.
+
+_LARGE_SHARD = 64 << 20
 
 
-class Dataset(IterableDataset[Item]):
+class Dataset(Contents, IterableDataset[Item]):
     """The samples of an output, each a dict of `__key__` and its fields, with arrays as tensors.
 
     Across all ranks and DataLoader workers, one pass gives every sample exactly once, and the ranks' counts differ by
@@ -49,115 +46,136 @@ class Dataset(IterableDataset[Item]):
         allow_unfinished: bool = False,
         storage: Mapping[str, Any] | None = None,
     ) -> None:
-        self._location = {**(storage or {}), "path": absolute(os.fspath(location))}
-        output = self._open()
-        self._done = _finished_shards(output, split, allow_unfinished)
+        way_out = None if allow_unfinished else "Finish the job, or pass allow_unfinished=True."
+        chain = self._open(location, storage, fields, split, way_out)
         self._seed, self._buffer_size = seed, max(shuffle_buffer, 1)
-        self._rank, self._world_size = _place(rank, world_size)
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # Shared, so that persistent workers see it.
+        self._given_place, self._parents_place = given_place(rank, world_size), distributed_place()
+        self._epoch = shared_number()
+        self._allow_unfinished = allow_unfinished
+        self._indexed = set.intersection(*(output.indexed() for output in chain.outputs)) if allow_unfinished else set()
+        self._is_sharded_by_accelerate = self._is_dispatched = False
 
-        fields = [fields] if isinstance(fields, str) else fields
-        stored = [field.name for field in output.fields]
-        for name in set(fields or ()) - set(stored):
-            raise UsageError(f"{output.root} has no field {name}. {suggest(name, stored)}")
-        forms = output.receipt(self._done[0][1])["fields"] if self._done else {}
-        self.fields: dict[str, dict[str, Any]] = {name: forms.get(name, {}) for name in fields or stored}
-        self.recipe: dict[str, Any] = output.manifest["recipe"]
-        self.encoders: dict[str, dict[str, Any]] = output.manifest["encoders"]
-        self.total: int = sum(receipt.written for _, receipt in self._done)
-
-    @cached_property
-    def empty_prompt(self) -> dict[str, torch.Tensor]:
-        """The text encoders' fields for an empty caption, as a sample would have them."""
-        output = self._open()
-        data = output.ledger.store.read(EMPTY_PROMPT)
-        if data is None:
-            raise UsageError(
-                f"{output.root} holds no empty prompt. It is stored when a job with a built-in text encoder encodes a "
-                "shard.\nTo get it, run the same job on one sample, with another --output."
-            )
-        try:
-            return {name: value for name, value in safetensors.torch.load(data).items() if name in self.fields}
-        except safetensors.SafetensorError as error:
-            raise Error(
-                f"{output.ledger.store.url(EMPTY_PROMPT)} is damaged: {error}. Restore it from a copy."
-            ) from None
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker has no process group to ask."""
+        return vars(self) | {"_parents_place": distributed_place() or self._parents_place}
 
     def __len__(self) -> int:
         """This rank's samples. `total` counts those of all ranks."""
-        return len(_part(range(self.total), self._rank, self._world_size))
+        self._notice_accelerate()
+        if self._allow_unfinished:
+            return sum(len(rows) for _, rows in self._pieces())
+        return len(_part(range(self.total), *self._place()))
 
     def __getitem__(self, index: int) -> NoReturn:
         raise TypeError("a shardencode.Dataset streams, and has no index. Iterate over it, with a seed to shuffle.")
 
     def set_epoch(self, epoch: int) -> None:
         """Give the next pass another order."""
+        if self._notice_accelerate() == "IterableDatasetShard":
+            self._require_one_order()
         self._epoch.fill_(epoch)
 
     def __iter__(self) -> Iterator[Item]:
-        own = _part(range(self.total), self._rank, self._world_size)
+        pieces, seed = self._pieces(), f"{self._seed} {int(self._epoch)}"
+        own = range(sum(len(rows) for _, rows in pieces))
         if worker := get_worker_info():
             own = _part(own, worker.id, worker.num_workers)
+            fall_back_to_pipes()
         if self._seed is None:
-            return self._read(self._done, own)
-        shards, seed = list(self._done), f"{self._seed} {int(self._epoch)}"
-        random.Random(seed).shuffle(shards)
-        return _shuffled(self._read(shards, own), self._buffer_size, random.Random(f"{seed} {own.start}"))
+            return self._read(_cut(pieces, own))
+        random.Random(seed).shuffle(pieces)
+        start = _part(range(self.total), *self._place()).start + own.start
+        return _shuffled(self._read(_cut(pieces, own)), self._buffer_size, random.Random(f"{seed} {start}"))
 
     def collate(self, samples: Sequence[Item]) -> Item:
         """For `collate_fn`. A trimmed field is padded with zeros, and `NAME.mask` marks its real rows.
 
         Arrays from different buckets cannot be stacked, and stay a list.
         """
-        batch: Item = {}
-        for name in samples[0]:
-            batch[name] = values = [sample[name] for sample in samples]
-            if is_trimmed(self.fields.get(name, {})):
-                batch[name] = torch.nn.utils.rnn.pad_sequence(values, batch_first=True)
-                lengths = torch.tensor([len(value) for value in values])
-                batch[f"{name}.mask"] = torch.arange(batch[name].shape[1]) < lengths[:, None]
-            elif all(isinstance(value, torch.Tensor) and value.shape == values[0].shape for value in values):
-                batch[name] = torch.stack(values)
+        batch = collate(samples, self.fields)
+        if self._is_dispatched:
+            return {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
         return batch
 
-    def _open(self) -> Output:
-        return Output(build(Location, self._location, "storage"))
+    def _place(self) -> Place:
+        if self._is_sharded_by_accelerate:
+            return Place(0, 1)
+        return self._given_place or distributed_place() or self._parents_place or Place(0, 1)
 
-    def _read(self, shards: list[tuple[Shard, ReceiptName]], own: range) -> Iterator[Item]:
-        output, end = self._open(), 0
-        for shard, receipt in shards:
-            start, end = end, end + receipt.written
-            if max(start, own.start) < min(end, own.stop):
-                samples = output.samples(shard, output.receipt(receipt))
-                # To its end where it can, because that is where a short shard shows.
-                stop = own.stop - start if own.stop < end else None
-                for key, row in itertools.islice(samples, max(own.start - start, 0), stop):
-                    yield {"__key__": key} | {name: _as_tensor(row[name]) for name in self.fields}
+    def _pieces(self) -> list[_Piece]:
+        """This rank's. They follow from nothing in which ranks may differ, such as the seed."""
+        place = self._place()
+        if self._allow_unfinished and place.world_size > 1:
+            return [(finished, rows) for finished in self._done if (rows := self._share_of(finished, place))]
+        shards = [(finished, range(finished.count)) for finished in self._done]
+        if self._seed is not None and place.world_size > 1:
+            random.Random(f"ranks {int(self._epoch)}").shuffle(shards)
+        return _cut(shards, _part(range(self.total), *place))
 
+    def _share_of(self, finished: Finished, place: Place) -> range:
+        """Ranks may have seen different shards finish, so each shard is shared out without a look at the others."""
+        (rank, ranks), shard = place, finished.shard
+        if shard.size > _LARGE_SHARD and index_name(shard.number) not in self._indexed:  # No rank could seek in it.
+            return range(finished.count if shard.number % ranks == rank else 0)
+        # The odd samples go to the ranks in turn, from one shard to the next.
+        return _part_in_turn(finished.count, (rank - shard.number * finished.count) % ranks, ranks)
 
-def _finished_shards(output: Output, split: str | None, allow_unfinished: bool) -> list[tuple[Shard, ReceiptName]]:
-    plan, receipts = [shard for shard in output.plan if split in (None, shard.split)], output.ledger.receipts()
-    if split and not plan:
-        raise UsageError(f"{output.root} has no split {split}. {suggest(split, {s.split for s in output.plan})}")
-    if not allow_unfinished:
-        allow_missing = bool(output.manifest["input"].get("allow_missing"))
-        completeness = Completeness(output.root, output.plan, receipts, allow_missing=allow_missing)
-        completeness.require("Finish the job, or pass allow_unfinished=True.", split)
-    # Without `part`, which lists every file of a folder, and would be copied into each worker.
-    return [(replace(s, part=None), receipt) for s in plan if (receipt := receipts.current(s)) and receipt.written]
+    def _read(self, pieces: list[_Piece]) -> Iterator[Item]:
+        chain = self._reopen()
+        for finished, rows in pieces:
+            for key, row in ChainReader(chain, finished, self.fields).rows(rows):
+                yield as_item(key, row)
 
+    def _notice_accelerate(self) -> str | None:
+        """Accelerate's `prepare` shares the samples out itself, so it must be given all of them."""
+        wrapper = accelerate_wrapper()
+        if wrapper not in ("IterableDatasetShard", "DataLoaderDispatcher"):
+            return None
+        if self._given_place and self._given_place.world_size > 1:
+            raise UsageError(
+                "this Dataset has a rank and a world_size, and Accelerate's `prepare` would shard it a second time.\n"
+                "Leave them out, or do not pass its DataLoader to `prepare`."
+            )
+        if wrapper == "DataLoaderDispatcher" and not self._is_dispatched:
+            self._is_dispatched = True
+            log.warning(
+                "Accelerate reads on rank 0 and can send only tensors, so `collate` leaves out __key__ and other "
+                "lists. To keep them, set dispatch_batches=False, or use shardencode.Loader"
+            )
+        self._is_sharded_by_accelerate = True
+        return wrapper
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if rank is None and world_size is None:
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if is_distributed else (0, 1)
-    if rank is None or world_size is None or not 0 <= rank < world_size:
-        raise UsageError(f"rank={rank} and world_size={world_size} do not fit. Give both, with 0 <= rank < world_size.")
-    return rank, world_size
+    def _require_one_order(self) -> None:
+        """Here every rank reads all samples, and Accelerate keeps some of them by their places."""
+        if place := distributed_place():
+            orders: list[Any] = [None] * place.world_size
+            own = digest([self._seed, self._buffer_size, [finished.shard.number for finished in self._done]])
+            torch.distributed.all_gather_object(orders, own)
+            if len(set(orders)) > 1:
+                raise UsageError(
+                    "the ranks differ in their Dataset's seed or finished shards, so Accelerate would drop some "
+                    "samples and repeat others.\nGive every rank the same seed, and a finished output."
+                )
 
 
 def _part(items: range, index: int, count: int) -> range:
     return items[len(items) * index // count : len(items) * (index + 1) // count]
+
+
+def _part_in_turn(size: int, index: int, count: int) -> range:
+    """As `_part`, but the larger parts come first."""
+    each, odd = divmod(size, count)
+    return range(index * each + min(index, odd), (index + 1) * each + min(index + 1, odd))
+
+
+def _cut(pieces: list[_Piece], wanted: range) -> list[_Piece]:
+    """Those samples of the pieces, when they are laid end to end."""
+    kept, start = [], 0
+    for finished, rows in pieces:
+        if own := rows[max(wanted.start - start, 0) : max(wanted.stop - start, 0)]:
+            kept.append((finished, own))
+        start += len(rows)
+    return kept
 
 
 def _shuffled(items: Iterable[Item], size: int, chance: random.Random) -> Iterator[Item]:
@@ -171,7 +189,3 @@ def _shuffled(items: Iterable[Item], size: int, chance: random.Random) -> Iterat
             buffer[at] = item
     chance.shuffle(buffer)
     yield from buffer
-
-
-def _as_tensor(value: Any) -> Any:
-    return as_tensor(value) if isinstance(value, np.ndarray) else value
