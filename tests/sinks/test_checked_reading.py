@@ -46,6 +46,7 @@ def test_a_flipped_bit_anywhere_names_its_file(tmp_path, sink, has_index):
 
 
 @pytest.mark.parametrize("sink", ["webdataset", "npy", "parquet"])
+@pytest.mark.slow
 def test_damage_in_a_large_file(tmp_path, sink, monkeypatch):
     """With an index, no wrong sample is given. Without one the error comes later, and still comes."""
     monkeypatch.setattr(parquet, "_ROW_GROUP_BYTES", 1 << 20)
@@ -88,6 +89,7 @@ def test_a_damaged_index_is_named_and_a_missing_one_is_done_without(tmp_path, ca
 
 
 @pytest.mark.parametrize("sink", sinks.TYPES)
+@pytest.mark.slow
 def test_readers_share_a_shards_bytes_and_skip_other_fields(tmp_path, sink, monkeypatch):
     monkeypatch.setattr(parquet, "_ROW_GROUP_BYTES", 1 << 18)
     output = numbered(tmp_path, sink, [64], width=70_000)
@@ -102,6 +104,7 @@ def test_readers_share_a_shards_bytes_and_skip_other_fields(tmp_path, sink, monk
 
 
 @pytest.mark.parametrize("has_index", [True, False])
+@pytest.mark.slow
 def test_parquet_is_held_a_row_group_at_a_time(tmp_path, monkeypatch, has_index):
     monkeypatch.setattr(parquet, "_ROW_GROUP_BYTES", 1 << 19)
     output = numbered(tmp_path, "parquet", [200], width=50_000)

@@ -8,6 +8,9 @@ from support import trainers
 from support.outputs import numbered, values
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.fixture(scope="module")
 def output(tmp_path_factory):
     return numbered(tmp_path_factory.mktemp("distributed"), "webdataset", [20, 5, 31])

@@ -22,6 +22,8 @@ from shardencode import Dataset, sinks
 from shardencode.errors import Error, UsageError
 from shardencode.training.loader import Loader
 
+pytestmark = pytest.mark.slow
+
 COUNTS = [23, 1, 0, 40, 9, 17]
 SHAPES = [(16, 16), (8, 32), (32, 8)]
 

@@ -27,6 +27,7 @@ def plain(counts, legs, grain=Grain(16, False), seed=0, epoch=0):  # noqa: B008
     return Schedule(np.array(counts), Buckets([sum(counts)]), grain, seed, epoch, [Leg(*leg) for leg in legs])
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(
     counts=st.lists(st.integers(1, 120), min_size=1, max_size=14),
