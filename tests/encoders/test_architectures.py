@@ -83,6 +83,14 @@ def test_a_decoder_that_was_made_to_see_both_ways_is_mean_pooled(tmp_path):
     close(encoded(tmp_path, ["pooled"], type="text", model="model")["pooled"], pooled(alone(model, tokenizer), "mean"))
 
 
+def test_only_a_table_of_positions_limits_the_length(tmp_path):
+    common = {"type": "text", "model": "model", "max_length": 20}
+    build("gpt2", TEXT | {"n_positions": 16}, transformers.AutoModelForCausalLM)
+    assert "over the model's 16 positions" in refusal(tmp_path, ["states"], **common)
+    build("qwen3", DECODER | {"max_position_embeddings": 16})
+    assert encoded(tmp_path, ["states"], **common)["states"].shape == (6, 20, 32)
+
+
 def test_a_pooling_that_the_library_does_not_state_must_be_chosen(tmp_path):
     model, tokenizer = build("splinter", TEXT)
     common = {"type": "text", "model": "model", "max_length": 100}

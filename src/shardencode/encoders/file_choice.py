@@ -40,6 +40,7 @@ class ModelRequest:
     revision: str | None  # On the Hub.
     configs: tuple[str, ...]  # Those that exist are taken, and one must.
     weights: tuple[str, ...] = ()  # File stems, best first.
+    extras: tuple[str, ...] = ()  # Files that only some settings need. Those that exist are taken.
 
     @property
     def place(self) -> str:
@@ -71,13 +72,13 @@ def choose(request: ModelRequest, key: str, names: Collection[str], get: Callabl
     weights = _weights(request, "", names, get)
     if request.weights and not weights:
         raise UsageError(f"{request.place} has no {request.weights[0]}.safetensors or .bin file. Correct {key}.{hint}")
-    return (*chosen, *weights)
+    return (*chosen, *(name for name in request.extras if name in names), *weights)
 
 
 def first_releases_choice(request: ModelRequest, names: Collection[str]) -> tuple[str, ...] | None:
     """The files whose hash an output of the first release holds, or None if it could not have this model."""
     chosen = tuple(name for name in request.configs if name in names and name not in _LATER_VOCABULARIES)
-    if not chosen or MODULES in chosen:
+    if not chosen or MODULES in chosen or request.extras:
         return None
     for kind in ("safetensors", "bin"):
         for stem in request.weights:

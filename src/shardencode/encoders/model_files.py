@@ -1,5 +1,6 @@
 """Fetch a model's files from the Hub or find them in a folder, and hash what decides its values."""
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -54,7 +55,12 @@ class ModelFiles:
         return self.folder / name if (self.folder / name).is_file() else None
 
     def pin(self) -> dict[str, Any]:
-        asked = {"name": self.request.name, "subfolder": self.request.subfolder, "asked": self.request.revision}
+        asked: dict[str, Any] = {
+            "name": self.request.name,
+            "subfolder": self.request.subfolder,
+            "asked": self.request.revision,
+        }
+        asked |= {"extras": list(self.request.extras)} if self.request.extras else {}
         return asked | {"revision": self.revision, "files": list(self.names), "sha256": self.sha256}
 
 
@@ -83,10 +89,10 @@ def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None, corrects:
     try:
         if not (pin and _answers(pin, request)):
             return _take(request, key, _on_hub(request, request.revision), corrects)
-        try:
-            return _take(request, key, _at_commit(request, pin["revision"], pin["files"]), corrects)
-        except UsageError:  # The first release pinned too few files of some models.
-            return _take(request, key, _on_hub(request, pin["revision"]), corrects)
+        if pin.get("extras", []) == list(request.extras):
+            with contextlib.suppress(UsageError):  # The pin may be of another type, or lack what an index names.
+                return _take(request, key, _at_commit(request, pin["revision"], pin["files"]), corrects)
+        return _take(request, key, _on_hub(request, pin["revision"]), corrects)
     except Error:
         raise
     except Exception as error:  # The Hub client raises its own classes and those of its HTTP library.
@@ -115,8 +121,7 @@ def _take(request: ModelRequest, key: str, checkpoint: _Checkpoint, corrects: Co
 
 def _answers(pin: dict[str, Any], request: ModelRequest) -> bool:
     is_same = (pin["name"], pin["subfolder"]) == (request.name, request.subfolder)
-    is_enough = set(request.configs) & set(pin["files"])
-    return is_same and bool(is_enough and pin["revision"]) and request.revision in (None, pin["asked"], pin["revision"])
+    return is_same and bool(pin["revision"]) and request.revision in (None, pin["asked"], pin["revision"])
 
 
 def _prefix(request: ModelRequest) -> str:

@@ -20,6 +20,7 @@ from shardencode.encoders.text_model import (
     gpu_precision,
     has_language_head,
     load_text_model,
+    may_exceed_positions,
 )
 from shardencode.encoders.tokens import CHAT_FILES, Tokenizer, has_vocabulary_file, is_siglips_own
 from shardencode.errors import UsageError
@@ -77,8 +78,8 @@ class TextSettings(CaptionSettings):
             # A diffusers pipeline keeps text_encoder_2's tokenizer in tokenizer_2.
             subfolder = self.subfolder.replace("text_encoder", "tokenizer")
         revision = None if self.tokenizer else self.revision
-        names = TOKENIZER_FILES + (CHAT_FILES if self.chat_template else ())
-        tokenizer = ModelRequest(self.tokenizer or self.model, subfolder, revision, names)
+        extras = CHAT_FILES if self.chat_template else ()
+        tokenizer = ModelRequest(self.tokenizer or self.model, subfolder, revision, TOKENIZER_FILES, extras=extras)
         return super().model_requests() | {"tokenizer": tokenizer}
 
     def examine(self, facts: Facts) -> Facts:
@@ -147,7 +148,7 @@ class LoadedText(LoadedCaptionEncoder):
         self._pooling = settings.pooling or stated.get("pooling")
         if not self._pooling and "pooled" in facts.stored and family not in ("clip", "siglip"):
             self._pooling = usual_pooling(facts, network)
-        self._set_lengths(stated.get("max_length"), has_language_head(facts))
+        self._set_lengths(stated.get("max_length"), may_exceed_positions(network, facts))
         self._set_layers(facts)
 
     def prepare_caption(self, caption: str, sample: Sample) -> dict[str, Any]:

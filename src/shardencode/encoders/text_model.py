@@ -122,6 +122,12 @@ def is_causal(network: Any) -> bool | None:
     return True if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING else None
 
 
+def may_exceed_positions(network: Any, facts: Facts) -> bool:
+    """Whether the model takes more tokens than its config says. A learned table of positions has no more rows."""
+    has_table = any(name.endswith(("wpe.weight", "embed_positions.weight")) for name, _ in network.named_parameters())
+    return not has_table and (has_language_head(facts) or bool(getattr(network.config, "rope_parameters", None)))
+
+
 def final_norm_of(network: Any, facts: Facts) -> Any:
     """The module, or None for a model that has a norm at the end of each layer instead."""
     outer = {name: module for name, module in network.named_modules() if name.count(".") < 2 and "emb" not in name}
