@@ -9,7 +9,7 @@ from support import models
 from support.commands import sets
 from support.encoding import NAMES, TEXTS, close, encoded, images, refusal, resumed
 
-pytestmark = pytest.mark.usefixtures("without_gradients")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_gradients")]
 
 TEXT = models.TOWER | {"vocab_size": 260, "pad_token_id": 256, "bos_token_id": 257, "eos_token_id": 258}
 DECODER = TEXT | {"num_key_value_heads": 2, "head_dim": 8}

@@ -10,11 +10,15 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import models
-from support.commands import cli
+from support.commands import cli, finish, start
 from support.encoding import close, encoded, job, refusal, resumed
+from support.hub import expect_loopback
+from support.servers import Handler, http_server
 
 from shardencode.encoders.file_choice import TOKENIZER_FILES, ModelRequest
 from shardencode.encoders.model_files import fetch
+
+pytestmark = pytest.mark.slow
 
 COMMON = {"type": "text", "model": "model", "max_length": 8}
 PART = "model.safetensors-00001-of-00001.safetensors"
@@ -58,6 +62,31 @@ def test_a_folder_may_have_only_the_fp16_variant(tmp_path, states, largest):
     )
     Path("model/model.safetensors").unlink(missing_ok=True)
     close(encoded(tmp_path, ["states"], **COMMON)["states"], states, 0.01)
+
+
+def test_from_the_hub_only_what_is_needed_is_fetched(tmp_path):
+    parts = {"encoder/a.safetensors": "1", "encoder/b.safetensors": "2", "encoder/config.json": "{}"}
+    index = {"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}
+    needed = parts | {"encoder/model.safetensors.index.json": json.dumps(index), "encoder/spm.model": "3"}
+    published = needed | {"encoder/model.fp16.safetensors": "4", "encoder/chat_template.jinja": "5", "other.bin": "6"}
+
+    class Hub(Handler):
+        def serve(self):
+            about = {"id": "me/model", "sha": "a" * 40, "siblings": [{"rfilename": name} for name in published]}
+            name = self.path.partition("/resolve/")[2].partition("/")[2]
+            data = (published[name] if name else json.dumps(about)).encode()
+            self.answer(200, data, {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": about["sha"]})
+
+    def fetched(**keys):
+        arguments = job(tmp_path, ["states"], type="text", model="me/model", subfolder="encoder", **keys)
+        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
+        assert finish(start("prepare", *arguments[:5], *arguments[7:], env=env, before=expect_loopback)) == 0
+        (snapshot,) = tmp_path.glob("hf/hub/*/snapshots/*")
+        return {str(path.relative_to(snapshot)) for path in snapshot.rglob("*.*")}
+
+    with http_server(Hub) as url:
+        assert fetched() == set(needed)
+        assert fetched(output="chat", chat_template=True) == {*needed, "encoder/chat_template.jinja"}
 
 
 def test_every_vocabulary_file_is_taken():

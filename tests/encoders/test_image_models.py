@@ -8,6 +8,8 @@ from support import models
 from support.commands import cli
 from support.encoding import close, encoded, images, job
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("family", ["clip", "siglip", "dinov2", "vit"])
 def test_image_features_are_the_librarys_whatever_the_batch(tmp_path, family):

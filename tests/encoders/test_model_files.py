@@ -12,6 +12,8 @@ from support.servers import http_server
 
 import shardencode
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_model_of_another_kind_is_named_before_the_run(tmp_path):
     model = models.t5(tmp_path / "model")

@@ -14,6 +14,8 @@ from shardencode.ledger.plan import Range
 from shardencode.planning.setup import set_up_dry_run
 from shardencode.sample import Record, Sample
 
+pytestmark = pytest.mark.slow
+
 
 def shape_on_meta(tmp_path, output, **settings):
     built = job_of(parse(["run", *map(str, job(tmp_path, [output], model="model", **settings))]))

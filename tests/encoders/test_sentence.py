@@ -13,6 +13,8 @@ from support import models
 from support.commands import cli
 from support.encoding import TEXTS, close, encoded, job, refusal, resumed
 
+pytestmark = pytest.mark.slow
+
 
 def checkpoint(pooling, *more, **settings):
     torch.manual_seed(0)

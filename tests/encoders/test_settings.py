@@ -12,6 +12,8 @@ from shardencode.cli.parser import parse
 from shardencode.ledger.plan import Range
 from shardencode.planning.setup import set_up_dry_run
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_models_own_value_is_the_same_recipe_set_or_not(tmp_path):
     common = {"type": "image", "model": models.clip(tmp_path / "model")}

@@ -14,6 +14,8 @@ from support.encoding import IN_PROCESS, TEXTS, close, encoded, job, refusal, re
 
 import shardencode
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ CONTENT }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}{% if enable_thinking is false %}[no thought]{% endif %}"

@@ -6,6 +6,8 @@ from support import models
 from support.commands import cli
 from support.encoding import TEXTS, close, encoded, job
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("family", ["clip", "siglip", "t5", "gemma"])
 def test_text_states_are_the_librarys_whatever_the_batch(tmp_path, family):

@@ -9,6 +9,8 @@ from support.hub import skip_if_withheld
 
 import shardencode
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_resolution_that_a_vae_cannot_divide_is_refused(tmp_path):
     model = models.vae(tmp_path / "model")

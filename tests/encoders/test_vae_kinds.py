@@ -24,6 +24,8 @@ from shardencode.planning.output import Output
 from shardencode.planning.setup import set_up_dry_run
 from shardencode.storage import Location
 
+pytestmark = pytest.mark.slow
+
 COMMON = {"type": "vae", "resolution": 16, "fit": "squash"}
 WAN_2_2 = {"patch_size": 2, "in_channels": 12, "out_channels": 12, "is_residual": True, "dim_mult": [2, 2]}
 

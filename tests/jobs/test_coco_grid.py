@@ -10,6 +10,8 @@ from support.commands import cli, sets
 from support.comparing import CLIP_MEAN, CLIP_STD, CPU, close
 from support.data import data_files, write_pictures
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def without_gradients():

@@ -17,6 +17,8 @@ from support.comparing import CPU, close
 from shardencode import Dataset
 from shardencode.demo.untrained import write_clip_tokenizer
 
+pytestmark = pytest.mark.slow
+
 CAPTIONS = ["a red door", "", " A CAT On A Mat ", "night and day, " * 80]
 # Each picture's width and height, and those of its bucket. None needs a crop.
 SIZES = [((64, 64), (32, 32)), ((128, 32), (64, 16)), ((56, 72), (28, 36)), ((50, 50), (32, 32))]
@@ -98,8 +100,7 @@ def test_a_job_stores_what_its_pipeline_computes(job):
     for number, (caption, (size, _)) in enumerate(zip(CAPTIONS, SIZES, strict=True)):
         picture(number, size).convert("RGB").save(f"in/{number}.png")
         Path(f"in/{number}.txt").write_text(caption)
-    names = ["vae", *(path.name.replace("_encoder", "") for path in Path("model").glob("text_encoder*"))]
-    more = sets(**{f"encoders__{name}__model": "model" for name in names}, run__workers=0)
+    more = ["--model", "model", *sets(run__workers=0)]
     more += sets(encoders__vae__fit="bucket") if job == "sdxl" else []
     cli("run", job, "--input", "in", "--output", "out", "--resolution", 32, *more, *CPU)
 

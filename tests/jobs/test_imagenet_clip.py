@@ -10,6 +10,8 @@ from support.comparing import CLIP_MEAN, CLIP_STD, CPU, close
 from support.data import write_imagenet
 from torch.nn import functional as F
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def without_gradients():

@@ -9,6 +9,8 @@ from support.data import read_tar, write_pictures
 
 import shardencode
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def without_gradients():

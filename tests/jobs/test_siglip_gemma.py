@@ -13,6 +13,8 @@ from support.comparing import CPU, close
 from support.data import ROOT, write_pictures
 from torch.nn import functional as F
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def without_gradients():

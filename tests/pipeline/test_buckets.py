@@ -23,6 +23,8 @@ from shardencode.pipeline.runtime.device import Device
 from shardencode.pipeline.stages.filling import Fillings
 from shardencode.pipeline.stages.preparing import Bucketed, Ready
 
+pytestmark = pytest.mark.slow
+
 BUCKETS = [[16, 16], [8, 32], [24, 10]]
 # For each picture: its width and height, its bucket, the size that covers that, and the crop's top and left.
 PICTURES = [

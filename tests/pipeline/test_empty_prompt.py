@@ -10,6 +10,8 @@ from support.data import probe
 from shardencode import Dataset
 from shardencode.errors import Error
 
+pytestmark = pytest.mark.slow
+
 JOB = """
 [encoders.e]
 type = "text"
