@@ -19,7 +19,7 @@ from shardencode.demo.untrained import write_clip_tokenizer
 
 pytestmark = pytest.mark.slow
 
-CAPTIONS = ["a red door", "", " A CAT On A Mat ", "night and day, " * 80]
+CAPTIONS = ["a red door", "", " A CAT On A Mat", "night and day," * 90]
 # Each picture's width and height, and those of its bucket. None needs a crop.
 SIZES = [((64, 64), (32, 32)), ((128, 32), (64, 16)), ((56, 72), (28, 36)), ((50, 50), (32, 32))]
 FIELDS = {
