@@ -26,6 +26,7 @@ NAMES = (
     "many_ranks",
     "csv_chunks",
     "export",
+    "loader",
 )
 
 if __name__ == "__main__":

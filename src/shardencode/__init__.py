@@ -7,11 +7,18 @@ if TYPE_CHECKING:
     from shardencode.encoders.public import Encoder
     from shardencode.errors import BadSample, Filtered
     from shardencode.training.dataset import Dataset
+    from shardencode.training.loader import Loader
 
 __version__ = "1.1.0"
-__all__ = ["BadSample", "Dataset", "Encoder", "Filtered"]
+__all__ = ["BadSample", "Dataset", "Encoder", "Filtered", "Loader"]
 
-_HOMES = {"BadSample": "errors", "Filtered": "errors", "Dataset": "training.dataset", "Encoder": "encoders.public"}
+_HOMES = {
+    "BadSample": "errors",
+    "Filtered": "errors",
+    "Dataset": "training.dataset",
+    "Encoder": "encoders.public",
+    "Loader": "training.loader",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -194,7 +194,7 @@ def test_an_adopted_tar_in_an_order_of_its_own_is_extended(out):
     assert [sample["__key__"] for sample in samples] == sorted(given, reverse=True)
     for sample in samples:
         key = sample["__key__"]
-        assert sample[F16].equal(stored[key][F16]) and sample["length"] == len(given[key]["txt"].decode())
+        assert sample[F16].equal(stored[key][F16]) and sample["length"] == len(given[key]["txt"].decode().rstrip())
 
 
 def test_wrong_outputs_to_extend_are_named(source, out):

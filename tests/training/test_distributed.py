@@ -7,7 +7,6 @@ import torch
 from support import trainers
 from support.outputs import numbered, values
 
-
 pytestmark = pytest.mark.slow
 
 

@@ -13,6 +13,7 @@ from shardencode.ledger.plan import number_ranges
 from shardencode.ledger.records import Extended, Receipt, ReceiptName
 from shardencode.ledger.state import Receipts
 from shardencode.options import build
+from shardencode.planning.chain_reader import ChainReader
 from shardencode.planning.completeness import Completeness
 from shardencode.planning.output import NoOutput, Output
 from shardencode.shard import Shard, base_in, digest, stamped
@@ -142,18 +143,9 @@ class Chain:
 
     def samples(self, finished: Finished, fields: Collection[str] | None = None) -> Iterator[tuple[str, Row]]:
         """In order. An output that holds none of the `fields` is not read."""
-        names = list(self.fields if fields is None else fields)
-        parts = self.parts(finished)
-        parts = [part for part in parts if any(self.fields[name] is part.output for name in names)] or parts[-1:]
-        streams = [_chosen(part, [name for name in names if self.fields[name] is part.output]) for part in parts]
-        for pieces in zip(*streams, strict=True):
-            if len(keys := {key for key, _ in pieces}) > 1:
-                raise Error(
-                    f"shard {finished.shard.number} of {self.root} no longer has the samples of the output that it "
-                    f"extends: {min(keys)} stands beside {max(keys)}.\nRun `shardencode verify --deep --repair` on it."
-                )
-            row = {name: value for _, piece in pieces for name, value in piece.items()}
-            yield pieces[0][0], {name: row[name] for name in names}
+        if not finished.count:
+            return iter(())
+        return ChainReader(self, finished, list(self.fields if fields is None else fields)).rows(range(finished.count))
 
     @cached_property
     def _generations(self) -> dict[int, int]:
@@ -184,10 +176,3 @@ def _find(extended: Extended, location: Location) -> Chain:
         f"{location.store.root} extends the output that was at {extended['path']}, which is not there any more.\n"
         "Put it back, or run the job with output.extends set to where it is now."
     )
-
-
-def _chosen(part: Part, fields: list[str]) -> Iterator[tuple[str, Row]]:
-    rows = set(part.rows)
-    for at, (key, row) in enumerate(part.output.samples(part.shard, part.receipt)):
-        if at in rows:
-            yield key, {name: row[name] for name in fields}
