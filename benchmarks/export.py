@@ -1,4 +1,4 @@
-"""export to single .npy files, beside a plain copy of the same bytes"""
+"""export to single .npy files, beside a plain copy of the same bytes that waits for the disk, as export does"""
 
 import contextlib
 import os
@@ -17,12 +17,11 @@ def export(output: Path, destination: Path) -> None:
         assert main(["export", str(output), str(destination)]) == 0
 
 
-def copy(output: Path, destination: Path, sync: bool) -> None:
+def copy(output: Path, destination: Path) -> None:
     destination.mkdir()
     for path in output.glob("*.npy"):
         shutil.copyfile(path, destination / path.name)
-    if sync:
-        os.sync()
+    os.sync()
 
 
 def run(folder: Path) -> bool:
@@ -33,9 +32,9 @@ def run(folder: Path) -> bool:
         in_child(run_job, inputs.job_without_models(folder / f"{name}-in", folder / name, *more))
     output, destination = folder / "large", folder / "copy"
 
-    def seconds(function, *more) -> float:
+    def seconds(function) -> float:
         try:
-            return timed(function, output, destination, *more)
+            return timed(function, output, destination)
         finally:
             shutil.rmtree(destination)
 
@@ -44,12 +43,9 @@ def run(folder: Path) -> bool:
     assert np.array_equal(joined, np.concatenate([np.load(path) for path in sorted(output.glob("*.f8.npy"))]))
     size = sum(path.stat().st_size for path in destination.iterdir())
     shutil.rmtree(destination)
-    ours, synced, cached = alternate(lambda: seconds(export), lambda: seconds(copy, True), lambda: seconds(copy, False))
+    ours, copied = alternate(lambda: seconds(export), lambda: seconds(copy))
     judge(f"seconds for {size / 1e9:.1f} GB", ours)
-    holds = judge(
-        "times a copy that has reached the disk", [a / b for a, b in zip(ours, synced, strict=True)], most=1.5
-    )
-    holds &= judge("times a copy left in the page cache", [a / b for a, b in zip(ours, cached, strict=True)], most=1.5)
+    holds = judge("times the copy", [a / b for a, b in zip(ours, copied, strict=True)], most=1.5)
     small, large = (peak_memory(export, folder / name, folder / f"{name}-copy") for name in ("small", "large"))
     return (
         judge(f"% more memory than {small:.0f} MB with ten times the data", [100 * (large / small - 1)], most=10)
