@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, default_collate
 from benchmarks import inputs, plain
 from benchmarks.harness import alternate, compare, in_child, judge, peak_memory, run_job, spread
 from benchmarks.relay import relay_to
-from shardencode.training.loader import Loader
+from shardencode import Loader
 from tests.support import servers
 
 SHARDS, EACH, BATCH, RANKS = 16, 256, 64, 8

@@ -11,10 +11,9 @@ from support.commands import cli
 from support.data import data_files, receipts
 from support.outputs import data_bytes, flip, note_reads, numbered, numbered_job, values, without_index
 
-from shardencode import Dataset, sinks
+from shardencode import Dataset, Loader, sinks
 from shardencode.errors import Error
 from shardencode.sinks import parquet
-from shardencode.training.loader import Loader
 
 
 def check(sample, width=3):

@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from shardencode import Dataset
+from shardencode import Dataset, Loader
 from shardencode.errors import UsageError
-from shardencode.training.loader import Loader
 from support.commands import finish
 from support.servers import free_ports
 

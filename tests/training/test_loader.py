@@ -18,9 +18,8 @@ from support.commands import cli, sets
 from support.data import GOLDEN_MODELS, write_tar
 from support.outputs import data_bytes, flip, note_reads, numbered, numbered_job, values, without_index
 
-from shardencode import Dataset, sinks
+from shardencode import Dataset, Loader, sinks
 from shardencode.errors import Error, UsageError
-from shardencode.training.loader import Loader
 
 pytestmark = pytest.mark.slow
 
