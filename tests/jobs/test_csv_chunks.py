@@ -115,7 +115,7 @@ def test_decimal_commas(tmp_path, separator, header):
 
 
 def test_a_comma_that_may_mark_thousands_is_not_guessed_at(tmp_path):
-    assert "decimal comma or may mark thousands" in values_of(tmp_path, "1\t1,234\t5\n2\t7\t12,000\n", code=2)
+    assert "decimal comma or a mark for thousands" in values_of(tmp_path, "1\t1,234\t5\n2\t7\t12,000\n", code=2)
     assert values_of(tmp_path, "1;0,5;2\n2;1.234;7\n3;1,234;7\n") == [[0.5, 2], [1.234, 7]]
     assert "may mark thousands" in cli("status", "out", "--skipped").out
 

@@ -12,6 +12,7 @@ UNUSABLE_PROFILE = "image whose colour profile is damaged or does not fit it, ta
 
 _MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}  # By the colour space in a profile's header.
 _SPACES = {"RGB": "RGB", "RGBA": "RGB", "P": "RGB", "PA": "RGB", "1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}
+_UNUSABLE = object()  # In place of a transform.
 _SAME_WITHIN = 3  # Levels of 255. The many profiles that call themselves sRGB differ by less.
 
 
@@ -23,11 +24,8 @@ def in_srgb(image: Image.Image, profile: bytes, *, convert: bool) -> tuple[Image
     if mode == "CMYK" and not convert:  # It cannot be sRGB, and is slow to load.
         return image, OTHER_PROFILE
     fits = mode == _SPACES[image.mode] or (mode, _SPACES[image.mode]) == ("RGB", "L")
-    try:
-        transform = _transform(profile, mode) if fits else None
-    except _Unusable:
-        transform, fits = None, False
-    if not fits:
+    transform = _transform(profile, mode) if fits else _UNUSABLE
+    if transform is _UNUSABLE:
         return image, UNUSABLE_PROFILE if convert else None
     if transform is None:
         return image, None
@@ -40,10 +38,6 @@ def in_srgb(image: Image.Image, profile: bytes, *, convert: bool) -> tuple[Image
     return converted, None
 
 
-class _Unusable(Exception):
-    """LittleCMS refuses the profile."""
-
-
 @functools.lru_cache(maxsize=64)
 def _transform(profile: bytes, mode: str) -> Any:
     """None if it changes nothing. A profile's name does not tell that, so it is tried on a range of colours."""
@@ -52,7 +46,7 @@ def _transform(profile: bytes, mode: str) -> Any:
     try:
         transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     except ImageCms.PyCMSError:
-        raise _Unusable from None
+        return _UNUSABLE
     if mode == "CMYK":
         return transform
     # A channel near 0 beside a bright one magnifies a profile's rounding, so the levels start above that.

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import shardencode
 from shardencode.job import Job
 from shardencode.ledger.records import Manifest
 from shardencode.sources.base import Source
@@ -24,9 +23,7 @@ class Corrections:
     def __init__(self, stored: Manifest | None) -> None:
         self._begun_with = None if stored is None else stored.get("corrections", [])
         # Only reading all of an input shows whether it needs these, so the release that began the output decides.
-        self.reads_rightly = (
-            stored is None or stored["version"] != _FIRST_RELEASE or shardencode.__version__ == _FIRST_RELEASE
-        )
+        self.reads_rightly = stored is None or stored["version"] != _FIRST_RELEASE
         self.made: set[str] = set()
         self._withheld: set[str] = set()
 

@@ -116,7 +116,12 @@ class NumericCsvSource(Source):
         url = self.store.url(entry.name)
         separator, skipped, width = self._dialect(start, url)
         dialect = {"encoding": encoding, "separator": separator, "width": width}
-        if _has_decimal_commas(start[skipped:], separator, url) and self.corrects("decimal commas are misread"):
+        if (commas := _cells_with_commas(start[skipped:], separator)) and self.corrects("decimal commas are misread"):
+            if separator != ";" and all(map(_THOUSANDS.fullmatch, commas)):  # Between semicolons it is a decimal one.
+                raise UsageError(
+                    f"{url} has numbers such as {commas[0]}, with a decimal comma or a mark for thousands.\n"
+                    "Save it with decimal points, and without marks for thousands."
+                )
             separator, skipped, width = self._dialect([_QUOTED_COMMA.sub(r"\1.\2", line) for line in start], url)
             dialect |= {"separator": separator, "width": width, "decimal_comma": True}
         columns, has_header = _column_count(start, skipped, separator)
@@ -171,18 +176,10 @@ class NumericCsvSource(Source):
         return separator, skipped, width
 
 
-def _has_decimal_commas(rows: list[str], separator: str, url: str) -> bool:
-    """Between semicolons a comma is always one. Elsewhere 1,234 may be a thousand."""
+def _cells_with_commas(rows: list[str], separator: str) -> list[str]:
     if separator == ",":
-        found = [",".join(parts) for row in rows for parts in _QUOTED_COMMA.findall(row)]
-    else:
-        found = [cell for row in rows for cell in _cells(row, separator) if "," in cell and _NUMBER.fullmatch(cell)]
-    if found and separator != ";" and all(map(_THOUSANDS.fullmatch, found)):
-        raise UsageError(
-            f"{url} has numbers such as {found[0]}, in which the comma may be a decimal comma or may mark thousands.\n"
-            "Save it with decimal points, and without marks for thousands."
-        )
-    return bool(found)
+        return [",".join(parts) for row in rows for parts in _QUOTED_COMMA.findall(row)]
+    return [cell for row in rows if "," in row for cell in _cells(row, separator) if "," in cell and _NUMBER.fullmatch(cell)]
 
 
 def _column_count(start: list[str], skipped: int, separator: str) -> tuple[int, bool]:
