@@ -179,7 +179,9 @@ class NumericCsvSource(Source):
 def _cells_with_commas(rows: list[str], separator: str) -> list[str]:
     if separator == ",":
         return [",".join(parts) for row in rows for parts in _QUOTED_COMMA.findall(row)]
-    return [cell for row in rows if "," in row for cell in _cells(row, separator) if "," in cell and _NUMBER.fullmatch(cell)]
+    return [
+        cell for row in rows if "," in row for cell in _cells(row, separator) if "," in cell and _NUMBER.fullmatch(cell)
+    ]
 
 
 def _column_count(start: list[str], skipped: int, separator: str) -> tuple[int, bool]:
