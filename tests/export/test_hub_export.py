@@ -162,3 +162,14 @@ def test_an_export_that_outgrows_its_folder_moves_into_subfolders(tmp_path, out,
         write(hub.files, "clone")
         loaded = datasets.load_dataset(str(tmp_path / "clone"), cache_dir="cache")
         assert list(loaded["train"]["txt"]) == [f"caption {n}" for n in range(6)] and fullest_folder(names) <= 4
+
+
+@pytest.mark.parametrize(("sink", "name"), [("npy", "00000.probe.colour.npy"), ("webdataset", "00000.tar")])
+def test_a_damaged_file_is_not_uploaded(tmp_path, source, out, sink, name):
+    cli("run", *probe(source / "00000.tar", out, output__type=sink, run__workers=0))
+    (out / name).write_bytes((out / name).read_bytes()[:-1] + b"!")
+    hub = Hub()
+    with http_server(hub.handler) as url:
+        assert push(url, out) == 1
+    assert name in (tmp_path / "log").read_text()
+    assert (out / name).read_bytes() not in hub.blobs.values()

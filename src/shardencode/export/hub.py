@@ -15,6 +15,7 @@ from shardencode.export.hub_paths import glob_of, moved, split_globs, split_of, 
 from shardencode.media.images import EXTENSIONS
 from shardencode.planning.output import Output
 from shardencode.planning.survey import Survey
+from shardencode.sinks.checked import check_whole, damaged
 from shardencode.sinks.parquet import ParquetSink
 from shardencode.sinks.tars import TarSink
 from shardencode.sources.files import extension
@@ -64,8 +65,10 @@ def export_to_hub(survey: Survey, destination: str) -> list[str]:
                     hub.CommitOperationAdd(path, _local(survey.output, file, stack)) for path, file in batch.items()
                 ]
                 for add, file in zip(adds, batch.values(), strict=True):
-                    if "head" not in file and add.upload_info.sha256.hex() != file["sha256"]:
-                        raise Error(f"{file['name']} has a wrong checksum. Run `shardencode verify --deep --repair`.")
+                    if "head" in file:  # Its checksum takes the bytes in another order than the Hub's does.
+                        check_whole(survey.output.sink.store, file)
+                    elif add.upload_info.sha256.hex() != file["sha256"]:
+                        raise damaged(survey.output.sink.store, file["name"])
                 _commit(api, repository, adds, f"Add {len(adds)} files")
             log.info("uploaded %s", next(reversed(batch)))
         outdated = [path for path in there if path not in files and split_of(path) in splits]

@@ -24,7 +24,7 @@ def in_srgb(image: Image.Image, profile: bytes, *, convert: bool) -> tuple[Image
     if mode == "CMYK" and not convert:  # It cannot be sRGB, and is slow to load.
         return image, OTHER_PROFILE
     fits = mode == _SPACES[image.mode] or (mode, _SPACES[image.mode]) == ("RGB", "L")
-    transform = _transform(profile, mode) if fits else _UNUSABLE
+    transform: Any = _transform(profile, mode) if fits else _UNUSABLE
     if transform is _UNUSABLE:
         return image, UNUSABLE_PROFILE if convert else None
     if transform is None:

@@ -33,7 +33,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     **{bytes([0x50 + kind]) + b"\x2a\x4d\x18": _zstd_reader for kind in range(16)},
     **{b"BZh%d%s" % (level, block): bz2.BZ2File for level in range(1, 10) for block in (b"1AY&SY", b"\x17rE8P\x90")},
 }
-_COMPRESSED_STARTS = tuple(_DECOMPRESSORS)
+_FIRST_TWO_BYTES = {magic[:2] for magic in _DECOMPRESSORS}  # A quick no, since every field is asked about.
 _UNPACK = "It is not read in place, so unpack it, and give its folder with the input.type for what it holds"
 _OTHER_KINDS = {
     LFS_POINTER: LFS_ADVICE,
@@ -54,9 +54,9 @@ _BASE64_IMAGE = re.compile(
 
 def decompressor(start: bytes) -> Callable[[Any], Any] | None:
     """What makes a readable file of a compressed one that starts so."""
-    if not start.startswith(_COMPRESSED_STARTS):
+    if start[:2] not in _FIRST_TWO_BYTES:
         return None
-    return next(opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic))
+    return next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
 
 
 def decompressed(data: bytes, opener: Callable[[Any], Any], max_bytes: int) -> bytes:

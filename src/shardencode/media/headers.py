@@ -1,6 +1,8 @@
 """What an image's header says, where Pillow would decode it, or take memory for it, before telling."""
 
 JXL_STARTS = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
+# By a WebP's first chunk: where the width is, its bits, and the bits from there to the height.
+_WEBP_LAYOUTS = {b"WEBPVP8 ": (26, 14, 16), b"WEBPVP8L": (21, 14, 14), b"WEBPVP8X": (24, 24, 24)}
 _JXL_RATIOS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
 
 
@@ -8,9 +10,9 @@ def early_size(data: bytes) -> tuple[int, int]:
     """The width and height of a WebP or JPEG XL image, and zeros for any other."""
     if data.startswith(JXL_STARTS):
         return _jxl_size(_jxl_codestream(data))
-    # By a WebP's first chunk: where the width is, its bits, and the bits from there to the height.
-    layouts = {b"WEBPVP8 ": (26, 14, 16), b"WEBPVP8L": (21, 14, 14), b"WEBPVP8X": (24, 24, 24)}
-    start, bits, step = layouts.get(data[8:16], (0, 0, 0))
+    if data[8:16] not in _WEBP_LAYOUTS:
+        return 0, 0
+    start, bits, step = _WEBP_LAYOUTS[data[8:16]]
     both = int.from_bytes(data[start : start + 6], "little")
     return both % (1 << bits), (both >> step) % (1 << bits)
 
