@@ -79,6 +79,7 @@ def test_a_loader_checks_an_old_shard_of_which_it_needs_only_the_start(tmp_path)
 def test_a_damaged_index_is_named_and_a_missing_one_is_done_without(tmp_path, caplog):
     output = numbered(tmp_path, "webdataset", [4])
     (index,) = output.glob("_shardencode/index/*")
+    assert [file["name"] for file in receipts(output)[0]["files"]] == ["00000.tar"]  # Release 1.0 takes all for data.
     flip(index, 30)
     with pytest.raises(Error, match=f"{index.name} is damaged"):
         list(Dataset(output))

@@ -17,6 +17,7 @@ from support.cases import picture, saved
 from support.commands import cli, sets
 from support.data import GOLDEN_MODELS, write_tar
 from support.outputs import data_bytes, flip, note_reads, numbered, numbered_job, values, without_index
+from support.tables import write_table
 
 from shardencode import Dataset, Loader, sinks
 from shardencode.errors import Error, UsageError
@@ -213,6 +214,19 @@ def test_it_reads_from_s3_in_large_pieces(classes, bucket, proxy):
     batch = next(iter(Loader(bucket.upload(folder, "out"), 256, num_workers=0)))
     assert batch["n"] == next(iter(Loader(classes, 256)))["n"]
     assert sum("range" in request.headers for request in proxy.requests) < 130  # For 17,000 samples.
+
+
+def test_an_extension_that_lacks_samples_reads_as_one_with_its_buckets(outputs):
+    kept = [number for number in range(sum(COUNTS)) if number % 7 != 3]
+    Path("job.toml").write_text('output = {type = "npy", fields.better = "input.better"}')
+    more = sets(input__join=write_table("t.parquet", kept, key=int), input__join_key="key", run__max_bad_fraction=1)
+    cli("run", "job.toml", "--output", "more", *sets(output__extends=outputs["webdataset buckets"]), *more)
+    loader = Loader("more", 3)
+    for batch in loader:
+        own = batch["n"].tolist()
+        assert [len(text) - 1 for text in batch["better"]] == own and len(set(map(shape_of, own))) == 1
+    given_numbers = [int(number) for number in flat(loader)]
+    assert set(given_numbers) <= set(kept) and len(set(given_numbers)) == len(kept) - loader.left_over > 70
 
 
 def test_a_rare_bucket_is_reported(outputs, caplog):

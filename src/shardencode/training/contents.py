@@ -1,5 +1,7 @@
 """What Dataset and Loader have in common: an opened output, and how its samples become a batch."""
 
+import hashlib
+import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -21,7 +23,9 @@ from shardencode.wording import suggest
 
 Item = dict[str, Any]
 
-KEY = "__key__"
+_NEW_EMPTY_PROMPT = (
+    f"To get it, run the same job on one sample with another --output, and copy that output's {EMPTY_PROMPT}."
+)
 
 
 class Contents:
@@ -77,20 +81,27 @@ class Contents:
 def no_empty_prompt(root: str) -> UsageError:
     return UsageError(
         f"{root} holds no empty prompt. It is stored when a job with a built-in text encoder encodes a shard.\n"
-        f"To get it, run the same job on one sample with another --output, and copy its {EMPTY_PROMPT} here."
+        + _NEW_EMPTY_PROMPT
     )
 
 
 def _empty_prompt_of(output: Output) -> dict[str, torch.Tensor]:
     store = output.ledger.store
+    if (data := store.read(EMPTY_PROMPT)) is None:
+        return {}
     try:
-        return {} if (data := store.read(EMPTY_PROMPT)) is None else safetensors.torch.load(data)
+        values = safetensors.torch.load(data)
     except safetensors.SafetensorError as error:
-        raise Error(f"{store.url(EMPTY_PROMPT)} is damaged: {error}. Restore it from a copy.") from None
+        raise Error(f"{store.url(EMPTY_PROMPT)} is damaged: {error}.\n{_NEW_EMPTY_PROMPT}") from None
+    start = 8 + int.from_bytes(data[:8], "little")
+    stated = json.loads(data[8:start]).get("__metadata__", {}).get("sha256")
+    if stated and stated != hashlib.sha256(data[start:]).hexdigest():
+        raise Error(f"{store.url(EMPTY_PROMPT)} is damaged: its checksum is wrong.\n{_NEW_EMPTY_PROMPT}")
+    return values
 
 
 def as_item(key: str, row: Row) -> Item:
-    return {KEY: key} | {name: as_tensor(v) if isinstance(v, np.ndarray) else v for name, v in row.items()}
+    return {"__key__": key} | {name: as_tensor(v) if isinstance(v, np.ndarray) else v for name, v in row.items()}
 
 
 def collate(samples: Sequence[Item], forms: Forms) -> Item:
