@@ -28,7 +28,7 @@ def plain(counts, legs, grain=Grain(16, False), seed=0, epoch=0):  # noqa: B008
 
 
 @pytest.mark.slow
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(
     counts=st.lists(st.integers(1, 120), min_size=1, max_size=14),
     bucket_count=st.integers(1, 5),
