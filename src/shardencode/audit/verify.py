@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from shardencode.errors import first_line
 from shardencode.ledger.commit import for_each, standing
 from shardencode.ledger.heartbeats import at_work
 from shardencode.ledger.marks import delete_mark, read_marks
@@ -17,6 +18,7 @@ from shardencode.planning.survey import Survey
 from shardencode.sample import reasons
 from shardencode.shard import Shard
 from shardencode.sinks.base import Row
+from shardencode.sinks.checked import Damaged
 from shardencode.storage import Entry, in_parallel
 from shardencode.storage.base import STATE_FOLDER
 
@@ -46,6 +48,8 @@ def verify(survey: Survey, *, deep: bool) -> Findings:
             return shard, receipt, _problem(output, shard, receipt, name, listed, deep)
         except (DamagedState, KeyError, TypeError):
             return shard, None, f"its receipt {output.ledger.url(name.path)} is damaged"
+        except Damaged as damage:
+            return shard, None, first_line(damage)
 
     for shard, receipt, problem in in_parallel(check, survey.done, 4 if deep else 16):
         if problem:
