@@ -75,7 +75,7 @@ class Survey:
         list(compare_contents(comparison, touched, self.input, RunOptions(), self.output.ledger, self.receipts))
         if comparison.touched:
             log.warning(
-                "the input of %s has a new mtime, ETag or joined table, and is taken to be the same. `prepare` compares it",
+                "the input of %s has a new mtime, ETag or joined table, and is taken to be the same. `prepare` checks",
                 count_text(len(comparison.touched), "finished shard"),
             )
         return comparison.plan
