@@ -36,7 +36,8 @@ def run(folder: Path) -> bool:
     config = {"_class_name": "PaellaVQModel", "levels": 3, "c_hidden": 8, "codebook_size": 16}
     keys = {"type": "vq", "model": str(write_vq(folder / "model", config)), "fit": "bucket", "resolution": SIDE}
     table = "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
-    (folder / "job.toml").write_text(f"[encoders.vq]\n{table}")
+    # Whole batches, as on a GPU. The model is so small that more threads would only wait for each other.
+    (folder / "job.toml").write_text(f"[encoders.vq]\n{table}batch_size = {BATCH}\n[run]\nthreads = 1\n")
     peaks = []
     for count in (10 * COUNT, COUNT):
         job = [folder / "job.toml", "--input", write_mixed(folder / f"in-{count}", count), "--output", folder / "out"]
