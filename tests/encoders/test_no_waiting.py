@@ -21,7 +21,7 @@ def shape_on_meta(tmp_path, output, **settings):
     built = job_of(parse(["run", *map(str, job(tmp_path, [output], model="model", **settings))]))
     facts, meta = set_up_dry_run(built, Range()).encoders["e"], torch.device("meta")
     encoder, decoding = facts.settings.load(facts, meta), built.source.decoding(built.run)
-    records = [Record(str(n), {"png": flat_png(n), "txt": b"a word\n" * n}) for n in range(1, 4)]
+    records = [Record(str(n), {"image": flat_png(n), "txt": b"a word\n" * n}) for n in range(1, 4)]
     prepared = [encoder.prepare(Sample(record, decoding)) for record in records]
     batch = {name: [each[name] for each in prepared] for name in prepared[0]}
     batch |= {k: torch.tensor(np.stack(v), device=meta) for k, v in batch.items() if isinstance(v[0], np.ndarray)}

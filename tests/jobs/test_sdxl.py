@@ -19,7 +19,7 @@ def without_gradients():
 
 
 def test_sdxl(tmp_path, out):
-    pipeline, captions = models.sdxl(tmp_path / "model"), {"a": "a red door", "b": "night " * 30}
+    pipeline, captions = models.sdxl(tmp_path / "model"), {"a": "a red door", "b": "night," * 30}
     write_pictures(tmp_path / "in", ["a.png", "b.png"])
     for name, caption in captions.items():
         (tmp_path / f"in/{name}.txt").write_text(caption)
