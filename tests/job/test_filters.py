@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 from support.cases import saved
@@ -39,6 +40,7 @@ def keys_in(out):
     [
         ({"min": 2}, [2, 2.5, "2", " 1e3", True + 1], [1.99, "1.5", -3, None, ABSENT, float("nan"), ""]),
         ({"min": 1, "max": 2, "missing": "keep"}, [1, 2, None, ABSENT, float("nan"), ""], [0, 2.01]),
+        ({"min": 0.7}, [float(np.float32(0.7))], [0.69999]),
         ({"max": 0}, [0, False], [True]),
         ({"include": ["cat", "d?g*", "a[1]"]}, ["cat", "dogs", "a[1]", ["x", "cat"]], ["Cat", "cats", [], None]),
         ({"include": [3, True]}, [3, 3.0, "3", "3.0", True, "True", "true"], [4, "33", False, "false", "x", {}]),
@@ -117,6 +119,13 @@ def test_a_field_that_no_sample_has_stops_the_run_and_may_be_corrected(source, o
     assert "no sample of shard 0 has the field json.m" in error and "json, json.n, png, txt" in error
     assert "Did you mean json.n?" in error and receipts(out) == []
     assert "5 samples written" in cli("run", *probe(source, out, *only(field="json.n", min=1), *others)).out
+
+
+@pytest.mark.parametrize(
+    ("field", "text", "message"), [("text.length", "captoin", "Set input.text"), ("txt.length", "txt", "text.length?")]
+)
+def test_a_caption_that_no_sample_has_stops_the_run_too(source, out, field, text, message):
+    assert message in cli("run", *probe(source, out, *only(field=field, min=1), input__text=text), code=2).err
 
 
 def test_a_rare_field_is_accepted_once_a_shard_has_had_it(source, out):

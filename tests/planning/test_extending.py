@@ -6,9 +6,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support.commands import cli, die_at_step, finish, sets, start, status
-from support.data import GOLDEN, MODELS, ROOT, colour, members, probe, read_tar, write_pictures, write_tar
+from support.data import GOLDEN, MODELS, ROOT, colour, flat_png, members, probe, read_tar, write_pictures, write_tar
 from support.tables import write_table
 
 import shardencode
@@ -101,7 +103,7 @@ def test_a_chain_of_three_with_a_filter_may_be_moved_and_the_newer_name_wins(sou
     assert pairs("there/c") == right([1, 3, 7, 9, 11, 13])
     assert [length for _, _, length in pairs("there/b")] == [9] * 5 + [10] * 2
     shutil.move("there/a", "apart")
-    assert "which is not there any more" in cli("status", "there/c", code=2).err
+    assert "which has been moved or replaced" in cli("status", "there/c", code=2).err
 
 
 def test_the_first_output_alone_may_move_if_the_job_says_where_and_no_other_takes_its_place(source):
@@ -109,7 +111,7 @@ def test_the_first_output_alone_may_move_if_the_job_says_where_and_no_other_take
     cli("run", *(job := recaptioned("a", "more")))
     shutil.move("a", "b")
     cli("run", *probe(source, "a"))
-    assert "names another one" in cli("run", *job, code=2).err
+    assert "made at another time" in cli("run", *job, code=2).err
     assert "Nothing to encode" in cli("run", *job, *sets(output__extends="b")).out
     assert pairs("more") == right(range(15))
 
@@ -173,6 +175,40 @@ def test_a_folder_keeps_the_shards_that_it_had(tmp_path, out):
         ("d.png", 4),
         ("a.png", 1),
     ]
+    assert "3 shards stale" in cli("verify", "more").out
+
+
+def test_row_numbers_pair_samples_only_in_an_unchanged_input(out):
+    def write(numbers):
+        rows = [{"image": flat_png(number), "text": "x" * (number + 1)} for number in numbers]
+        pq.write_table(pa.Table.from_pylist(rows), "a.parquet", compression="none")
+
+    write([1, 2, 3])
+    cli("run", *probe("a.parquet", out, input__type="parquet"))
+    write([3, 1, 2])
+    assert "its keys are only row numbers" in cli("run", *extension(out, "more"), code=1).err
+    write([1, 2, 3])
+    cli("run", *extension(out, "more"))
+    assert [pair[1:] for pair in pairs("more")] == [pair[1:] for pair in right([1, 2, 3])]
+
+
+def test_it_inherits_how_to_read_the_input_but_not_the_table_or_the_empty_captions(tmp_path, out):
+    write_pictures(tmp_path / "in", ["a.png", "b.png"])
+    Path("scores.csv").write_text("id,score\na.png,1\nb.png,2\n")
+    Path("captions.csv").write_text("key,better\nb.png,bb\n")
+    keys = {
+        "input__type": "folder",
+        "input__missing_text": "empty",
+        "input__join": "scores.csv",
+        "input__join_key": "id",
+    }
+    cli("run", *probe("in", out, **keys))
+    Path("scores.csv").unlink()
+    shutil.move("in", "moved")
+    cli("run", *extension(out, "more", "--input", "moved", input__join="captions.csv", input__text="better"))
+    assert [(key, length) for key, _, length in pairs("more")] == [("b.png", 2)]
+    cli("run", *extension(out, "same", "--input", "moved"))
+    assert [length for _, _, length in pairs("same")] == [0, 0]
 
 
 def test_an_output_of_the_first_release_is_extended():
@@ -183,6 +219,7 @@ def test_an_output_of_the_first_release_is_extended():
     assert [(s["colour"].tolist(), int(s["length"])) for s in samples] == [(colour(0), 9), (colour(1), 9)]
 
 
+@pytest.mark.slow
 def test_an_adopted_tar_in_an_order_of_its_own_is_extended(out):
     with tarfile.open(GOLDEN / "expected/00000.tar") as archive:
         entries = [(member.name, archive.extractfile(member).read()) for member in archive]
@@ -218,6 +255,7 @@ def test_wrong_outputs_to_extend_are_named(source, out):
         ({"input__join": "t.csv"}, 2),
     ],
 )
+@pytest.mark.slow
 def test_only_an_output_that_uses_something_new_states_format_2(out, settings, expected):
     write_table("t.csv", [1])
     cli("prepare", "coyo", "--input", GOLDEN / "input", "--output", out, *MODELS, *sets(**settings))

@@ -2,6 +2,8 @@ import os
 import tempfile
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support.commands import cli, status
 from support.data import members, probe, read_tar, receipts, write_pictures, write_tar
@@ -118,6 +120,32 @@ def test_a_changed_table_makes_just_those_shards_stale_whose_rows_have_changed(s
         assert (status(out)["shards"]["done"], status(out)["shards"]["stale"]) == (2, 1)
     assert "Encoded 1 shard" in cli("run", *job).out and lengths(out)[6] == 2
     assert len(list(Path().glob("shardencode-joins-*/*.sqlite"))) == 1
+
+
+def test_only_the_columns_that_the_job_reads_make_it_stale_and_a_filter_may_then_empty_a_shard(source, out):
+    Path("job.toml").write_text('[filters.g]\nfield = "score"\nmin = 0\n[output.fields]\ntxt = "input.txt"')
+    job = ["job.toml", "--input", source, "--output", out, "--set", "input.join=t.csv"]
+    Path("t.csv").write_text("key,score,other\n" + "".join(f"{n},1,a\n" for n in range(15)))
+    cli("run", *job)
+    Path("t.csv").write_text("key,score,other,caption\n" + "".join(f"{n},1,b,c\n" for n in range(15)))
+    assert "Nothing to encode" in cli("run", *job).out
+    Path("t.csv").write_text("key,score\n" + "".join(f"{n},1\n" for n in range(5, 15)))
+    assert "Restore its input or table" in cli("run", *job, code=1).err and len(read_tar(out / "00000.tar")) == 5
+    Path("t.csv").write_text("key,score\n" + "".join(f"{n},{-1 if n < 5 else 1}\n" for n in range(15)))
+    assert "Encoded 1 shard" in cli("run", *job).out and read_tar(out / "00000.tar") == {}
+
+
+def test_a_second_caption_that_the_job_does_not_choose_is_noted(source, out):
+    Path("t.csv").write_text("key,caption\n0,caption 0\n1,another\n")
+    result = cli("run", *probe(source, out, "--start-shard", 0, input__join="t.csv"))
+    assert "noted 1: caption in both the sample and input.join" in result.out
+
+
+def test_a_joined_column_does_not_get_the_type_of_the_one_that_it_replaces(out):
+    pq.write_table(pa.table({"key": ["000003"], "score": [1]}), "in.parquet")
+    Path("job.toml").write_text('[input]\ntype = "parquet"\n[output]\ntype = "parquet"\nfields.score = "input.score"')
+    cli("run", "job.toml", "--input", "in.parquet", "--output", out, "--set", f"input.join={write_table('t.csv', [3])}")
+    assert pq.read_table(out / "in.parquet")["score"].to_pylist() == ["1.5"]
 
 
 def test_a_shard_whose_table_is_gone_stays_finished_or_fails_alone(source, out):

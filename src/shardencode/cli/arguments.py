@@ -52,7 +52,7 @@ def job_file_of(parsed: argparse.Namespace) -> JobFile:
     changes = _changes(parsed)
     for path, value in changes:
         file.set(path, value)
-    if "path" not in file.section("input") and (extended := extends_of(file)):
+    if extended := extends_of(file):
         _take_input_of(extended, file)
     has_own_output = own["output"] not in (None, SAME_AS_INPUT) and all(p != ["output", "path"] for p, _ in changes)
     has_other_input = file.section("input").get("path") != own["input"]
@@ -73,12 +73,16 @@ def _replace_model(file: JobFile, model: str) -> None:
 
 
 def _take_input_of(extended: str, file: JobFile) -> None:
-    """With all its keys, where the job does not set them."""
+    """For the keys that the job does not set. Those that belong to a caption or a table stay with it."""
     access = {key: value for key, value in file.section("output").items() if key in keys_of(Location)}
     stored = open_extended(build(Location, access | {"path": extended}, "output")).newest.manifest["input"]
-    own = file.section("input")
+    own, left = file.section("input"), set[str]()
+    if "text" in own:
+        left.add("missing_text")
+    if "join" in own or "text" in own or "text" not in stored:
+        left |= {"join", "join_key"}
     if own.get("type", stored["type"]) == stored["type"]:
-        file.table["input"] = stored | own
+        file.table["input"] = {key: value for key, value in stored.items() if key not in left} | own
 
 
 def range_of(parsed: argparse.Namespace, ranks: int = 1) -> Range:

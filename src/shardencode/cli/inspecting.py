@@ -76,7 +76,7 @@ def verify(parsed: argparse.Namespace) -> int:
     unsound = []
     for each in extended:
         print(f"{each.output.root}, which is extended:")
-        unsound += [] if _is_whole(each, _print_findings(each, parsed.deep)) else [each.output.root]
+        unsound += [each.output.root] if _print_findings(each, parsed.deep).damaged else []
     if extended:
         print(f"{survey.output.root}:")
     findings = _print_findings(survey, parsed.deep)
@@ -85,17 +85,13 @@ def verify(parsed: argparse.Namespace) -> int:
         print(f"Marked {count_text(released, 'shard')} pending, and aborted {count_text(aborted, 'abandoned upload')}.")
     if unsound:  # An extension never writes to what it extends.
         raise Error(f"{unsound[0]} is not whole. Verify that output with --repair, run its job, and then this one's.")
-    if not _is_whole(survey, findings):
+    if len(survey.done) - len(findings.damaged) < survey.total:
         first = "Verify with --repair, then run" if findings.damaged and not parsed.repair else "Run"
         raise Error(
             f"{survey.output.root} is not whole. {first} the job to finish it.{survey.completeness.absence_text()}"
         )
     survey.require_finished()
     return 0
-
-
-def _is_whole(survey: Survey, findings: checks.Findings) -> bool:
-    return len(survey.done) - len(findings.damaged) >= survey.total
 
 
 def _print_findings(survey: Survey, deep: bool) -> checks.Findings:

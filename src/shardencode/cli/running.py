@@ -118,7 +118,9 @@ def dry_run(job: Job, asked: Range, place: Place | None = None) -> int:
     outcome = run_rank(Work(setup, shards, place), on_done=runs.append)
     _print_outcome(outcome, "Dry run of", ", and nothing stored")
     if not outcome.written:
-        raise Error("no sample was encoded, so there is no price. See the causes above, or try another --start-shard.")
+        raise Error(
+            "no sample was encoded, so there is no price. Try another --start-shard, or correct what is said above."
+        )
     print("\n".join(price_lines(setup, outcome, runs, options["nodes"], rank_count(options))))
     return 1 if outcome.failed else 0
 

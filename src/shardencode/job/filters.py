@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
+
 from shardencode.errors import BadSample, UsageError
 from shardencode.options import Options, build, option
 from shardencode.sample import ABSENT, Sample
@@ -17,7 +19,7 @@ _OF_IMAGE = {
     "image.short_side": lambda width, height: min(width, height),
     "image.aspect": lambda width, height: width / height,
 }
-_BUILT_IN = ("key", "text", "text.length", *_OF_IMAGE)
+OF_CAPTION = ("text", "text.length")
 
 
 class Filter(Options):
@@ -45,8 +47,8 @@ class Filter(Options):
         return self.field.removeprefix("input.")
 
     @property
-    def is_built_in(self) -> bool:
-        return self.reads in _BUILT_IN
+    def may_be_absent(self) -> bool:
+        return self.reads != "key" and self.reads not in _OF_IMAGE
 
     def value_in(self, sample: Sample) -> Any:
         """Or ABSENT. Of an image it reads the header alone."""
@@ -54,7 +56,7 @@ class Filter(Options):
             return sample.key
         if self.reads in _OF_IMAGE:
             return _OF_IMAGE[self.reads](*sample.image_size)
-        if not self.is_built_in:
+        if self.reads not in OF_CAPTION:
             value = sample.field(self.reads)
             return sample.caption(self.reads).strip() if isinstance(value, bytes) else value
         try:
@@ -70,7 +72,7 @@ class Filter(Options):
             number = self._number(value)
             if math.isnan(number):
                 value = None
-            elif not self._bounds[0] <= number <= self._bounds[1]:
+            elif not (self._bounds[0] <= number <= self._bounds[1] or number in self._bounds_in_float32):
                 return False
         if value is ABSENT or value is None or value != value:
             return self.missing == "keep"
@@ -89,6 +91,11 @@ class Filter(Options):
     @cached_property
     def _bounds(self) -> tuple[float, float]:
         return -math.inf if self.min is None else self.min, math.inf if self.max is None else self.max
+
+    @cached_property
+    def _bounds_in_float32(self) -> list[float]:
+        """A column of float32 holds 0.7 as a little less, and that is still on the bound. Whole numbers are exact."""
+        return [float(np.float32(bound)) for bound in self._bounds if abs(bound) < 2**23]
 
     @cached_property
     def _included(self) -> "_Values":

@@ -52,7 +52,7 @@ class ReceiptInput(TypedDict):
     size: int  # In bytes.
     fingerprint: str  # Of its location, its names and sizes, and its ETags or mtimes.
     checksum: NotRequired[str]  # Of its samples, as the source read them.
-    joined: NotRequired[str]  # A checksum of their rows in the joined table.
+    joined: NotRequired[dict[str, str]]  # For each column of the joined table, a checksum of their values.
 
 
 class Details(TypedDict, total=False):
@@ -199,7 +199,7 @@ def build_receipt(
     checksum: str,
     details: Details,
     filtered: Mapping[str, int] | None = None,
-    joined: str | None = None,
+    joined: dict[str, str] | None = None,
 ) -> Receipt:
     receipt: Receipt = {
         "shard": shard.name,

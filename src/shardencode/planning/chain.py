@@ -108,6 +108,9 @@ class Chain:
                 )
         self.completeness.require(way_out, split)
 
+    def has_samples(self, number: int) -> bool:
+        return number in self.done and self.done[number].count > 0
+
     def stamp(self, number: int) -> str:
         """Names the shard as it was last encoded, for an output that extends it."""
         if number not in self.done:
@@ -173,6 +176,6 @@ def _find(extended: Extended, location: Location) -> Chain:
         except NoOutput:
             continue
     raise UsageError(
-        f"{location.store.root} extends the output that was at {extended['path']}, which is not there any more.\n"
-        "Put it back, or run the job with output.extends set to where it is now."
+        f"{location.store.root} extends the output that was at {extended['path']}, which has been moved or replaced.\n"
+        "Run the job with output.extends set to where it is now or, if it was made anew, with another --output."
     )

@@ -57,11 +57,11 @@ def as_begun(job: Job, corrections: Corrections) -> Job:
 
 def source_as_begun(source: Source, recipe: Mapping[str, Any], corrections: Corrections) -> Source:
     """The source, as it reads for the output of that recipe."""
-    names = frozenset(name.lower().partition(".")[0] for name in _input_fields(recipe))
+    names = frozenset(name.lower().partition(".")[0] for name in named_fields(recipe))
     return source.for_output(names, corrections.reads_rightly, partial(corrections.make, _READING))
 
 
-def _input_fields(recipe: Mapping[str, Any]) -> Iterator[str]:
+def named_fields(recipe: Mapping[str, Any]) -> Iterator[str]:
     """Those that the stored fields, the encoders and the filters name."""
     for key, value in recipe.items():
         if key.startswith("output.fields."):

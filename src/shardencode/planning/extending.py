@@ -11,13 +11,15 @@ from shardencode.job import Job
 from shardencode.ledger.plan import number_ranges
 from shardencode.planning.chain import UNFINISHED, Chain, beside
 from shardencode.planning.output import NoOutput
-from shardencode.sample import Record
+from shardencode.sample import Record, new_checksum
 from shardencode.shard import Shard, base_in, stamped
 from shardencode.sources.base import Listing, Restart, Sieve, Source
 from shardencode.storage import Location
 from shardencode.storage.local import explained
 
 log = logging.getLogger(__name__)
+
+_Records = Iterable[Record | Restart]
 
 _HELD_IN_MEMORY = 64 << 20
 
@@ -78,11 +80,13 @@ def require_extensible(base: Chain, shards: list[Shard]) -> None:
         )
 
 
-def records_beside(base: Chain, shard: Shard, records: Iterable[Record | Restart]) -> Iterator[Record | Restart]:
+def records_beside(base: Chain, source: Source, shard: Shard, records: _Records) -> Iterator[Record | Restart]:
     """One for each sample of the extended shard. An adopted tar may hold them in another order than the input."""
     if shard.number not in base.done or base_in(shard.fingerprint) != base.stamp(shard.number):
         raise ShardFailed(f"{base.root} is encoding it again. Run again when that has ended.")
     keys = [key for key, _ in base.samples(base.done[shard.number], ())]
+    if any(source.is_row_number(shard, key) for key in keys):
+        records = _if_unchanged(base, shard, records)
     with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY) as spool:
         early: dict[str, int] = {}  # Where the spool has each record that came before its turn.
         wanted, problems, at = set(keys), dict[str, str](), 0
@@ -110,3 +114,20 @@ def records_beside(base: Chain, shard: Shard, records: Iterable[Record | Restart
                     yield held(keys[at])
         for key in keys[at:]:
             yield held(key) if key in early else Record(key, {}, 1.0, problems.get(key, "not in the input any more"))
+
+
+def _if_unchanged(base: Chain, shard: Shard, records: _Records) -> Iterator[Record | Restart]:
+    """Row numbers pair samples rightly only in the very input that the first output was made from."""
+    first, checksum = base.parts(base.done[shard.number])[0], new_checksum()
+    if replace(shard, fingerprint=stamped(shard.fingerprint, base="")).has_input_of(first.shard):
+        yield from records
+        return
+    for record in records:
+        if isinstance(record, Record):
+            checksum.update(record.checksum())
+        yield record
+    if checksum.hexdigest() != first.receipt["input"].get("checksum"):
+        raise ShardFailed(
+            f"it has changed since {first.output.root} was made from it, and its keys are only row numbers, so samples "
+            "could get each other's fields.\nRun the job of that output first, or restore the input."
+        )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from shardencode.job import Job
 from shardencode.options import RunOptions
@@ -40,10 +41,15 @@ class Input:
         if self.join and pending:
             self.join.check(pending[0])
 
+    def column_types(self, shard: Shard) -> dict[str, Any]:
+        stated = self.source.column_types(shard)
+        replaced = self.join.replaced(shard) if self.join and stated else ()
+        return {name: kind for name, kind in stated.items() if name.lower() not in replaced}
+
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record | Restart]:
         records = _with_storable_keys(self.source.read(shard, run, notes))
         if self.base:
-            records = records_beside(self.base, shard, records)
+            records = records_beside(self.base, self.source, shard, records)
         return self.join.joined(shard, records, notes) if self.join else records
 
 

@@ -45,7 +45,7 @@ def mention_unreachable(comparison: Comparison) -> None:
     if comparison.unreachable:
         log.warning(
             "the shards %s stay as they are, because input such as %s cannot be reached. "
-            "Mount its disk or, if it is gone for good, remove the link or the row that names it",
+            "Restore it or mount its disk. If it is gone for good, remove any link or row that names it",
             number_ranges(comparison.unreachable),
             next(iter(comparison.unreachable.values())),
         )

@@ -77,9 +77,9 @@ def check_base(stored: Manifest, job: Job, base: Chain | None) -> None:
         was = (
             f"extends the output that was at {stored['extends']['path']}" if "extends" in stored else "extends nothing"
         )
-        now = f"names another one at {base.root}" if base else "has no output.extends"
+        now = f"names one that was made at another time, at {base.root}" if base else "has no output.extends"
         raise UsageError(
-            f"{job.sink.store.root} {was}, and this run {now}.\nUse another --output, or the same setting."
+            f"{job.sink.store.root} {was}, and this run {now}.\nUse another --output, or correct output.extends."
         )
 
 

@@ -160,7 +160,8 @@ def set_up_dry_run(job: Job, asked: Range) -> Setup:
     present = [shard for shard in plan if not shard.absent]
     if len(present) < len(plan):
         log.warning("the input lacks the shards %s", number_ranges(shard.number for shard in plan if shard.absent))
-    selected = present[:1] if asked == Range() else select(plan, asked, job.source, Receipts())
+    usable = [s for s in present if not input.base or input.base.has_samples(s.number)] or present
+    selected = usable[:1] if asked == Range() else select(plan, asked, job.source, Receipts())
     input.check(selected)
     encoders = examine_encoders(job, None, corrections)
     ledger, manifest = Ledger(NullStore(job.sink.path)), describe(job, encoders, corrections, input.base)

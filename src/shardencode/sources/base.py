@@ -101,6 +101,10 @@ class Source(Location):
         """How many samples the plan lists for the shard; 0 if only reading can tell."""
         return 0
 
+    def is_row_number(self, shard: Shard, key: str) -> bool:
+        """Whether the key says only where the sample stands, so that it names another once the rows change."""
+        return False
+
     def would_read(self, names: Iterable[str]) -> bool:
         """Whether files of these names in the input's folder would be taken for input."""
         return False

@@ -15,6 +15,7 @@ from shardencode.media.containers import is_base64_image
 from shardencode.media.images import EXTENSIONS
 from shardencode.options import RunOptions, option
 from shardencode.sample import Decoding
+from shardencode.shard import Shard
 from shardencode.sources.base import NoInput, Sieve
 from shardencode.sources.documents import parse_json, read_lines
 from shardencode.sources.files import extension, finder
@@ -48,6 +49,9 @@ class JsonListSource(LooseSource):
     def decoding(self, run: RunOptions, draft: int | None = None) -> Decoding:
         # Here `image` names the column of paths, and the bytes arrive under the usual name.
         return replace(super().decoding(run, draft), image="image")
+
+    def is_row_number(self, shard: Shard, key: str) -> bool:
+        return key.startswith("row-") and key[4:].isdigit()
 
     def rows(self, without_outputs: Sieve) -> Iterator[Row]:
         find = finder(self.files)

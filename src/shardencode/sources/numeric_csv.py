@@ -65,6 +65,9 @@ class NumericCsvSource(Source):
                 )
         return Listing(shards)
 
+    def is_row_number(self, shard: Shard, key: str) -> bool:
+        return True
+
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record]:
         part = shard.part
         file = self.store.stream(Entry(*part["file"][1:]), part["start"], part["end"])

@@ -88,6 +88,9 @@ class ParquetSource(FileSource):
         with self._opened(shard) as table:
             return {column.name: column.type for column in table.schema}
 
+    def is_row_number(self, shard: Shard, key: str) -> bool:
+        return key.rpartition("-")[0] == shard.name.rpartition("/")[2]
+
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record]:
         with self._opened(shard, run) as table:
             schema, total = table.schema, table.row_count

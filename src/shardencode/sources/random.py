@@ -31,6 +31,9 @@ class RandomSource(Source):
                 )
         return Listing(shards)
 
+    def is_row_number(self, shard: Shard, key: str) -> bool:
+        return True
+
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record]:
         random = np.random.default_rng([self.seed, int(digest(shard.name), 16)])
         start, end = shard.part

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from shardencode.errors import BadSample, Filtered, UsageError
-from shardencode.job.filters import Filter
+from shardencode.job.filters import OF_CAPTION, Filter
 from shardencode.pipeline.events import ShardRun
 from shardencode.planning.setup import Setup
 from shardencode.sample import ABSENT, META_NAMES, Record, Sample
@@ -26,11 +26,11 @@ def apply_filters(filters: Sequence[Filter], record: Record, sample: Sample, see
     if record.filtered:
         raise Filtered(record.filtered)
     for each in filters if not record.problem else ():
-        if not each.is_built_in and each.name not in seen.found:
+        if each.may_be_absent and each.name not in seen.found:
             with contextlib.suppress(BadSample):
-                if sample.field(each.reads) is not ABSENT:
-                    seen.found.add(each.name)
-                elif not seen.others:
+                seen.found |= set() if each.value_in(sample) is ABSENT else {each.name}
+            if each.name not in seen.found and not seen.others:
+                with contextlib.suppress(BadSample):
                     seen.others.update(_field_names(sample))
     for each in filters:
         # What a filter of keys excludes need not be a good sample.
@@ -56,7 +56,7 @@ class Lookout:
         names = (name for names in setup.receipts.by_number.values() for name in names)
         is_proven = any(name.written or name.filtered for name in names)
         self._join = None if is_proven else setup.input.join
-        self._unseen = [each for each in setup.job.filters if not (is_proven or each.is_built_in)]
+        self._unseen = [each for each in setup.job.filters if each.may_be_absent and not is_proven]
         self._others: set[str] = set()
 
     def note(self, seen: Sightings) -> None:
@@ -70,10 +70,12 @@ class Lookout:
                 raise self._join.mismatch(run.shard, run.joined.keys)
             self._join = None
         if self._unseen and self._others:
-            lacking, nearest = self._unseen[0], suggest(self._unseen[0].reads, self._others)
+            lacking, nearest = self._unseen[0], suggest(self._unseen[0].reads, {*self._others, "text.length"})
+            way_out = nearest if nearest.endswith("?") else "Correct it."
+            way_out = "Set input.text to the caption's." if lacking.reads in OF_CAPTION else way_out
             raise UsageError(
                 f"no sample of shard {run.shard.number} has the field {lacking.reads}, which {lacking.where}.field "
                 f"names. They have {some(sorted(self._others), 40)}.\n"
-                f"{nearest if nearest.endswith('?') else 'Correct it.'} If the field is just rare, first run a "
+                f"{way_out} If the field is just rare, first run a "
                 "--start-shard that has it."
             )

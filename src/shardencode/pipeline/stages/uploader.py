@@ -22,6 +22,7 @@ from shardencode.pipeline.work import Work
 from shardencode.sample import reasons, weigh
 from shardencode.shard import Shard
 from shardencode.sinks.base import Row, kind_of
+from shardencode.sources.join.tables import NO_ROW
 from shardencode.storage import StoredFile, WritingPool
 
 if TYPE_CHECKING:
@@ -177,12 +178,13 @@ class Uploader:
         setup, closed = self._setup, time.perf_counter()
         if (
             not run.written
+            and not self._is_rejected(run)
             and any(old.written for old in draft.begin().receipts)
             and not setup.job.source.allow_missing
         ):
             raise ShardFailed(
                 "none of its samples is left, and those that it had are stored.\n"
-                "Restore its input or, to erase them, --set input.allow_missing=true."
+                "Restore its input or table or, to erase them, --set input.allow_missing=true."
             )
 
         def receipt_for(stored: list[StoredFile]) -> Receipt:
@@ -208,7 +210,7 @@ class Uploader:
                 fields=run.forms,
                 checksum=run.checksum.hexdigest(),
                 filtered=reasons(run.filtered),
-                joined=run.joined.checksum() if setup.input.join else None,
+                joined=run.joined.checksums(),
                 details=details | cast(Details, run.kernels) | self._about,
             )
 
@@ -219,6 +221,11 @@ class Uploader:
             with contextlib.suppress(ShardFailed):  # The receipt outranks it.
                 setup.ledger.delete(failure_path(run.shard.number))
         return receipt
+
+    def _is_rejected(self, run: ShardRun) -> bool:
+        """All its samples are there, with their rows, and the job's own filters leave them out."""
+        counts = reasons(run.filtered)
+        return 0 < run.read == sum(counts[each.name] for each in self._setup.job.filters) and not run.notes[NO_ROW]
 
     def _accounts(self, run: ShardRun) -> Accounts:
         accounts = Accounts(filtered=run.filtered) if run.filtered else Accounts()
@@ -249,7 +256,7 @@ class Uploader:
     def _column_types(self) -> _Types:
         """From the first readable shard of the plan, so that all ranks agree, or as finished shards have them."""
         job, plan, receipts = self._setup.job, self._setup.plan, self._setup.receipts
-        stated = _from_first_readable(job.source.column_types, [shard for shard in plan if not shard.absent], {})
+        stated = _from_first_readable(self._setup.input.column_types, [shard for shard in plan if not shard.absent], {})
         if not stated:
             return {}
         finished = [shard for shard in plan if (receipt := receipts.current(shard)) and receipt.written]

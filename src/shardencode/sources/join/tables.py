@@ -3,19 +3,19 @@
 import logging
 import sqlite3
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from filelock import FileLock
 
 from shardencode.errors import Error, ShardFailed, UsageError, first_line
 from shardencode.options import Options, build, option
-from shardencode.sample import IMAGE_NAMES, Record, new_checksum
+from shardencode.sample import IMAGE_NAMES, TEXT_NAMES, Record, new_checksum
 from shardencode.shard import Shard, digest, stamped, table_in
 from shardencode.sources.base import Listing, Restart, Source
 from shardencode.sources.files import FileSource
@@ -47,6 +47,11 @@ class JoinedRecord(Record):
     """One that was looked up."""
 
     row: Columns | None = None  # What was found, which is among its fields too.
+    own: Columns | None = None  # Its fields as the source read them.
+
+    def checksum(self) -> bytes:
+        """Of the input alone. `JoinedRows` covers the table."""
+        return self._checksum or Record(self.key, self.own or {}).checksum()
 
 
 class JoinedRows:
@@ -54,14 +59,15 @@ class JoinedRows:
 
     def __init__(self) -> None:
         self.keys: list[str] = []
-        self._checksum = new_checksum()
+        self._by_column: dict[str, Any] = defaultdict(new_checksum)
 
     def add(self, key: str, row: Columns | None) -> None:
         self.keys.append(key)
-        self._checksum.update(Record(key, {"row": row and dict(sorted(row.items()))}).checksum())
+        for name, value in (row or {}).items():
+            self._by_column[name.lower()].update(ascii((key, value)).encode())
 
-    def checksum(self) -> str:
-        return self._checksum.hexdigest()
+    def checksums(self) -> dict[str, str]:
+        return {name: checksum.hexdigest()[:16] for name, checksum in self._by_column.items()}
 
 
 class _TableFiles(FileSource):
@@ -78,6 +84,7 @@ class Join:
         self._path, self._key = absolute(options.join), options.join_key
         keys = source.access() | {"path": self._path.replace("{shard}", "*"), "encoding": source.encoding}
         self._files = build(_TableFiles, keys, "input")
+        self._names_caption = bool(source.text)
         # A column of paths must not take the place of the image.
         self._not_joined = {name.lower() for name in (*IMAGE_NAMES, source.image) if name}
 
@@ -88,7 +95,7 @@ class Join:
         for shard in listing.shards:
             own = self._own_table(shard) if is_per_shard else None
             if is_per_shard and not own:
-                listing.unreachable.setdefault(shard.name, f"its table in {self._path}")
+                listing.unreachable.setdefault(shard.name, f"the table for {shard.name} in {self._path}")
             stamp = _OWN + digest([own[:3]] if own else []) if is_per_shard else whole
             shard.fingerprint = stamped(shard.fingerprint, table=stamp)
 
@@ -101,7 +108,7 @@ class Join:
         self, shard: Shard, records: Iterable[Record | Restart], notes: Counter[str]
     ) -> Iterator[Record | Restart]:
         with closing(self._index(shard)) as index:
-            replaced = {name.lower() for name in index.columns} - self._not_joined
+            replaced = self._replaced(index)
             for record in records:
                 if isinstance(record, Restart) or record.problem or record.filtered:
                     yield record
@@ -111,15 +118,22 @@ class Join:
                 # Without a row too, so that a sample's old caption never stands in for a new one.
                 fields = {name: value for name, value in record.fields.items() if name.lower() not in replaced}
                 fields |= {name: value for name, value in (row or {}).items() if name.lower() in replaced}
-                yield JoinedRecord(record.key, fields, record.position, place=record.place, row=row)
+                if not self._names_caption and _has_two_captions(fields, replaced):
+                    notes["caption in both the sample and input.join, of which input.text should name one"] += 1
+                yield JoinedRecord(record.key, fields, record.position, place=record.place, row=row, own=record.fields)
 
-    def checksum(self, shard: Shard, keys: list[str]) -> str:
+    def checksums(self, shard: Shard, keys: list[str]) -> dict[str, str]:
         """Of the rows that these keys have now."""
         rows = JoinedRows()
         with closing(self._index(shard)) as index:
             for key in keys:
                 rows.add(key, index.row(key))
-        return rows.checksum()
+        return rows.checksums()
+
+    def replaced(self, shard: Shard) -> set[str]:
+        """The fields that the shard's table gives, in lower case."""
+        with closing(self._index(shard)) as index:
+            return self._replaced(index)
 
     def mismatch(self, shard: Shard, keys: list[str]) -> UsageError:
         with closing(self._index(shard)) as index:
@@ -149,6 +163,9 @@ class Join:
         stems = {name: _stem(name).removeprefix(before).removesuffix(after) for name in self._tables}
         counts = Counter(stems.values())
         return {stem: self._tables[name] for name, stem in stems.items() if counts[stem] == 1}
+
+    def _replaced(self, index: Index) -> set[str]:
+        return {name.lower() for name in index.columns} - self._not_joined
 
     def _own_table(self, shard: Shard) -> Entry | None:
         return self._tables.get(shard.name) or self._by_stem.get(_stem(shard.name))
@@ -181,6 +198,16 @@ class Join:
                 finally:
                     partial.unlink(missing_ok=True)
         return path
+
+
+def _has_two_captions(fields: Columns, replaced: set[str]) -> bool:
+    if replaced.isdisjoint(TEXT_NAMES):
+        return False
+    captions = (value for name, value in fields.items() if name.lower() in TEXT_NAMES)
+    return (
+        len({(text.decode(errors="replace") if isinstance(text, bytes) else str(text)).strip() for text in captions})
+        > 1
+    )
 
 
 def _connect(uri: str) -> sqlite3.Connection:
