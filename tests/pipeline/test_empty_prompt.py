@@ -43,9 +43,11 @@ def test_it_is_stored_once_and_is_the_models_own(tmp_path, source, trim):
     assert list(Dataset("out", fields=["txt", "mask"]).empty_prompt) == ["mask"]
     assert stored.stat().st_mtime_ns == written
 
-    stored.write_bytes(b"junk")
-    with pytest.raises(Error, match="is damaged"):
-        _ = Dataset("out").empty_prompt
+    data = stored.read_bytes()
+    for damaged in (b"junk", data[:-1] + bytes([data[-1] ^ 1])):
+        stored.write_bytes(damaged)
+        with pytest.raises(Error, match="is damaged"):
+            _ = Dataset("out").empty_prompt
 
 
 def test_an_output_without_one_says_so(source):

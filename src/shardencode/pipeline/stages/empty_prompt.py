@@ -1,5 +1,6 @@
 """The text encoders' outputs for an empty caption. Trainers need them for guidance, and to drop captions."""
 
+import hashlib
 import logging
 from dataclasses import replace
 from typing import Any
@@ -40,4 +41,7 @@ def store_empty_prompt(setup: Setup, encode: Encoding) -> None:
     except NotFinite as failure:  # As from a model that gets no token at all. Captions that are not empty may be fine.
         log.warning("the empty prompt is not stored, because encoders.%s is not finite for it", failure.encoder)
         return
-    store.write_new(EMPTY_PROMPT, safetensors.numpy.save({name: value.copy() for name, value in row.items()}))
+    tensors = {name: value.copy() for name, value in row.items()}
+    plain = safetensors.numpy.save(tensors)
+    after_header = plain[8 + int.from_bytes(plain[:8], "little") :]
+    store.write_new(EMPTY_PROMPT, safetensors.numpy.save(tensors, {"sha256": hashlib.sha256(after_header).hexdigest()}))
