@@ -15,7 +15,6 @@ import psutil
 
 from shardencode.cli import console, main
 from shardencode.storage import local
-from shardencode.storage.s3_client import Client
 
 # Forked from a server that has imported the heavy libraries, a process starts in a tenth of a second.
 _context = multiprocessing.get_context("forkserver")
@@ -96,6 +95,8 @@ def die_at_step(step):
 
     local._LocalParts.put = deadly(local._LocalParts.put)
     os.replace, os.link, os.unlink = map(deadly, (os.replace, os.link, os.unlink))
+    from shardencode.storage.s3_client import Client  # The GPU tests use this module on nodes without boto3.
+
     reading, writing = Client.request, deadly(Client.request)
     Client.request = lambda client, operation, **more: (
         reading if operation.startswith(("get", "head", "list")) else writing
