@@ -11,7 +11,7 @@ from pathlib import Path
 from shardencode.audit.report.page import report
 from shardencode.cli import running
 from shardencode.cluster.sharing import work_of
-from shardencode.encoders.models import ModelUnavailable
+from shardencode.encoders.model_files import ModelUnavailable
 from shardencode.job import Job
 from shardencode.job.building import build_job
 from shardencode.job.file import read_job_file
