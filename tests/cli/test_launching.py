@@ -8,7 +8,7 @@ import termios
 import psutil
 import pytest
 from support.commands import cli, finish, is_gone, start, status, until
-from support.data import MODELS, data_files, probe, receipts
+from support.data import MODELS, data_files, probe
 from support.tasks import as_task
 
 
@@ -40,12 +40,13 @@ def test_a_local_launch_has_a_rank_for_each_device_and_one_display(tmp_path, sou
     gate = {"PROBE_HOLD_AT": "000006 000012", "PROBE_GATE": str(tmp_path / "gate")}
     process = start("launch", *arguments, log=tmp_path / "log", env=gate)
     until(lambda: (tmp_path / "log").exists() and "1/3 shards" in (tmp_path / "log").read_text())
+    until(lambda: {mark.name.split(".")[3] for mark in out.glob("_shardencode/working/*.json")} == {"0", "1"})
     family = psutil.Process(process.pid).children(recursive=True)
     os.kill(process.pid, signal.SIGTERM)
     assert finish(process, 15) == 1 and status(out)["shards"]["done"] == 1
     until(lambda: all(is_gone(child.pid) for child in family), 10)
     assert "All 3 shards done" in cli("launch", *arguments).out
-    assert data_files(out) == data_files(tmp_path / "clean") and {r["rank"][-1] for r in receipts(out)} == {"0", "1"}
+    assert data_files(out) == data_files(tmp_path / "clean")
 
 
 def test_a_terminal_gets_a_bar(source, out):

@@ -135,4 +135,5 @@ def test_taking_over_adds_few_requests_to_a_shard(tmp_path, bucket, proxy, monke
         proxy.requests.clear()
         assert "Encoded 20 shards" in cli("run", *probe(source, f"{bucket.url}/of{ranks}")).out
         counts.append(len(proxy.requests) / 20)
-    assert counts[0] <= 16 and counts[1] - counts[0] <= 4
+    # Three each for the tar, its index and its receipt, seven to mark and commit, and a share of the start.
+    assert counts[0] <= 3 * 3 + 7 + 1 and counts[1] - counts[0] <= 4

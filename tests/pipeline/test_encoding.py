@@ -33,12 +33,12 @@ class Meta(Device):
         return tensors, float
 
 
-def on_meta(arguments):
+def on_meta(arguments, image="png"):
     built = job_of(parse(["run", *map(str, arguments), "--skip-upload"]))
     setup = set_up_dry_run(built, Range())
     encode = Encoding(setup, Meta(torch.device("meta")), lambda: None)
     samples, _ = Preparer(setup, encode.encoders)(
-        [Record(str(n), {"png": flat_png(n), "txt": b"word " * n}) for n in range(3)]
+        [Record(str(n), {image: flat_png(n), "txt": b"word " * n}) for n in range(3)]
     )
     inputs = {}
     for column, first in samples[0].inputs.items():
@@ -67,7 +67,7 @@ def test_image_encoders_never_wait_for_the_device(tmp_path, family):
         arguments = job(tmp_path, ["mean"], type="vae", model="model", subfolder="vae")
     else:
         arguments = job(tmp_path, ["grid"], type="image", model=getattr(models, family)(tmp_path / "model"))
-    (shape,) = on_meta(arguments)[1].values()
+    (shape,) = on_meta(arguments, "image")[1].values()
     assert len(shape) == 4 and shape[0] == 3
 
 
