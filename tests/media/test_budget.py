@@ -57,7 +57,7 @@ def test_an_image_waits_only_for_room_and_a_killed_worker_leaves_its_own(pixels,
         first.kill()
         assert entered[1].wait(30)
     finally:
-        for process in (first, second):
+        for process in filter(FORK.Process.is_alive, (first, second)):
             process.kill()
             process.join()
         budget.close()

@@ -29,6 +29,7 @@ def cap_memory():
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
+@pytest.mark.slow
 def test_past_a_limit_comes_a_quick_skip_or_refusal(tmp_path, out):
     class Trap:
         def __reduce__(self):

@@ -38,6 +38,7 @@ def job(tmp_path):
         (rows.Rows, "__call__", slowed(rows.Rows.__call__), "serialising and sending"),
     ],
 )
+@pytest.mark.slow
 def test_the_slow_stage_is_named(job, monkeypatch, owner, name, slow, limit):
     monkeypatch.setattr(owner, name, slow)
     assert f"limit      {limit}" in cli("run", *job, "--skip-upload").out
@@ -46,6 +47,7 @@ def test_the_slow_stage_is_named(job, monkeypatch, owner, name, slow, limit):
     assert f"The limit was {limit}." in Path(cli("report", "out").out.strip()).read_text()
 
 
+@pytest.mark.slow
 def test_each_encoder_has_its_own_time(job, monkeypatch):
     monkeypatch.setenv("PROBE_SECONDS", str(PAUSE))
     job += ["--set", "encoders.quick.type=scale", "--set", "encoders.quick.field=json.n"]

@@ -17,6 +17,7 @@ from shardencode.planning.setup import set_up_dry_run
 from shardencode.sample import Record
 
 
+@pytest.mark.slow
 def test_compiling_keeps_the_values_and_one_shape(tmp_path):
     common = {"type": "vq", "model": GOLDEN / "models/paella", "resolution": 32, "batch_size": 4}
     eager = encoded(tmp_path, ["codes"], **common)["codes"]
