@@ -5,6 +5,7 @@ import resource
 import tarfile
 
 import psutil
+import pytest
 from PIL import Image
 from support.cases import saved, tar
 from support.commands import cli, finish, start, status
