@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -52,6 +53,7 @@ def tars_of(location: str, endpoint: str | None) -> list[str]:
 
 def with_webdataset(urls: list[str], workers: int) -> Iterable[Any]:
     """From a URL it streams each tar through curl, which is its quickest way to a bucket."""
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     samples = webdataset.WebDataset(urls, shardshuffle=100).shuffle(1000).decode()
     batches = samples.batched(BATCH, collation_fn=stack)
     return DataLoader(batches, None, num_workers=workers, multiprocessing_context="fork" if workers else None)
@@ -74,8 +76,6 @@ def write_mds(output: Path, folder: Path) -> None:
 
 def mosaic_rate(folder: Path, endpoint: str | None) -> float:
     """From a bucket, it copies each shard into a folder first, which is empty here."""
-    import warnings
-
     from streaming import StreamingDataset
     from streaming.base.util import clean_stale_shared_memory
 

@@ -176,8 +176,7 @@ class _Export:
             if all(shard.forms[name] == form for name, form in self._arrays.items()):
                 for field in self._output.fields:
                     blocks = checked_blocks(sink.store, shard.files[sink.name(finished.shard, field)])
-                    for at, block in enumerate(blocks):
-                        files[self._names[field.name]].write(memoryview(block)[0 if at else sink.head_size(field) :])
+                    _write_blocks(files[self._names[field.name]], blocks, sink.head_size(field))
                 yield from sink.keys(shard)
                 return
         for key, row in ChainReader(self._chain, finished, self._names).rows(range(finished.count)):
@@ -233,6 +232,16 @@ class _Export:
 
     def _partial(self, name: str) -> Path:
         return self._folder / f".{name}.partial"
+
+
+def _write_blocks(file: BinaryIO, blocks: Iterator[bytes], start: int) -> None:
+    """Each is written while the next is read and hashed, which takes as long."""
+    with ThreadPoolExecutor(1) as reading:
+        block = next(blocks, None)
+        while block is not None:
+            following = reading.submit(next, blocks, None)
+            file.write(memoryview(block)[start:])
+            block, start = following.result(), 0
 
 
 def _rows_in(file: BinaryIO, form: dict[str, Any]) -> int:

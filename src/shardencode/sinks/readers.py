@@ -4,7 +4,6 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from shardencode.sinks.base import Row, Sink, Stored
 from shardencode.sinks.checked import check_whole, damaged, entry_of
 from shardencode.sinks.fields import Field
 from shardencode.sinks.index import Index, checksum
-from shardencode.storage import Entry, in_parallel
+from shardencode.storage import in_parallel
 
 Samples = Iterator[tuple[str, Row]]
 Decode = Callable[[memoryview, dict[str, Any]], Any]  # From a value's bytes and its form.
@@ -109,37 +108,29 @@ class SpanReader(Reader):
             self._fields_in[name].append(field)
         is_whole = len(files) == len(sink.schema.fields)
         self._frames = [frame for frame in index.frames if is_whole or frame.file in self._fields_in]
+        names = {*self._fields_in, *(frame.file for frame in self._frames)}
+        # No cached_property: in Python 3.11 all instances share its lock, so shards would open one at a time.
+        self._entries = {name: entry_of(sink.store, name, stored.files[name]["size"]) for name in names}
 
     def rows(self, rows: Sequence[int]) -> Samples:
         chosen = np.asarray(rows, np.int64)
         if not len(chosen):
             return
-        if chosen[0] == 0:  # One reader of the shard looks at these, and any one will do.
-            self._check_frames()
         sizes = sum(self._index.spans[field].size[chosen].astype(np.int64) for field in self._files)
         run_of = np.cumsum(np.maximum(sizes, _RUN_BYTES // _RUN_ROWS)) // _RUN_BYTES
         runs = np.split(chosen, np.flatnonzero(np.diff(run_of)) + 1)
         threads = min(len(runs), _RUNS_AHEAD) if self._store.remote else 1
-        for run, spans in zip(runs, in_parallel(partial(self._fetch, self._entries), runs, threads), strict=True):
+        for run, spans in zip(runs, in_parallel(self._fetch, runs, threads), strict=True):
             keys = self._index.keys(run)
             columns = [self._values(field, run, keys, spans[field]) for field in self._files]
             for key, *values in zip(keys, *columns, strict=True):
                 yield key, dict(zip(self._files, values, strict=True))
 
-    @cached_property
-    def _entries(self) -> dict[str, Entry]:
-        names = {*self._fields_in, *(frame.file for frame in self._frames)}
-        return {name: entry_of(self._store, name, self._stored.files[name]["size"]) for name in names}
-
-    def _check_frames(self) -> None:
-        for name, start, size, check in self._frames:
-            if checksum(self._store.read_range(self._entries[name], start, start + size)) != check:
-                raise damaged(self._store, name)
-
-    def _fetch(self, entries: dict[str, Entry], rows: np.ndarray) -> dict[str, list[memoryview]]:
+    def _fetch(self, rows: np.ndarray) -> dict[str, list[memoryview]]:
         """By field, the bytes of each row's span."""
         spans, gap = self._index.spans, _REMOTE_GAP if self._store.remote else _LOCAL_GAP
-        requests: list[tuple[Entry, int, int]] = []
+        frames = self._frames if rows[0] == 0 else []  # One reader of the shard looks at these, and any one will do.
+        requests = [(self._entries[name], start, start + size) for name, start, size, _ in frames]
         places: dict[str, Any] = {}  # By field: for each row, its request and its place in the answer.
         for name, fields in self._fields_in.items():
             starts = np.stack([spans[field].start[rows] for field in fields])
@@ -148,9 +139,12 @@ class SpanReader(Reader):
             at = np.searchsorted(firsts, starts, "right") - 1
             table = np.stack([at + len(requests), starts - firsts[at], ends - firsts[at]], -1)
             places |= zip(fields, table.tolist(), strict=True)
-            requests += [(entries[name], a, b) for a, b in zip(firsts.tolist(), lasts.tolist(), strict=True)]
+            requests += [(self._entries[name], a, b) for a, b in zip(firsts.tolist(), lasts.tolist(), strict=True)]
         threads = min(len(requests), _REQUESTS_A_RUN) if self._store.remote else 1
         answers = list(in_parallel(lambda request: memoryview(self._store.read_range(*request)), requests, threads))
+        for (name, _, _, check), answer in zip(frames, answers, strict=False):
+            if checksum(answer) != check:
+                raise damaged(self._store, name)
         return {field: [answers[at][start:end] for at, start, end in each] for field, each in places.items()}
 
     def _values(self, field: str, rows: np.ndarray, keys: list[str], spans: list[memoryview]) -> Iterator[Any]:

@@ -46,8 +46,8 @@ class Location(Options):
             from shardencode.storage.s3 import S3Store
             from shardencode.storage.s3_client import connect
 
-            keys = (self.endpoint_url, self.profile, self.region, self.anonymous, self.requester_pays)
-            return S3Store(root, connect(self.where, *keys, self.retries, self.timeout_seconds))
+            keys = (self.endpoint_url, self.profile, self.region, self.anonymous, self.timeout_seconds)
+            return S3Store(root, connect(self.where, self.requester_pays, self.retries, *keys))
         if "://" in root:
             from shardencode.storage.fsspec import FsspecStore
 

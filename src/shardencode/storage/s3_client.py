@@ -153,24 +153,25 @@ def _content_md5(body: Any) -> str:
     return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
-def connect(*settings: Any) -> Client:
-    # A connection must not cross a fork, as into a DataLoader's worker.
-    return _connect(os.getpid(), os.environ.get("AWS_ENDPOINT_URL"), *settings)
+def connect(where: str, requester_pays: bool, retries: int, *settings: Any) -> Client:
+    try:
+        # A connection must not cross a fork, as into a DataLoader's worker.
+        boto = _boto_client(os.getpid(), os.environ.get("AWS_ENDPOINT_URL"), *settings)
+    except (exceptions.BotoCoreError, ValueError) as error:
+        raise UsageError(f"cannot set up S3 for [{where}]: {error}. Check its profile and endpoint_url.") from None
+    return Client(boto, where, requester_pays, retries)
 
 
 @functools.cache
-def _connect(
+def _boto_client(
     _process: int,
     _default_endpoint: str | None,
-    where: str,
     endpoint_url: str | None,
     profile: str | None,
     region: str | None,
     anonymous: bool,
-    requester_pays: bool,
-    retries: int,
     timeout: float,
-) -> Client:
+) -> Any:
     config = Config(
         retries={"mode": "standard", "total_max_attempts": 1},
         max_pool_connections=128,
@@ -181,8 +182,5 @@ def _connect(
         response_checksum_validation="when_required",
         signature_version=UNSIGNED if anonymous else None,
     )
-    try:
-        session = boto3.Session(profile_name=profile, region_name=region)
-        return Client(session.client("s3", endpoint_url=endpoint_url, config=config), where, requester_pays, retries)
-    except (exceptions.BotoCoreError, ValueError) as error:
-        raise UsageError(f"cannot set up S3 for [{where}]: {error}. Check its profile and endpoint_url.") from None
+    session = boto3.Session(profile_name=profile, region_name=region)
+    return session.client("s3", endpoint_url=endpoint_url, config=config)

@@ -15,7 +15,7 @@ from shardencode.errors import Error, UsageError
 from shardencode.ledger.state import EMPTY_PROMPT
 from shardencode.media.arrays import as_tensor
 from shardencode.options import build
-from shardencode.planning.chain import Chain
+from shardencode.planning.chain import Chain, Part
 from shardencode.planning.output import Output
 from shardencode.sinks.base import Forms, Row, is_trimmed
 from shardencode.storage import Location, absolute
@@ -43,8 +43,8 @@ class Contents:
         fields: Sequence[str] | None,
         split: str | None,
         way_out: str | None,
-    ) -> Chain:
-        """`way_out` is what to say of an unfinished output. With none, its finished shards are taken."""
+    ) -> tuple[Chain, list[Part]]:
+        """With the first shard's parts. Without a `way_out` to name, an unfinished output is taken as it is."""
         self._location = {**(storage or {}), "path": absolute(os.fspath(location))}
         chain = Chain(build(Location, self._location, "storage"))
         self._done = chain.finished(split, allow_unfinished=True)
@@ -53,12 +53,12 @@ class Contents:
         fields = [fields] if isinstance(fields, str) else fields
         for name in set(fields or ()) - chain.fields.keys():
             raise UsageError(f"{chain.root} has no field {name}. {suggest(name, chain.fields)}")
-        receipts = [part.receipt for part in chain.parts(self._done[0])] if self._done else []
-        forms = {name: form for receipt in receipts for name, form in receipt["fields"].items()}
+        parts = chain.parts(self._done[0]) if self._done else []
+        forms = {name: form for part in parts for name, form in part.receipt["fields"].items()}
         self.fields = {name: forms.get(name, {}) for name in fields or chain.fields}
         self.recipe, self.encoders = chain.merged("recipe"), chain.merged("encoders")
         self.total = sum(finished.count for finished in self._done)
-        return chain
+        return chain, parts
 
     def _reopen(self) -> Chain:
         location = build(Location, self._location, "storage")

@@ -47,7 +47,7 @@ class Dataset(Contents, IterableDataset[Item]):
         storage: Mapping[str, Any] | None = None,
     ) -> None:
         way_out = None if allow_unfinished else "Finish the job, or pass allow_unfinished=True."
-        chain = self._open(location, storage, fields, split, way_out)
+        chain, _ = self._open(location, storage, fields, split, way_out)
         self._seed, self._buffer_size = seed, max(shuffle_buffer, 1)
         self._given_place, self._parents_place = given_place(rank, world_size), distributed_place()
         self._epoch = shared_number()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shardencode.errors import UsageError
-from shardencode.planning.chain import Chain
+from shardencode.planning.chain import Chain, Part
 from shardencode.shard import digest
 from shardencode.sinks.base import is_trimmed
 from shardencode.sinks.fields import is_output
@@ -55,7 +55,7 @@ class Loader(Contents):
         self._seed, self._given_place = _whole("seed", seed), given_place(rank, world_size)
         if not (isinstance(caption_dropout, int | float | np.floating) and 0 <= caption_dropout <= 1):
             raise UsageError(f"caption_dropout must be a probability from 0 to 1, not {caption_dropout!r}.")
-        chain = self._open(location, storage, fields, split, "Finish the job first.")
+        chain, parts = self._open(location, storage, fields, split, "Finish the job first.")
         self._root = chain.root
         if not self._done:
             raise UsageError(f"{self._root} holds no sample. `shardencode status` says why.")
@@ -68,7 +68,7 @@ class Loader(Contents):
         if rare := sum(size for size in self._buckets.sizes if bucketed and size < self._batch_size):
             message = "%s samples of %s are never given, because their buckets hold less than a batch of %d"
             log.warning(message, f"{rare:,}", self._root, self._batch_size)
-        self._grain = self._grain_of(chain)
+        self._grain = self._grain_of([part for part in parts if part.output in map(chain.fields.get, self.fields)])
         created = [output.manifest["created"] for output in chain.outputs]
         # In 6 bytes, which JSON and a float hold exactly.
         self._identity = int(digest([created, bucketed, [[f.shard.number, f.count] for f in self._done]], 6), 16)
@@ -157,8 +157,7 @@ class Loader(Contents):
         position = position.going_on(self._place().world_size, self._batch_size)
         return Schedule(self._counts, self._buckets, position.grain, self._seed, position.epoch, position.legs)
 
-    def _grain_of(self, chain: Chain) -> Grain:
-        parts = [part for part in chain.parts(self._done[0]) if part.output in map(chain.fields.get, self.fields)]
+    def _grain_of(self, parts: list[Part]) -> Grain:
         sample_bytes = sum(file["size"] / part.receipt["written"] for part in parts for file in part.receipt["files"])
         indexes = {index_name(finished.shard.number) for finished in self._done}
         can_seek = all(part.output.sink.seeks_rows and indexes <= part.output.indexed() for part in parts)
