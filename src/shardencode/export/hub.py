@@ -137,7 +137,7 @@ def _local(output: Output, file: StoredFile, stack: ExitStack) -> str:
     if not store.remote:
         return store.url(entry.name)
     copy = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
-    store.copy_to(copy, entry, 0)
+    copy.writelines(store.blocks(entry))
     copy.flush()
     return copy.name
 

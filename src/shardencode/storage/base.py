@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from shardencode.errors import Error, ShardFailed
 from shardencode.media.buffers import copy_bytes
@@ -172,10 +172,6 @@ class Store(ABC):
         starts = range(start, stop, _BLOCK)
         threads = _BLOCKS_AHEAD if self.remote and len(starts) > 1 else 1
         return in_parallel(lambda at: self.read_range(entry, at, min(at + _BLOCK, stop)), starts, threads)
-
-    def copy_to(self, file: IO[bytes], entry: Entry, start: int) -> None:
-        for block in self.blocks(entry, start):
-            file.write(block)
 
     def stream(self, entry: Entry, start: int = 0, end: int | None = None) -> io.BufferedReader:
         return stream_of(self.blocks(entry, start, end))

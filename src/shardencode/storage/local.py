@@ -4,10 +4,8 @@ import contextlib
 import errno
 import os
 import stat
-import sys
 import threading
 from collections.abc import Iterator
-from typing import IO
 
 from shardencode.errors import Error, ShardFailed
 from shardencode.storage.base import BROKEN_LINK, AccessDenied, Entry, InputChanged, NameClash, Store, partial_name
@@ -93,18 +91,6 @@ class LocalStore(Store):
         if (now.st_size, str(now.st_mtime_ns), len(data)) != (entry.size, entry.version, end - start):
             raise InputChanged(path)
         return data
-
-    def copy_to(self, file: IO[bytes], entry: Entry, start: int) -> None:
-        if sys.platform != "linux":
-            return super().copy_to(file, entry, start)
-        file.flush()
-        with open(self.url(entry.name), "rb") as source:
-            while start < entry.size:
-                sent = os.sendfile(file.fileno(), source.fileno(), start, entry.size - start)
-                if not sent:
-                    raise InputChanged(self.url(entry.name))
-                start += sent
-        return None
 
     def delete(self, name: str) -> None:
         path = self.url(self.inside(name))
