@@ -86,6 +86,7 @@ def mosaic_rate(folder: Path, endpoint: str | None) -> float:
 
         def make() -> Iterable[Any]:
             samples = StreamingDataset(**where, shuffle=True, batch_size=BATCH, validate_hash="xxh64")
+            samples.streams[0]._downloader.clean_up()  # Or the forked workers would share its connection.
             return DataLoader(samples, BATCH, num_workers=WORKERS, multiprocessing_context="fork")
 
         try:
