@@ -22,7 +22,7 @@ from benchmarks.relay import relay_to
 from shardencode import Loader
 from tests.support import servers
 
-SHARDS, EACH, BATCH, RANKS = 16, 256, 64, 8
+SHARDS, EACH, BATCH, RANKS = 16, 1024, 64, 8
 TENSORS = {"f16": plain.F16.lower(), "f8": plain.F8.lower(), "states": plain.CLIP.lower()}  # As webdataset does.
 WORKERS = len(os.sched_getaffinity(0))
 
