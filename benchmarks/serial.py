@@ -13,7 +13,7 @@ from benchmarks import inputs, released
 from benchmarks.harness import alternate, judge, run_job
 from benchmarks.s3 import bucket_with
 
-SHARDS, EACH, SPY_RATE, ROUNDS = 3, 960, 500, 5
+SHARDS, EACH, SPY_RATE, ROUNDS = 3, 960, 500, 11
 
 
 def run_without_preemption(spy: int) -> None:
