@@ -4,7 +4,7 @@ BIN := .venv/bin
 AS_IT_IS := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 OLDEST := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 huggingface-hub==1.33.0 webdataset==0.2.48
 
-.PHONY: install demo check test test-oldest test-gpu lint bench bench-all tune
+.PHONY: install demo check test test-kernels test-slurm-events test-oldest test-gpu lint bench bench-all tune
 
 install: .venv/installed
 
@@ -16,8 +16,15 @@ check: lint
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 -m 'not slurm and not kernels'
-	TRITON_INTERPRET=1 $(BIN)/pytest -n 2 -m kernels tests/networks
-	tests/support/with-slurm $(BIN)/pytest -m slurm
+	tests/support/with-slurm $(BIN)/pytest -m slurm -k 64_ranks tests/cluster
+	$(MAKE) --jobs 2 --output-sync test-slurm-events test-kernels
+
+# These mostly wait, so the kernels' tests can run beside them.
+test-slurm-events: .venv/installed-dev
+	tests/support/with-slurm $(BIN)/pytest -m slurm -k 'not 64_ranks' tests/cluster
+
+test-kernels: .venv/installed-dev
+	TRITON_INTERPRET=1 $(BIN)/pytest -m kernels tests/networks
 
 # No plugins, because the newer Hub client announces one that the older lacks.
 test-oldest: .venv/oldest/installed
