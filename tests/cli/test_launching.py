@@ -57,7 +57,7 @@ def test_a_terminal_gets_a_bar(source, out):
     assert "%|" in shown and "samples/s" in shown and "left" in shown
 
 
-def test_these_commands_never_import_torch(source, out, monkeypatch):
+def test_these_commands_import_nothing_that_takes_seconds(source, out, monkeypatch):
     job = ["coyo", "--input", source, "--output", out, *MODELS]
     commands = [["--help"], ["prepare", *job], ["status", out], ["launch", *job, "--nodes", 1, "--dry-run"]]
     as_task(monkeypatch, 0, 9)
@@ -67,4 +67,4 @@ def test_these_commands_never_import_torch(source, out, monkeypatch):
         line = [sys.executable, "-X", "importtime", "-m", "shardencode", *map(str, command)]
         result = subprocess.run(line, capture_output=True, text=True, check=True)
         imported = {entry.rpartition("|")[2].strip() for entry in result.stderr.splitlines()}
-        assert "shardencode.cli" in imported and "torch" not in imported
+        assert "shardencode.cli" in imported and not imported & {"torch", "ml_dtypes"}

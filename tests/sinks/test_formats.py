@@ -1,12 +1,14 @@
 """bfloat16, `.safetensors` files, and captions by line."""
 
 import json
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from support.commands import cli
+from support.commands import cli, finish, start
 from support.data import colour, data_files, flat_png, probe, read_tar, write_tar
 
 from shardencode import Dataset
@@ -39,6 +41,23 @@ def test_other_readers_get_the_values_in_that_format(source, sink, name, dtype, 
         assert member in ("z.safetensors", "z/00000/000003.safetensors")
         (value,) = safetensors.torch.load(value).values()
     assert value.dtype == expected.dtype and value.equal(expected[3])
+
+
+def numpy_lacks_bfloat16():
+    assert "ml_dtypes" not in sys.modules
+
+
+def read_in_a_new_process():
+    numpy_lacks_bfloat16()
+    assert torch.stack([sample["z"] for sample in Dataset("out")]).equal(COLOURS.bfloat16())
+
+
+def test_bfloat16_works_in_a_process_that_has_not_met_it(source):
+    assert finish(start("run", *job(source, "z", "bf16"), before=numpy_lacks_bfloat16)) == 0
+    assert finish(start("verify", "out", "--deep", before=numpy_lacks_bfloat16)) == 0
+    assert finish(start("status", "out", before=read_in_a_new_process)) == 0
+    shutil.rmtree("out/_shardencode/index")
+    assert finish(start("status", "out", before=read_in_a_new_process)) == 0
 
 
 @pytest.mark.parametrize(("name", "sink"), [("z.npy", "webdataset"), ("z", "npy"), ("z", "parquet"), ("z", "csv")])

@@ -1,29 +1,41 @@
-"""Arrays to and from tensors, bfloat16 included. NumPy lacks that type, and importing this module adds it."""
+"""Arrays to and from tensors, bfloat16 included, which NumPy lacks."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 
 if TYPE_CHECKING:
     import torch
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """Use it in place of `np.dtype` for a name from a job or a stored output."""
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # It takes seconds, which only those who store bfloat16 should pay.
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def as_array(tensor: "torch.Tensor") -> np.ndarray:
     import torch
 
-    return tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
+    return tensor.numpy()
 
 
 def as_tensor(array: np.ndarray) -> "torch.Tensor":
     import torch
 
-    if array.dtype == BFLOAT16:
+    if is_bfloat16(array):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
+def is_bfloat16(array: np.ndarray) -> bool:
+    return array.dtype.type.__name__ == "bfloat16"  # dtype.name is far slower, and this runs for each value.
+
+
 def is_float(array: np.ndarray) -> bool:
-    return array.dtype.kind == "f" or array.dtype == BFLOAT16
+    return array.dtype.kind == "f" or is_bfloat16(array)

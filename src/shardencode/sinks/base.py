@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
+from shardencode.media.arrays import dtype_named
 from shardencode.options import option
 from shardencode.shard import Shard
 from shardencode.sinks.checked import entry_of
@@ -142,7 +143,7 @@ def is_trimmed(form: dict[str, Any]) -> bool:
 
 def row_bytes(form: dict[str, Any]) -> int:
     """Of an array of that form or, if it is trimmed, of one token."""
-    return int(np.dtype(form["dtype"]).itemsize * abs(math.prod(form["shape"])))
+    return int(dtype_named(form["dtype"]).itemsize * abs(math.prod(form["shape"])))
 
 
 def kind_of(value: Any) -> str:

@@ -13,6 +13,7 @@ import safetensors.numpy
 import xxhash
 import zstandard
 
+from shardencode.media.arrays import dtype_named
 from shardencode.shard import Shard
 from shardencode.sinks.base import Files, Row, Stored
 from shardencode.sinks.checked import damaged
@@ -116,7 +117,7 @@ class Index:
         self._keys = tensors["keys"].tobytes()
         self._key_bounds = np.append(0, tensors["key_sizes"].cumsum(dtype=np.int64))
         self.forms: dict[str, list[Form]] = {
-            name: [(np.dtype(dtype), tuple(shape)) for dtype, shape in forms]
+            name: [(dtype_named(dtype), tuple(shape)) for dtype, shape in forms]
             for name, forms in about["forms"].items()
             if name in fields
         }

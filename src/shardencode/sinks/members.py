@@ -16,7 +16,7 @@ import numpy as np
 import safetensors.numpy
 
 from shardencode.errors import UsageError
-from shardencode.media.arrays import as_array, as_tensor
+from shardencode.media.arrays import as_array, as_tensor, dtype_named
 from shardencode.sinks.fields import Field
 
 WITHOUT_BFLOAT16 = ("npy", "npz", "json", "txt", "cls")
@@ -108,7 +108,7 @@ def deserialise(data: bytes, form: str, stored_as: dict[str, Any]) -> Any:
         return as_array(torch.load(io.BytesIO(data), weights_only=True))
     if kind == "array" and form == "safetensors":
         ((_, tensor),) = safetensors.deserialize(data)
-        return np.frombuffer(tensor["data"], stored_as["dtype"]).reshape(tensor["shape"])
+        return np.frombuffer(tensor["data"], dtype_named(stored_as["dtype"])).reshape(tensor["shape"])
     if kind == "array" and form in ("npy", "npz"):
         loaded = np.load(io.BytesIO(data), allow_pickle=False)
         return loaded if form == "npy" else loaded[loaded.files[0]]

@@ -9,11 +9,11 @@ from shardencode.encoders.contract import NOT_FINITE
 from shardencode.errors import Error, ShardFailed
 from shardencode.job import Job
 from shardencode.ledger.state import State
-from shardencode.media.arrays import BFLOAT16, as_array, is_float
+from shardencode.media.arrays import as_array, dtype_named, is_float
 from shardencode.pipeline.events import Encoded
 from shardencode.sinks.base import Forms, Row, form_of
 
-_HALF_EXPONENTS = {np.dtype(np.float16): 0x7C00, BFLOAT16: 0x7F80}
+_HALF_EXPONENTS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 class NotFinite(ShardFailed):
@@ -72,7 +72,7 @@ class Rows:
         name, _, out = reference.partition(".")
         encoder = self._job.encoders[name]
         flat = array.reshape(len(array), -1)
-        if exponent := _HALF_EXPONENTS.get(array.dtype):  # NumPy has no fast isfinite for halves.
+        if exponent := _HALF_EXPONENTS.get(array.dtype.name):  # NumPy has no fast isfinite for halves.
             broken = (flat.view(np.uint16) & exponent).max(1, initial=0) == exponent
         elif array.dtype.kind == "f":
             broken = ~np.isfinite(flat).all(1)
@@ -89,7 +89,7 @@ class Rows:
         if not encoder.dtype or not (is_main or (not is_float(array) and not wants_floats)):
             return array
         with np.errstate(all="ignore"):
-            cast = array.astype(encoder.dtype, copy=False)
+            cast = array.astype(dtype_named(encoder.dtype), copy=False)
         if cast is not array and (misfits := cast != array).any():
             raise Error(
                 f"{reference} holds {array[misfits][0]}, which does not fit {encoder.dtype}.\n"
