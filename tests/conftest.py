@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import shutil
@@ -36,6 +37,10 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
         items[:] = [item for item in items if not _NOT_QUICK & {marker.name for marker in item.iter_markers()}]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk through torch and transformers.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """Running the command line: in this process, or in one of its own that a test may signal."""
 
 import contextlib
+import gc
 import io
 import itertools
 import json
@@ -18,8 +19,9 @@ from shardencode.storage import local
 
 # Forked from a server that has imported the heavy libraries, a process starts in a tenth of a second.
 _context = multiprocessing.get_context("forkserver")
+_OURS = ("cli.inspecting", "cli.running", "storage.s3", "pipeline.stages.empty_prompt", "pipeline.runtime.workers")
 _context.set_forkserver_preload(
-    ["torch", "webdataset", "boto3", "pyarrow.parquet", "shardencode.cli.inspecting", "pytest"]
+    ["torch", "webdataset", "pyarrow.parquet", "psutil", "pytest", *(f"shardencode.{name}" for name in _OURS)]
 )
 
 
@@ -116,6 +118,7 @@ def is_gone(pid):
 
 
 def _run(arguments, log, before, env, folder):
+    gc.freeze()  # Or its first full collection would copy all the pages of those libraries.
     os.environ.clear()
     os.environ.update(env)
     os.chdir(folder)

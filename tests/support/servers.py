@@ -9,6 +9,7 @@ import threading
 import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 
 def free_ports(count):
@@ -47,7 +48,7 @@ def _serving(command, port):
 
 def moto():
     (port,) = free_ports(1)
-    return _serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port)
+    return _serving([sys.executable, "-P", Path(__file__).with_name("moto_s3.py"), str(port)], port)
 
 
 def seaweed(folder):
