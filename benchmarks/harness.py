@@ -1,5 +1,6 @@
 """Running each side in a process of its own, alternating them, and judging the ratio."""
 
+import math
 import multiprocessing
 import os
 import platform
@@ -81,9 +82,9 @@ def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
 
 
-def judge(label: str, values: Sequence[float], *, least: float = 0, most: float = float("inf")) -> bool:
+def judge(label: str, values: Sequence[float], *, least: float = -math.inf, most: float = math.inf) -> bool:
     holds = least <= statistics.median(values) <= most
-    target = f"at least {least:g}" if least else f"at most {most:g}" if most < float("inf") else ""
+    target = f"at least {least:g}" if least > 0 else f"at most {most:g}" if most < math.inf else ""
     verdict = f"; must be {target}: {'ok' if holds else 'MISSED'}" if target else ""
     print(f"  {label}: {spread(values) if len(values) > 1 else f'{values[0]:.4g}'}{verdict}", flush=True)
     return holds

@@ -44,6 +44,20 @@ def test_a_flipped_bit_anywhere_names_its_file(tmp_path, sink, has_index):
     assert len(list(Dataset(output))) == 4
 
 
+@pytest.mark.parametrize("block", [1, 7, 128, 1 << 20])
+def test_an_export_notices_a_flipped_bit_wherever_its_reads_end(tmp_path, block, monkeypatch):
+    output = numbered(tmp_path, "npy", [4])
+    monkeypatch.setattr("shardencode.storage.base._BLOCK", block)
+    for name in data_files(output):
+        size = (output / name).stat().st_size
+        for offset in {0, size // 2, size * 3 // 4, size - 1}:
+            flip(output / name, offset)
+            assert f"{name} is damaged" in cli("export", output, "arrays", code=1).err
+            flip(output / name, offset)
+    cli("export", output, "arrays")
+    assert np.array_equal(np.load("arrays/v.npy"), [values(number, 3) for number in range(4)])
+
+
 @pytest.mark.parametrize("sink", ["webdataset", "npy", "parquet"])
 @pytest.mark.slow
 def test_damage_in_a_large_file(tmp_path, sink, monkeypatch):

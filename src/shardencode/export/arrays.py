@@ -23,6 +23,7 @@ from shardencode.shard import digest
 from shardencode.sinks.base import is_trimmed, row_bytes
 from shardencode.sinks.checked import checked_blocks
 from shardencode.sinks.columns import field_stem
+from shardencode.sinks.index import read_index
 from shardencode.sinks.members import json_text, npy_header
 from shardencode.sinks.npy import HEADER_SIZE, NpySink
 from shardencode.storage import in_parallel
@@ -174,8 +175,10 @@ class _Export:
         if isinstance(sink, NpySink) and len(self._chain.outputs) == 1:
             shard = stored(finished.shard, self._output.receipt(finished.receipts[0]))
             if all(shard.forms[name] == form for name, form in self._arrays.items()):
+                store, index = sink.store, read_index(sink.store, shard, self._names)
                 for field in self._output.fields:
-                    blocks = checked_blocks(sink.store, shard.files[sink.name(finished.shard, field)])
+                    file = shard.files[sink.name(finished.shard, field)]
+                    blocks = index.checked_column(store, file, field.name) if index else checked_blocks(store, file)
                     _write_blocks(files[self._names[field.name]], blocks, sink.head_size(field))
                 yield from sink.keys(shard)
                 return
@@ -235,13 +238,13 @@ class _Export:
 
 
 def _write_blocks(file: BinaryIO, blocks: Iterator[bytes], start: int) -> None:
-    """Each is written while the next is read and hashed, which takes as long."""
+    """Each is written while the next is read and checked."""
     with ThreadPoolExecutor(1) as reading:
         block = next(blocks, None)
         while block is not None:
             following = reading.submit(next, blocks, None)
             file.write(memoryview(block)[start:])
-            block, start = following.result(), 0
+            block, start = following.result(), max(start - len(block), 0)
 
 
 def _rows_in(file: BinaryIO, form: dict[str, Any]) -> int:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +16,8 @@ import zstandard
 from shardencode.media.arrays import dtype_named
 from shardencode.shard import Shard
 from shardencode.sinks.base import Files, Row, Stored
-from shardencode.sinks.checked import damaged
-from shardencode.storage import Store
+from shardencode.sinks.checked import damaged, entry_of
+from shardencode.storage import Store, StoredFile
 from shardencode.storage.base import STATE_FOLDER
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,11 @@ def index_name(number: int) -> str:
 
 
 def checksum(data: Piece) -> int:
-    return xxhash.xxh3_64_intdigest(data) & 0xFFFFFFFF
+    return _shortened(xxhash.xxh3_64_intdigest(data))
+
+
+def _shortened(digest: int) -> int:
+    return digest & 0xFFFFFFFF
 
 
 class IndexWriter:
@@ -80,7 +84,7 @@ class IndexWriter:
         hasher, size = xxhash.xxh3_64(before), len(before) + len(value) + len(after)
         hasher.update(value)
         hasher.update(after)
-        self._spans[field].extend((start, size, hasher.intdigest() & 0xFFFFFFFF, len(before), len(value)))
+        self._spans[field].extend((start, size, _shortened(hasher.intdigest()), len(before), len(value)))
         return start + size
 
     def add_frame(self, file: str, start: int, data: bytes) -> None:
@@ -133,6 +137,25 @@ class Index:
     def keys(self, rows: np.ndarray) -> list[str]:
         bounds = zip(self._key_bounds[rows].tolist(), self._key_bounds[rows + 1].tolist(), strict=True)
         return [self._keys[start:end].decode(errors="surrogatepass") for start, end in bounds]
+
+    def checked_column(self, store: Store, file: StoredFile, field: str) -> Iterator[bytes]:
+        """The whole of a file that holds a head and this field's values. It is several times as fast as its SHA-256."""
+        spans, name = self.spans[field], file["name"]
+        heads = [(frame.size, frame.check) for frame in self.frames if frame.file == name]
+        pieces = iter([*heads, *zip(spans.size.tolist(), spans.check.tolist(), strict=True)])
+        hasher, missing = xxhash.xxh3_64(), 0
+        for block in store.blocks(entry_of(store, name, file["size"])):
+            rest = memoryview(block)
+            while rest:
+                if not missing:
+                    hasher.reset()
+                    missing, check = next(pieces)
+                part, rest = rest[:missing], rest[missing:]
+                hasher.update(part)
+                missing -= len(part)
+                if not missing and _shortened(hasher.intdigest()) != check:
+                    raise damaged(store, name)
+            yield block
 
 
 def read_index(store: Store, stored: Stored, fields: Collection[str]) -> Index | None:
