@@ -10,10 +10,11 @@ import numpy as np
 from benchmarks import inputs
 from benchmarks.harness import alternate, in_child, judge, peak_memory, run_job, timed
 from shardencode.cli import main
+from shardencode.sinks.index import INDEX_FOLDER
 
 
 def export(output: Path, destination: Path) -> None:
-    with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet):
+    with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
         assert main(["export", str(output), str(destination)]) == 0
 
 
@@ -47,6 +48,9 @@ def run(folder: Path) -> bool:
     judge(f"seconds for {size / 1e9:.1f} GB", ours)
     holds = judge("times the copy", [a / b for a, b in zip(ours, copied, strict=True)], most=1.5)
     small, large = (peak_memory(export, folder / name, folder / f"{name}-copy") for name in ("small", "large"))
+    shutil.rmtree(output / INDEX_FOLDER)
+    ours, copied = alternate(lambda: seconds(export), lambda: seconds(copy))
+    judge("times the copy, without an index", [a / b for a, b in zip(ours, copied, strict=True)])
     return (
         judge(f"% more memory than {small:.0f} MB with ten times the data", [100 * (large / small - 1)], most=10)
         and holds
