@@ -1,6 +1,7 @@
 """Which part of a transformers checkpoint reads text, and what the library says about it."""
 
 import inspect
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardencode.encoders.contract import Facts
@@ -53,12 +54,21 @@ def gpu_precision(facts: Facts) -> Literal["tf32", "fp16", "bf16"]:
 
 
 def load_text_model(facts: Facts, device: "torch.device") -> Any:
+    family, dtype = family_of(facts), weights_dtype(facts, device)
+    projects = family == "clip" and "projected" in facts.stored
+    load = partial(_load_t5, facts, dtype) if family == "t5" else partial(_load, facts, dtype, projects)
+    return facts.shared((dtype, projects), device, lambda: load().to(device))
+
+
+def _load_t5(facts: Facts, dtype: "torch.dtype") -> Any:
+    """Its sums and norms need fp32. Its matrices would be cast for each batch, so casting them now changes no value."""
     import torch
 
-    family = family_of(facts)
-    dtype = torch.float32 if family == "t5" else weights_dtype(facts, device)
-    projects = family == "clip" and "projected" in facts.stored
-    return facts.shared((dtype, projects), device, lambda: _load(facts, dtype, projects).to(device))
+    network = _load(facts, torch.float32, projects=False)
+    for module in network.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.to(dtype)
+    return network
 
 
 def _load(facts: Facts, dtype: "torch.dtype", projects: bool) -> Any:
