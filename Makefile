@@ -12,10 +12,10 @@ demo: .venv/installed
 	$(BIN)/shardencode demo
 
 check: lint
-	$(BIN)/pytest -n 2 -q -r fE --quick
+	$(BIN)/pytest -n 2 --dist worksteal -q -r fE --quick
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 -m 'not slurm and not kernels'
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slurm and not kernels'
 	tests/support/with-slurm $(BIN)/pytest -m slurm -k 64_ranks tests/cluster
 	$(MAKE) --jobs 2 --output-sync test-slurm-events test-kernels
 
@@ -27,7 +27,7 @@ test-kernels: .venv/installed-dev
 	TRITON_INTERPRET=1 $(BIN)/pytest -m kernels tests/networks
 
 # No plugins, because the newer Hub client announces one that the older lacks.
-test-oldest: .venv/oldest/installed
+test-oldest: .venv/installed-dev .venv/oldest/installed
 	PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/pytest tests/jobs/test_coyo.py -k 'scripts_output or multipart and not seaweed'
 
@@ -62,8 +62,8 @@ $(BIN)/python:
 	@touch $@ .venv/installed
 
 # Laid over .venv, whose CUDA libraries it borrows. The older Hub client needs httpx.
-.venv/oldest/installed: .venv/installed-dev
+.venv/oldest/installed: pyproject.toml | $(BIN)/python
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --no-deps --target $(@D) $(OLDEST) httpx httpcore
-	ln -s $(CURDIR)/.venv/lib/python*/site-packages/nvidia $(@D)/
+	ln -s "$$(echo $(CURDIR)/.venv/lib/python*/site-packages)/nvidia" $(@D)/
 	@touch $@

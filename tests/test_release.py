@@ -153,8 +153,8 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, origin):
         (requirement,) = tmp_path.glob("dist/*.whl")
     else:
         requirement = f"git+file://{ROOT}"
-    call(sys.executable, "-m", "venv", "venv")
-    call("venv/bin/pip", "install", "--no-deps", requirement)
+    call(sys.executable, "-m", "venv", "--without-pip", "venv")
+    call(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", "--no-deps", requirement)
     # The dependencies are borrowed, to spare the download of torch. That folder's link to the checkout is not followed.
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))

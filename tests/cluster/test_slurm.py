@@ -51,8 +51,10 @@ def about(job):
     return dict(re.findall(r"(\w+)=(\S*)", call("scontrol", "show", "job", job)))
 
 
-def outcome(job):
-    return until(lambda: (state := about(job)["JobState"]) in ("COMPLETED", "FAILED", "CANCELLED") and state, 120, 0.5)
+def outcome(job, seconds=120):
+    """`sbatch --wait` would notice the end up to half a minute late."""
+    ends = ("COMPLETED", "FAILED", "CANCELLED")
+    return until(lambda: (state := about(job)["JobState"]) in ends and state, seconds, 0.5)
 
 
 def shorten_the_hold(job):
@@ -118,7 +120,8 @@ def test_the_headline_commands_with_64_ranks(tmp_path, bucket, route):
     if route == "sbatch":
         # With no environment active, the script finds the checkout's.
         bare = os.environ | {"PATH": "/usr/bin:/bin"} if (ROOT / ".venv").exists() else None
-        call("sbatch", "--wait", ROOT / "slurm/coyo.slurm", *job, env=bare)
+        submitted = call("sbatch", "--parsable", ROOT / "slurm/coyo.slurm", *job, env=bare).strip()
+        assert outcome(submitted, 400) == "COMPLETED"
     else:
         assert "All 3 shards done" in call(*LAUNCH, "--dataset", "laion_5", "--nodes", 8, *job, "--wait")
     assert bucket.data_files() == data_files(tmp_path / "clean")

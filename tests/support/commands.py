@@ -20,9 +20,8 @@ from shardencode.storage import local
 # Forked from a server that has imported the heavy libraries, a process starts in a tenth of a second.
 _context = multiprocessing.get_context("forkserver")
 _OURS = ("cli.inspecting", "cli.running", "storage.s3", "pipeline.stages.empty_prompt", "pipeline.runtime.workers")
-_context.set_forkserver_preload(
-    ["torch", "webdataset", "pyarrow.parquet", "psutil", "pytest", *(f"shardencode.{name}" for name in _OURS)]
-)
+_THEIRS = ("torch", "torch._dynamo", "webdataset", "pyarrow.parquet", "pandas", "psutil", "pytest")
+_context.set_forkserver_preload([*_THEIRS, *(f"shardencode.{name}" for name in _OURS)])
 
 
 @dataclass

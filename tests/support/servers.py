@@ -1,6 +1,7 @@
 """S3 servers on loopback, and a proxy that breaks the traffic to one."""
 
 import contextlib
+import functools
 import http.client
 import socket
 import subprocess
@@ -17,6 +18,7 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
+@functools.cache
 def client(url):
     import boto3
     from botocore.config import Config
