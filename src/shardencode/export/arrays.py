@@ -244,7 +244,8 @@ def _write_blocks(file: BinaryIO, blocks: Iterator[bytes], start: int) -> None:
         while block is not None:
             following = reading.submit(next, blocks, None)
             file.write(memoryview(block)[start:])
-            block, start = following.result(), max(start - len(block), 0)
+            start = max(start - len(block), 0)
+            block = following.result()
 
 
 def _rows_in(file: BinaryIO, form: dict[str, Any]) -> int:
