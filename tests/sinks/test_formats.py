@@ -1,8 +1,8 @@
 """bfloat16, `.safetensors` files, and captions by line."""
 
 import json
-import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from support.commands import cli, finish, start
 from support.data import colour, data_files, flat_png, probe, read_tar, write_tar
+from support.outputs import without_index
 
 from shardencode import Dataset
 
@@ -47,17 +48,16 @@ def numpy_lacks_bfloat16():
     assert "ml_dtypes" not in sys.modules
 
 
-def read_in_a_new_process():
+def read_in_a_new_process(output):
     numpy_lacks_bfloat16()
-    assert torch.stack([sample["z"] for sample in Dataset("out")]).equal(COLOURS.bfloat16())
+    assert torch.stack([sample["z"] for sample in Dataset(output)]).equal(COLOURS.bfloat16())
 
 
 def test_bfloat16_works_in_a_process_that_has_not_met_it(source):
     assert finish(start("run", *job(source, "z", "bf16"), before=numpy_lacks_bfloat16)) == 0
     assert finish(start("verify", "out", "--deep", before=numpy_lacks_bfloat16)) == 0
-    assert finish(start("status", "out", before=read_in_a_new_process)) == 0
-    shutil.rmtree("out/_shardencode/index")
-    assert finish(start("status", "out", before=read_in_a_new_process)) == 0
+    for output in ("out", without_index("out")):
+        assert finish(start("status", output, before=partial(read_in_a_new_process, output))) == 0
 
 
 @pytest.mark.parametrize(("name", "sink"), [("z.npy", "webdataset"), ("z", "npy"), ("z", "parquet"), ("z", "csv")])

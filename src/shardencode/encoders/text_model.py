@@ -1,7 +1,6 @@
 """Which part of a transformers checkpoint reads text, and what the library says about it."""
 
 import inspect
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardencode.encoders.contract import Facts
@@ -54,24 +53,13 @@ def gpu_precision(facts: Facts) -> Literal["tf32", "fp16", "bf16"]:
 
 
 def load_text_model(facts: Facts, device: "torch.device") -> Any:
-    family, dtype = family_of(facts), weights_dtype(facts, device)
-    projects = family == "clip" and "projected" in facts.stored
-    load = partial(_load_t5, facts, dtype) if family == "t5" else partial(_load, facts, dtype, projects)
-    return facts.shared((dtype, projects), device, lambda: load().to(device))
-
-
-def _load_t5(facts: Facts, dtype: "torch.dtype") -> Any:
-    """Its sums and norms need fp32. Its matrices would be cast for each batch, so casting them now changes no value."""
-    import torch
-
-    network = _load(facts, torch.float32, projects=False)
-    for module in network.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.to(dtype)
-    return network
+    dtype, projects = weights_dtype(facts, device), family_of(facts) == "clip" and "projected" in facts.stored
+    return facts.shared((dtype, projects), device, lambda: _load(facts, dtype, projects).to(device))
 
 
 def _load(facts: Facts, dtype: "torch.dtype", projects: bool) -> Any:
+    import torch
+
     transformers, files, where = quiet_transformers(), facts.files["model"], facts.settings.where
     with loading(files, where):
         config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
@@ -82,7 +70,11 @@ def _load(facts: Facts, dtype: "torch.dtype", projects: bool) -> Any:
             return from_pretrained(getattr(transformers, tower), files, where, dtype=dtype, config=text_config)
         settings: dict[str, Any] = {"dtype": dtype, "trust_remote_code": False}
         if family_of(facts) == "t5":
-            return from_pretrained(transformers.AutoModelForTextEncoding, files, where, **settings)
+            # Its sums and norms need fp32. Autocast would cast its matrices anyway, so this changes no value.
+            settings["dtype"] = torch.float32
+            t5 = from_pretrained(transformers.AutoModelForTextEncoding, files, where, **settings)
+            torch.nn.ModuleList(part for part in t5.modules() if isinstance(part, torch.nn.Linear)).to(dtype)
+            return t5
         # Gemma 2 caps its attention scores, which only the eager implementation does.
         parts = (config, *(getattr(config, name, None) for name in config.sub_configs))
         if any(getattr(part, "attn_logit_softcapping", None) for part in parts):
