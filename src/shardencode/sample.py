@@ -23,7 +23,7 @@ TEXT_NAMES = ("text", "txt", "caption", "captions", "prompt")
 META_NAMES = ("json", "meta")
 ABSENT: Any = object()
 _DERIVED = {"key": "key", "text": "text", "meta": "meta", "image": "image_bytes", "image_sha256": "image_sha256"}
-_NOT_UNPACKED = "a compressed field is not unpacked"
+
 
 Dtype = Literal["float16", "float32", "float64", "uint8", "int8", "int16", "uint16", "int32", "int64"]
 
@@ -102,7 +102,6 @@ class Decoding:
     caption_hint: str | None = None  # Where captions come from, if not from the sample's fields.
     apply_icc: bool = False  # Convert to sRGB.
     root_name: str | None = None  # That of the input's folder, if each image's folder is its label.
-    is_corrected: bool = True  # Or else the output was begun by a release with faults in reading, and keeps them.
 
 
 class Sample:
@@ -141,7 +140,7 @@ class Sample:
     def _caption_field(self, field: str | None) -> Any:
         value = self._find(field or self._decoding.text, TEXT_NAMES)
         listed = written_list(value) if isinstance(value, str) else None
-        return listed if listed is not None and self._corrects("a list of captions in a cell is one caption") else value
+        return listed if listed is not None else value
 
     def _as_caption(self, value: Any, field: str | None) -> str:
         if value is ABSENT or value is None or value != value:  # pandas writes a missing value as NaN.
@@ -151,9 +150,7 @@ class Sample:
             return ""
         if isinstance(value, dict | list):
             raise BadSample("caption is not text: set input.text to the part that is, as in json.caption")
-        text = self._string(value, "undecodable caption").rstrip("\r\n") if isinstance(value, bytes) else str(value)
-        if text[-1:].isspace() and self._corrects("a caption keeps the spaces and blank lines after it"):
-            text = text.rstrip()
+        text = (self._string(value, "undecodable caption") if isinstance(value, bytes) else str(value)).rstrip()
         if isinstance(value, bytes) and text[:1] == "[" and written_list(text):
             self.notes['caption file that looks like a list, taken whole; input.text = "txt.0" takes the first'] = 1
         if len(text) > self._decoding.run.max_caption_chars:
@@ -207,7 +204,6 @@ class Sample:
             max_pixels=how.run.max_pixels,
             draft=how.draft,
             apply_icc=how.apply_icc,
-            heeds_12_bits=lambda: self._corrects("a 12-bit TIFF is 16 times too dark"),
         )
         if decoded.note:
             self.notes[decoded.note] = 1
@@ -229,7 +225,7 @@ class Sample:
                 return value
         if (packed := self._compressed((name.lower(),))) is not ABSENT:
             return packed
-        if name == "label" and self._decoding.root_name is not None and self._corrects("a folder gives no label"):
+        if name == "label" and self._decoding.root_name is not None:
             return FolderName(self.key.rpartition("/")[0].rpartition("/")[2] or self._decoding.root_name)
         outer, _, inner = name.rpartition(".")
         holder = self.field(outer) if outer else None
@@ -268,19 +264,13 @@ class Sample:
         for field, value in self.fields.items():
             plain = containers.without_compression(field)
             if plain is not field and plain.lower() in names and isinstance(value, bytes):
-                return self._unpacked(value) if self._corrects(_NOT_UNPACKED) else ABSENT
+                return self._unpacked(value)
         return ABSENT
 
     def _unpacked(self, data: bytes) -> bytes:
-        if (opener := containers.decompressor(data)) and self._corrects(_NOT_UNPACKED):
+        if opener := containers.decompressor(data):
             return containers.decompressed(data, opener, self._decoding.run.max_sample_mb << 20)
         return data
-
-    def _corrects(self, fault: str) -> bool:
-        """Whether to be right where an earlier release was wrong. If not, the receipt says so."""
-        if not self._decoding.is_corrected:
-            self.notes[f"this output was begun by a release in which {fault}, and it goes on that way"] = 1
-        return self._decoding.is_corrected
 
     def _is_json(self, name: str, value: bytes | str) -> bool:
         """A caption may start with a bracket too, so what counts is that it parses."""
@@ -305,7 +295,7 @@ class Sample:
 
     def _string(self, data: bytes, reason: str) -> str:
         data = self._unpacked(data)
-        if data.startswith(containers.LFS_POINTER) and self._corrects("a Git LFS pointer is taken for text"):
+        if data.startswith(containers.LFS_POINTER):
             raise BadSample(f"Git LFS pointer: its caption or JSON is {containers.LFS_ADVICE}")
         try:
             text, is_guess = decode(data, self._decoding.encoding)

@@ -7,7 +7,7 @@ import torch
 import transformers
 from support import models
 from support.commands import sets
-from support.encoding import NAMES, TEXTS, close, encoded, images, refusal, resumed
+from support.encoding import NAMES, TEXTS, close, encoded, images, refusal
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_gradients")]
 
@@ -98,20 +98,6 @@ def test_a_pooling_that_the_library_does_not_state_must_be_chosen(tmp_path):
     close(encoded(tmp_path, ["pooled"], pooling="first", **common)["pooled"], pooled(alone(model, tokenizer), "first"))
 
 
-@pytest.mark.parametrize(("kind", "fault"), [("qwen3", "this model is causal"), ("bart", "its decoder's states")])
-def test_an_older_output_keeps_its_wrong_states(tmp_path, kind, fault):
-    model, _ = build(kind, TEXT_MODELS[kind][0])
-    ours, log = resumed(tmp_path, ["pooled", "ids", "mask"], type="text", model="model", max_length=100)
-    states, mask = model(ours["ids"], attention_mask=ours["mask"]).last_hidden_state, ours["mask"][..., None]
-    close(ours["pooled"], (states * mask).sum(1) / mask.sum(1))
-    assert fault in log
-
-
-def test_an_older_output_that_was_right_gets_no_warning(tmp_path):
-    build("bert", TEXT)
-    assert "begun by" not in resumed(tmp_path, ["pooled"], type="text", model="model", max_length=8)[1]
-
-
 def test_an_inner_layer_goes_through_a_final_norm_of_any_name(tmp_path):
     model, tokenizer = build("mamba", TEXT)
     ours = encoded(tmp_path, ["states"], type="text", model="model", layer=1, max_length=8)["states"]
@@ -136,9 +122,6 @@ def test_siglip_2_gets_lower_case(tmp_path, kind):
     if kind == "siglip2":  # NaFlex has a tokenizer class of its own, which does that. The others have Gemma's.
         return
     close(encoded(tmp_path, ["pooled"], *more, lowercase=False, **common)["pooled"], theirs(upper))
-    ours, log = resumed(tmp_path, ["pooled"], *more, **common)
-    close(ours["pooled"], theirs(upper))
-    assert "SigLIP 2 is given upper case" in log
 
 
 @pytest.mark.parametrize(
@@ -184,13 +167,6 @@ def test_a_timm_model_gives_its_features_with_and_without_the_final_norm(tmp_pat
     close(encoded(tmp_path, ["pooled"], type="timm", model="model", final_norm=False)["pooled"], timm_features(model))
 
 
-def test_an_older_output_keeps_swins_final_norm(tmp_path):
-    model = models.timm_model(tmp_path / "model", SWIN[0], **SWIN[1])
-    ours, log = resumed(tmp_path, ["pooled"], type="timm", model="model", final_norm=False)
-    close(ours["pooled"], timm_features(model))
-    assert "ignores final_norm = false" in log
-
-
 def test_open_clips_tokens_start_with_the_class_token(tmp_path):
     import open_clip
 
@@ -202,9 +178,6 @@ def test_open_clips_tokens_start_with_the_class_token(tmp_path):
     ours = encoded(tmp_path, ["tokens", "grid"], type="open_clip", model="model")
     close(ours["tokens"], torch.cat([first, patches], 1))
     close(ours["grid"].flatten(1, 2), patches)
-    ours, log = resumed(tmp_path, ["tokens"], type="open_clip", model="model")
-    close(ours["tokens"], patches)
-    assert "lack the class token" in log
 
 
 def test_a_model_that_pads_its_images_needs_a_fit(tmp_path):

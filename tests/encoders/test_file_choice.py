@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support import models
 from support.commands import cli, finish, start
-from support.encoding import close, encoded, job, refusal, resumed
+from support.encoding import close, encoded, job, refusal
 from support.hub import expect_loopback
 from support.servers import Handler, http_server
 
@@ -37,8 +37,6 @@ def write_index(name, part, tensors):
 def test_the_hash_covers_the_files_that_the_index_names(tmp_path, states):
     tensors = load_file(Path("model/model.safetensors").rename(f"model/{PART}"))
     write_index("model.safetensors.index.json", PART, tensors)
-    ours, log = resumed(tmp_path, ["states"], **COMMON)
-    assert ours["states"].equal(states) and f"leaves out {PART}" in log
     assert encoded(tmp_path, ["states"], **COMMON)["states"].equal(states)
     assert "Nothing to encode" in cli("run", *job(tmp_path, ["states"], **COMMON)).out
     save_file({name: tensor + 1 for name, tensor in tensors.items()}, f"model/{PART}")

@@ -11,7 +11,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from support import models
 from support.commands import cli
-from support.encoding import TEXTS, close, encoded, job, refusal, resumed
+from support.encoding import TEXTS, close, encoded, job, refusal
 
 pytestmark = pytest.mark.slow
 
@@ -48,13 +48,6 @@ def test_a_sentence_encoder_runs_every_module(tmp_path):
 def test_a_text_encoder_follows_the_checkpoints_pooling(tmp_path, pooling):
     model = checkpoint(pooling, modules.Normalize())
     close(encoded(tmp_path, ["pooled"], type="text", model="model")["pooled"], theirs(model))
-
-
-def test_an_older_output_keeps_its_mean(tmp_path):
-    checkpoint("cls", modules.Normalize())
-    ours, log = resumed(tmp_path, ["pooled", "states"], type="text", model="model", max_length=8)
-    close(ours["pooled"], ours["states"].mean(1))
-    assert "own pooling and normalising are ignored" in log
 
 
 def test_nothing_is_made_up_and_no_code_is_run(tmp_path):

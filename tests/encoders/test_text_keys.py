@@ -10,7 +10,7 @@ import transformers
 from support import models
 from support.commands import cli, sets
 from support.data import write_pictures
-from support.encoding import IN_PROCESS, TEXTS, close, encoded, job, refusal, resumed
+from support.encoding import IN_PROCESS, TEXTS, close, encoded, job, refusal
 
 import shardencode
 
@@ -138,8 +138,6 @@ def test_a_tokenizer_without_its_vocabulary_is_refused(tmp_path):
     models.clip(tmp_path / "model")
     Path("model/tokenizer.json").unlink()
     assert "has no vocabulary" in refusal(tmp_path, ["states"], **COMMON)
-    ours, log = resumed(tmp_path, ["ids"], **COMMON)
-    assert "the same tokens for all words" in log and len(ours["ids"].unique()) <= 3
 
     transformers.CLIPTokenizer().save_pretrained("model")
     assert "has no vocabulary" in refusal(tmp_path, ["states"], **COMMON)

@@ -1,6 +1,5 @@
 """bfloat16, `.safetensors` files, and captions by line."""
 
-import json
 import sys
 from functools import partial
 from pathlib import Path
@@ -71,17 +70,6 @@ def test_bfloat16_is_checked_and_not_exported_as_another_type(source, monkeypatc
     monkeypatch.delenv("PROBE_SCALE")
     cli("run", *job(source, "z", "bf16"))
     assert "which an .npy file cannot hold" in cli("export", "out", "arrays", code=2).err
-
-
-def test_an_output_of_the_first_release_goes_on_with_its_npy_files(source):
-    """That release took `z.safetensors` for a name without a format, as it takes `z.other` still."""
-    cli("run", *job(source, "z.saXetensors", "float32"), "--end-shard", 0)
-    for path in [*Path("out/_shardencode").glob("manifest.json"), *Path("out/_shardencode").glob("receipts/*")]:
-        path.write_text(path.read_text().replace("saXetensors", "safetensors"))
-    assert "corrections" not in json.loads(Path("out/_shardencode/manifest.json").read_text())
-    log = cli("run", *job(source, "z.safetensors", "float32")).err
-    assert "begun by a release in which z.safetensors is stored as an .npy file" in log
-    assert read_tar(Path("out/00001.tar"))["000005"]["z.safetensors.npy"].tolist() == colour(5)
 
 
 @pytest.mark.parametrize(

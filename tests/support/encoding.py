@@ -1,12 +1,10 @@
 import json
 import shutil
-from unittest import mock
 
 import torch
 from PIL import Image
 
 import shardencode
-from shardencode.planning.corrections import Corrections
 from support.commands import cli, sets
 from support.data import PHOTOS
 
@@ -39,16 +37,6 @@ def refusal(tmp_path, outputs, **settings):
     (message,) = [line for line in result.err.splitlines() if "error: " in line]
     assert result.code in (1, 2) and "Traceback" not in result.err and 'File "' not in result.err
     return message
-
-
-def resumed(tmp_path, outputs, *more, **settings):
-    """The values and the log of an output that was prepared without any correction, as the first release did it."""
-    shutil.rmtree("out", ignore_errors=True)
-    arguments = [*job(tmp_path, outputs, **settings), *more]
-    with mock.patch.object(Corrections, "make", return_value=False):
-        cli("prepare", *[word for word in arguments if word not in ("--device", "cpu")])
-    log = cli("run", *arguments, *IN_PROCESS).err
-    return stored(), log
 
 
 def stored():

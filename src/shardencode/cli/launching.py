@@ -24,7 +24,6 @@ from shardencode.ledger.state import Ledger
 from shardencode.pipeline.progress import Display
 from shardencode.pipeline.work import Place
 from shardencode.planning.changes import compare
-from shardencode.planning.corrections import Corrections, as_begun
 from shardencode.planning.input import Input
 from shardencode.planning.selection import select
 from shardencode.planning.setup import Setup, join, set_up
@@ -104,7 +103,7 @@ def _conclude(setup: Setup, attempt: str, way_out: str) -> int:
 def _print_split(job: Job, asked: Range, ranks: int) -> int:
     ledger = Ledger(job.sink.store)
     try:
-        receipts, job = ledger.receipts(), as_begun(job, Corrections(ledger.manifest()))
+        receipts = ledger.receipts()
         plan = compare(read_plan(ledger), Input.of(job), receipts, ledger.store.root).plan
         selected = select(plan, asked, job.source, receipts)
         total, pending = len(selected), [shard.number for shard in selected if not receipts.current(shard)]

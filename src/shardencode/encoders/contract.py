@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from shardencode.encoders.file_choice import ModelRequest
-from shardencode.encoders.model_files import Corrects, ModelFiles
+from shardencode.encoders.model_files import ModelFiles
 from shardencode.encoders.sharing import Networks
 from shardencode.media.pixels import Pixels
 from shardencode.options import Options, option, recipe_of
@@ -97,14 +97,12 @@ class Saving:
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """All that is known of an encoder before it is loaded. `examine` is given the first six."""
+    """All that is known of an encoder before it is loaded. `examine` is given the first five."""
 
     name: str  # In the job.
     settings: EncoderSettings  # As they were written.
     stored: frozenset[str]  # The outputs that the job stores.
     files: Mapping[str, ModelFiles]  # What `model_requests` asked for.
-    # `Corrections.make`: for a name and a fault, whether this output gets the right values, or the first release's.
-    corrects: Corrects
     networks: Networks = field(default_factory=Networks)  # The job's, for `shared`.
 
     details: Mapping[str, Any] = field(default_factory=dict)  # What `examine` found for its own `load`.

@@ -26,7 +26,7 @@ class FeatureSettings(PixelSettings):
 
     def refuse_other_resize(self, facts: Facts, *, is_other: bool) -> None:
         """For a model that pads its images or takes no square, unless the job says how to fit them."""
-        if is_other and not self.fit and facts.corrects("other_resize", "this model's own resize is not followed"):
+        if is_other and not self.fit:
             raise UsageError(
                 f"{self.where}.model pads its images, or takes no square, and this encoder does neither. "
                 f'Set {self.where}.fit to "crop" or "squash", or use your own encoder class.'

@@ -1,7 +1,6 @@
 """Which of a checkpoint's files a model needs."""
 
 import json
-import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -10,16 +9,12 @@ from typing import Any
 from shardencode.errors import UsageError
 from shardencode.wording import some
 
-# The first release neither fetched nor hashed these.
-_LATER_VOCABULARIES = (
-    *("spm.model", "bpe.codes", "source.spm", "target.spm", "sentencepiece.model", "tekken.json"),
-    *("spm_char.model", "prophetnet.tokenizer", "dict.txt", "entity_vocab.json", "emoji.json"),
-)
 # Their order is part of a tokenizer's hash.
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model"),
-    *_LATER_VOCABULARIES,
+    *("spm.model", "bpe.codes", "source.spm", "target.spm", "sentencepiece.model", "tekken.json"),
+    *("spm_char.model", "prophetnet.tokenizer", "dict.txt", "entity_vocab.json", "emoji.json"),
 )
 MODULES = "modules.json"  # What makes a checkpoint one of sentence-transformers.
 VARIANTS = ("fp16", "bf16")
@@ -73,19 +68,6 @@ def choose(request: ModelRequest, key: str, names: Collection[str], get: Callabl
     if request.weights and not weights:
         raise UsageError(f"{request.place} has no {request.weights[0]}.safetensors or .bin file. Correct {key}.{hint}")
     return (*chosen, *(name for name in request.extras if name in names), *weights)
-
-
-def first_releases_choice(request: ModelRequest, names: Collection[str]) -> tuple[str, ...] | None:
-    """The files whose hash an output of the first release holds, or None if it could not have this model."""
-    chosen = tuple(name for name in request.configs if name in names and name not in _LATER_VOCABULARIES)
-    if not chosen or MODULES in chosen or request.extras:
-        return None
-    for kind in ("safetensors", "bin"):
-        for stem in request.weights:
-            pattern = re.compile(rf"{stem}(-\d+-of-\d+)?\.{kind}(\.index\.json)?")
-            if weights := sorted(filter(pattern.fullmatch, names)):
-                return (*chosen, *weights)
-    return None if request.weights else chosen
 
 
 def _weights(request: ModelRequest, folder: str, names: Collection[str], get: Callable[[str], Path]) -> list[str]:

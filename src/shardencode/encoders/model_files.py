@@ -10,13 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardencode.encoders.file_choice import MODULES, ModelRequest, choose, first_releases_choice, read_json
+from shardencode.encoders.file_choice import MODULES, ModelRequest, choose, read_json
 from shardencode.errors import Error, UsageError, hub_status
-from shardencode.wording import some
 
 log = logging.getLogger(__name__)
 
-Corrects = Callable[[str, str], bool]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -73,7 +71,7 @@ class _Checkpoint:
     revision: str | None = None  # The Hub's commit.
 
 
-def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None, corrects: Corrects) -> ModelFiles:
+def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> ModelFiles:
     """With the `pin` of an earlier fetch, a Hub model is that revision, from the cache if it is there."""
     root = Path(request.name).expanduser()
     if not request.configs:
@@ -83,16 +81,16 @@ def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None, corrects:
             )
         return ModelFiles(request, root.parent, (root.name,), None, _sha256(root))
     if root.is_dir():
-        return _take(request, key, _in_folder(request, root / (request.subfolder or "")), corrects)
+        return _take(request, key, _in_folder(request, root / (request.subfolder or "")))
     if root.exists() or not _HUB_ID.fullmatch(request.name):
         raise UsageError(f'{key} = "{request.name}" is neither a folder nor a Hub id such as owner/name. Correct it.')
     try:
         if not (pin and _answers(pin, request)):
-            return _take(request, key, _on_hub(request, request.revision), corrects)
+            return _take(request, key, _on_hub(request, request.revision))
         if pin.get("extras", []) == list(request.extras):
             with contextlib.suppress(UsageError):  # The pin may be of another type, or lack what an index names.
-                return _take(request, key, _at_commit(request, pin["revision"], pin["files"]), corrects)
-        return _take(request, key, _on_hub(request, pin["revision"]), corrects)
+                return _take(request, key, _at_commit(request, pin["revision"], pin["files"]))
+        return _take(request, key, _on_hub(request, pin["revision"]))
     except Error:
         raise
     except Exception as error:  # The Hub client raises its own classes and those of its HTTP library.
@@ -106,16 +104,10 @@ def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None, corrects:
         ) from None
 
 
-def _take(request: ModelRequest, key: str, checkpoint: _Checkpoint, corrects: Corrects) -> ModelFiles:
-    names = hashed = choose(request, key, checkpoint.names, checkpoint.get)
-    first = first_releases_choice(request, checkpoint.names)
-    if first and first != names:
-        left_out = some([name for name in names if name not in first], 3)
-        fault = f"the hash of {key} leaves out {left_out}, so that a change there goes unnoticed"
-        if not corrects("model_files", fault if set(names) - set(first) else ""):
-            names, hashed = tuple(dict.fromkeys((*first, *names))), first
+def _take(request: ModelRequest, key: str, checkpoint: _Checkpoint) -> ModelFiles:
+    names = choose(request, key, checkpoint.names, checkpoint.get)
     paths = {name: checkpoint.get(name) for name in names}
-    digest = hashlib.sha256("".join(f"{name} {_sha256(paths[name])}\n" for name in hashed).encode()).hexdigest()
+    digest = hashlib.sha256("".join(f"{name} {_sha256(paths[name])}\n" for name in names).encode()).hexdigest()
     return ModelFiles(request, paths[names[0]].parents[names[0].count("/")], names, checkpoint.revision, digest)
 
 

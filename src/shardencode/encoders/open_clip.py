@@ -39,14 +39,13 @@ class OpenClipSettings(FeatureSettings):
         # open_clip leaves the class token out of the tokens of such a ViT.
         drops_class = isinstance(vision.get("layers", 12), int) and not vision.get("attentional_pool")
         drops_class = drops_class and vision.get("pool_type", "tok") in ("tok", "avg") and "tokens" in facts.stored
-        adds_class = drops_class and facts.corrects("class_token", "open_clip's tokens lack the class token")
         own = Pixels(
             side,
             side,
             "squash" if processing.get("resize_mode") == "squash" else "crop",
             "pillow_bilinear" if processing.get("interpolation") == "bilinear" else "pillow_bicubic",
         )
-        return with_pixels(facts, self.pixels(own), details={"adds_class": adds_class}, gpu_precision="fp16")
+        return with_pixels(facts, self.pixels(own), details={"adds_class": drops_class}, gpu_precision="fp16")
 
     def load(self, facts: Facts, device: "torch.device") -> LoadedBackbone:
         import open_clip

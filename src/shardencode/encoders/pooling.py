@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from shardencode.encoders.contract import Facts
 from shardencode.encoders.file_choice import MODULES, modules_in, read_json
 from shardencode.encoders.model_files import ModelFiles
-from shardencode.encoders.text_model import corrects, family_of, has_language_head, is_causal
+from shardencode.encoders.text_model import family_of, is_causal
 from shardencode.errors import UsageError
 
 if TYPE_CHECKING:
@@ -33,8 +33,6 @@ def stated_pooling(facts: Facts) -> dict[str, Any] | None:
     module, model = _config(files, "sentence_bert_config.json"), _config(files, "config_sentence_transformers.json")
     does_more = module.get("do_lower_case") or model.get("default_prompt_name") or model.get("truncate_dim")
     is_plain = mode and kinds[2:] in ([], ["Normalize"]) and pooling.get("include_prompt", True) and not does_more
-    if not corrects(facts, "a sentence-transformers checkpoint's own pooling and normalising are ignored"):
-        return None
     if not is_plain:
         raise UsageError(
             f"{where}.model is a sentence-transformers checkpoint that does more than pool and normalise. "
@@ -45,19 +43,13 @@ def stated_pooling(facts: Facts) -> dict[str, Any] | None:
 
 def usual_pooling(facts: Facts, network: Any) -> Pooling:
     """For a model without a pooler. Only the last token has seen all of a caption, if the model is causal."""
-    first: Pooling = "last" if has_language_head(facts) else "mean"
     causal = False if family_of(facts) == "t5" else is_causal(network)
     if causal is None:
-        if corrects(facts, f"pooled is the {first} of the states, which is a guess for this model"):
-            where = facts.settings.where
-            raise UsageError(
-                f"transformers does not say how a {network.config.model_type} model is pooled. "
-                f'Set {where}.pooling to "mean", "first" or "last".'
-            )
-        return first
-    right: Pooling = "last" if causal else "mean"
-    fault = f"pooled is the {first} of the states, although this model is {'' if causal else 'not '}causal"
-    return right if right == first or corrects(facts, fault) else first
+        raise UsageError(
+            f"transformers does not say how a {network.config.model_type} model is pooled. "
+            f'Set {facts.settings.where}.pooling to "mean", "first" or "last".'
+        )
+    return "last" if causal else "mean"
 
 
 def pool(states: "Tensor", mask: "Tensor", pooling: Pooling) -> "Tensor":

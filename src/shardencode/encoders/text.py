@@ -14,15 +14,13 @@ from shardencode.encoders.file_choice import TOKENIZER_FILES, ModelRequest
 from shardencode.encoders.masks import build_masks_without_waiting
 from shardencode.encoders.pooling import Pooling, pool, stated_pooling, usual_pooling
 from shardencode.encoders.text_model import (
-    corrects,
     family_of,
     final_norm_of,
     gpu_precision,
-    has_language_head,
     load_text_model,
     may_exceed_positions,
 )
-from shardencode.encoders.tokens import CHAT_FILES, Tokenizer, has_vocabulary_file, is_siglips_own
+from shardencode.encoders.tokens import CHAT_FILES, Tokenizer
 from shardencode.errors import UsageError
 from shardencode.options import option
 from shardencode.sample import Sample
@@ -85,8 +83,6 @@ class TextSettings(CaptionSettings):
     def examine(self, facts: Facts) -> Facts:
         self.check_stored(facts)
         family = family_of(facts)
-        if self._may_be_corrected(facts):
-            corrects(facts, "")
         if "projected" in facts.stored and family != "clip":
             raise UsageError(f"only CLIP has a projected vector, and {self.where}.model is not CLIP. Store pooled.")
         is_masked = family not in ("clip", "siglip") if self.attention_mask is None else self.attention_mask
@@ -115,14 +111,6 @@ class TextSettings(CaptionSettings):
     def load_for_one(self, facts: Facts, device: "torch.device") -> "LoadedText":
         build_masks_without_waiting()
         return LoadedText(self, facts, Tokenizer(self, facts), load_text_model(facts, device))
-
-    def _may_be_corrected(self, facts: Facts) -> bool:
-        """Whether `load` could find a fault of the first release. If not, that release can go on with the output."""
-        files, family = facts.files["tokenizer"], family_of(facts)
-        if family == "siglip" and self.lowercase is None and not is_siglips_own(files):
-            return True
-        is_plain_decoder = has_language_head(facts) and "pooled" not in facts.stored and self.layer is None
-        return not has_vocabulary_file(files) or (family == "other" and not is_plain_decoder)
 
     def _savings(self, is_masked: bool) -> dict[str, Saving]:
         """Where the encoder gets no mask, the trainer attends to the padding rows too, and needs them."""
@@ -245,7 +233,7 @@ class LoadedText(LoadedCaptionEncoder):
         self._layers = [-1 if layer == count else layer for layer in asked]
         leaves_norm_out = -1 in self._layers and not settings.final_norm
         needs_norm = leaves_norm_out or (settings.final_norm and self._layers != [-1])
-        self._norm = final_norm_of(self._network, facts) if needs_norm else None
+        self._norm = final_norm_of(self._network) if needs_norm else None
         if leaves_norm_out:
             if self._norm is None:
                 raise UsageError(f"{settings.where}.model has no final norm to leave out. Remove final_norm = false.")

@@ -27,15 +27,8 @@ _OVERFLOW_IN_FP16 = ("gemma3", "gemma4")
 _FINAL_NORMS = ("final_layer_norm", "norm", "ln_f")
 
 
-def corrects(facts: Facts, fault: str) -> bool:
-    """Most of these faults show only in a loaded model, so all have one name, which `examine` records in advance."""
-    return facts.corrects("text_models", fault)
-
-
 def family_of(facts: Facts) -> Family:
     kind = str(facts.files["model"].config().get("model_type"))
-    if kind == "siglip2_text_model" and not corrects(facts, "SigLIP 2's text is masked and mean-pooled"):
-        return "other"
     return _FAMILIES.get(kind.removesuffix("_text_model"), "other")
 
 
@@ -49,7 +42,7 @@ def gpu_precision(facts: Facts) -> Literal["tf32", "fp16", "bf16"]:
     if not has_language_head(facts):
         return "bf16" if family_of(facts) == "other" and "vision_config" in config else "tf32"
     overflows = facts.settings.precision == "auto" and str(config.get("model_type")).startswith(_OVERFLOW_IN_FP16)
-    return "bf16" if overflows and corrects(facts, "Gemma runs in fp16 on a GPU, where it overflows") else "fp16"
+    return "bf16" if overflows else "fp16"
 
 
 def load_text_model(facts: Facts, device: "torch.device") -> Any:
@@ -91,8 +84,7 @@ def _load(facts: Facts, dtype: "torch.dtype", projects: bool) -> Any:
 def _text_half(whole: Any, facts: Facts) -> Any:
     config, half = whole.config, whole
     if config.is_encoder_decoder:
-        if corrects(facts, "a model with an encoder and a decoder gives its decoder's states"):
-            half = whole.get_encoder()
+        half = whole.get_encoder()
     elif config.get_text_config() is not config:
         # A model that matches texts to pictures pools and projects them in a way of its own.
         half = None if hasattr(whole, "get_text_features") else whole.get_decoder()
@@ -130,9 +122,9 @@ def may_exceed_positions(network: Any, facts: Facts) -> bool:
     return not has_table and (has_language_head(facts) or bool(getattr(network.config, "rope_parameters", None)))
 
 
-def final_norm_of(network: Any, facts: Facts) -> Any:
+def final_norm_of(network: Any) -> Any:
     """The module, or None for a model that has a norm at the end of each layer instead."""
     outer = {name: module for name, module in network.named_modules() if name.count(".") < 2 and "emb" not in name}
-    if "norm_f" in outer and corrects(facts, "an inner layer of this model does not go through its final norm"):
+    if "norm_f" in outer:
         return outer["norm_f"]
     return next((module for name, module in reversed(outer.items()) if name.endswith(_FINAL_NORMS)), None)

@@ -32,8 +32,6 @@ class TimmSettings(FeatureSettings):
         processing = _processing(facts.files["model"])
         *_, height, side = processing.get("input_size", [224, 224])
         self.refuse_other_resize(facts, is_other=height != side or processing.get("crop_mode") == "border")
-        if not self.final_norm:
-            facts.corrects("timm_final_norm", "")  # Whether that matters shows only in the loaded model.
         own = Pixels(
             side,
             int(side / (processing.get("crop_pct") or 0.875)),
@@ -72,8 +70,6 @@ class TimmSettings(FeatureSettings):
         first = [name for name in ("norm", "fc_norm") if name in modules and hasattr(network, "num_prefix_tokens")]
         more = [name for name in _FINAL_NORMS if name in norms and name not in first]
         unknown = [] if first or more else [name for name in norms if "." not in name]
-        if not (more or unknown) or not facts.corrects("timm_final_norm", "this model ignores final_norm = false"):
-            return first
         if unknown:
             raise UsageError(f"the final norm of {self.where}.model is not known. Set {self.where}.final_norm = true.")
         return first + more

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shardencode.encoders.contract import Facts
 from shardencode.encoders.model_files import ModelFiles
 from shardencode.encoders.pretrained import loading, quiet_transformers
-from shardencode.encoders.text_model import corrects, family_of
+from shardencode.encoders.text_model import family_of
 from shardencode.errors import UsageError, first_line
 
 if TYPE_CHECKING:
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 CHAT_FILES = ("chat_template.jinja", "chat_template.json")
 
-_NO_VOCABULARY = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", *CHAT_FILES}
 _CAPTION = "a caption to find"
 
 
@@ -29,14 +28,13 @@ class Tokenizer:
             )
             is_empty = not has_vocabulary(self._own)
             is_cased = self.ids("A Cat") != self.ids("a cat")
-        fault = "a tokenizer that lacks its vocabulary gives the same tokens for all words"
-        if is_empty and (has_vocabulary_file(files) or corrects(facts, fault)):
+        if is_empty:
             raise without_vocabulary(files, f"{settings.where}.tokenizer")
         self.limit: int = self._own.model_max_length
         self.pad: int = next((n for n in (self._own.pad_token_id, self._own.eos_token_id) if n is not None), 0)
         self._lowers = settings.lowercase
         if self._lowers is None and family_of(facts) == "siglip" and is_cased:
-            self._lowers = corrects(facts, "SigLIP 2 is given upper case, although it was trained on lower case")
+            self._lowers = True
         self._chat = _Chat(self._own, settings, files) if settings.chat_template else None
 
     def text(self, caption: str) -> str:
@@ -83,16 +81,6 @@ class _Chat:
             for role, words in turns.items()
         ]
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._variables))
-
-
-def is_siglips_own(files: ModelFiles) -> bool:
-    """The first SigLIP's tokenizer lower-cases by itself."""
-    config = files.config("tokenizer_config.json")
-    return config.get("tokenizer_class") == "SiglipTokenizer" and bool(config.get("do_lower_case", True))
-
-
-def has_vocabulary_file(files: ModelFiles) -> bool:
-    return not _NO_VOCABULARY.issuperset(files.names)
 
 
 def has_vocabulary(tokenizer: Any) -> bool:

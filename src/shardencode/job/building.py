@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from importlib import import_module
 from types import MappingProxyType, ModuleType
@@ -42,7 +42,21 @@ def build_job(file: JobFile) -> Job:
     filters, join, extends = tuple(parse_filters(file.section("filters"))), build_join(file), extends_of(file)
     job = Job(file.name, file, source, MappingProxyType(built), sink, tuple(fields), run, filters, join, extends)
     _check_references(job)
-    return job
+    return replace(job, source=reading_named(source, job.recipe()))
+
+
+def reading_named(source: Source, recipe: Mapping[str, Any]) -> Source:
+    return source.reading(frozenset(name.lower().partition(".")[0] for name in named_fields(recipe)))
+
+
+def named_fields(recipe: Mapping[str, Any]) -> Iterator[str]:
+    """Those that the stored fields, the encoders and the filters name."""
+    for key, value in recipe.items():
+        if key.startswith("output.fields."):
+            references = [value] if isinstance(value, str) else [value["value"], *value.get("add", {}).values()]
+            yield from (each.removeprefix("input.") for each in references if each.startswith("input."))
+        elif isinstance(value, str) and re.fullmatch(r"encoders\.[^.]+\.caption|filters\..+\.field", key):
+            yield value
 
 
 def build_source(file: JobFile) -> Source:

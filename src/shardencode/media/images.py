@@ -6,7 +6,7 @@ import importlib
 import io
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,12 +18,10 @@ from shardencode.media.colour import in_srgb
 from shardencode.media.containers import LFS_ADVICE, LFS_POINTER
 from shardencode.media.headers import JXL_STARTS, early_size, png_exif
 
-# An output that was begun before these counted as images goes on without them.
-LATER_EXTENSIONS = ("mpo", "apng", "j2k", "j2c", "jpc", "jpf", "jpx", "pjpeg", "hif")
 EXTENSIONS = (
     *("jpg", "jpeg", "png", "webp", "jpe", "jfif", "gif", "bmp", "tif", "tiff", "avif", "jp2"),
     *("ppm", "pgm", "pbm", "pnm", "ico", "tga", "qoi", "heic", "heif", "jxl"),
-    *LATER_EXTENSIONS,
+    *("mpo", "apng", "j2k", "j2c", "jpc", "jpf", "jpx", "pjpeg", "hif"),
 )
 # Not EPS, which Pillow hands to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "QOI", "TGA")
@@ -62,12 +60,8 @@ def decode_image(
     max_pixels: int,
     draft: int | None,
     apply_icc: bool = False,
-    heeds_12_bits: Callable[[], bool] = lambda: True,
 ) -> Decoded:
-    """With `draft`, a JPEG may come back smaller, but with no side under that.
-
-    `heeds_12_bits` is asked about a TIFF of that depth. If it says no, white is taken to be 65,535.
-    """
+    """With `draft`, a JPEG may come back smaller, but with no side under that."""
     with _opened(data, max_pixels, will_decode=True) as image:
         size, note = image.size, None
         if draft:
@@ -76,7 +70,7 @@ def decode_image(
         turn, profile = _turn(image) if orient else None, image.info.get("icc_profile")
         if image.mode[0] in "IF":
             has_12_bits = image.format == "TIFF" and getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (12,)
-            image = _to_8_bits(image, 4095 if has_12_bits and heeds_12_bits() else None)
+            image = _to_8_bits(image, 4095 if has_12_bits else None)
         if profile and isinstance(profile, bytes):
             image, note = in_srgb(image, profile, convert=apply_icc)
         image = _to_rgb(image, on_white)

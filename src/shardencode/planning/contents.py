@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from shardencode import encoders
 from shardencode.errors import ShardFailed
+from shardencode.job.building import named_fields
 from shardencode.ledger.records import Manifest, Receipt
 from shardencode.ledger.state import DamagedState, Ledger, Receipts
 from shardencode.options import RunOptions
 from shardencode.planning.changes import Change, Comparison
-from shardencode.planning.corrections import named_fields
 from shardencode.planning.input import Input
 from shardencode.sample import META_NAMES, TEXT_NAMES, new_checksum
 from shardencode.shard import Shard

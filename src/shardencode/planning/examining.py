@@ -6,10 +6,9 @@ from shardencode.encoders.model_files import ModelFiles, fetch
 from shardencode.encoders.sharing import Networks
 from shardencode.job import Job
 from shardencode.ledger.records import Manifest
-from shardencode.planning.corrections import Corrections
 
 
-def examine_encoders(job: Job, stored: Manifest | None, corrections: Corrections) -> dict[str, Facts]:
+def examine_encoders(job: Job, stored: Manifest | None) -> dict[str, Facts]:
     """A model from the Hub is fetched at the revision that the output began with."""
     pins = stored["models"] if stored else {}
     fetched: dict[ModelRequest, ModelFiles] = {}
@@ -19,14 +18,13 @@ def examine_encoders(job: Job, stored: Manifest | None, corrections: Corrections
         for key, request in requests.items():
             if request not in fetched:
                 where = f"{settings.where}.{key}"
-                fetched[request] = fetch(request, where, pins.get(where), corrections.make)
+                fetched[request] = fetch(request, where, pins.get(where))
         files = {key: fetched[request] for key, request in requests.items()}
         given = Facts(
             name=name,
             settings=settings,
             stored=job.stored(name),
             files=files,
-            corrects=corrections.make,
             networks=networks,
         )
         examined[name] = settings.examine(given)

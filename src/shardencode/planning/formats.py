@@ -32,7 +32,7 @@ def without_unused_keys(recipe: dict[str, Any], job: Job) -> dict[str, Any]:
 
 def format_of(manifest: Manifest, job: Job) -> int:
     uses_new = (
-        manifest.keys() & {"extends", "corrections"}
+        "extends" in manifest
         or has_new_keys(manifest)
         or any(_is_new_in_recipe(key, job) or value in _NEW_VALUES for key, value in manifest["recipe"].items())
         or any(field.format for field in job.fields)

@@ -14,13 +14,12 @@ from shardencode.ledger.records import Manifest
 from shardencode.ledger.state import NEWEST_FORMAT
 from shardencode.options import Options, keys_of, show
 from shardencode.planning.chain import Chain, link_to
-from shardencode.planning.corrections import Corrections
 from shardencode.planning.formats import format_of, has_new_keys, is_new, without_unused_keys
 from shardencode.storage import Location, absolute
 from shardencode.wording import some
 
 
-def describe(job: Job, encoders: Mapping[str, Facts], corrections: Corrections, base: Chain | None) -> Manifest:
+def describe(job: Job, encoders: Mapping[str, Facts], base: Chain | None) -> Manifest:
     """The manifest that this job would start an output with."""
     sink = {key: getattr(job.sink, key) for key in keys_of(job.sink) if key not in keys_of(Location)}
     manifest: Manifest = {
@@ -39,8 +38,6 @@ def describe(job: Job, encoders: Mapping[str, Facts], corrections: Corrections, 
         "input": input_table(job),
         "output": _table(job.type_of("output"), "output", sink, job.sink),
     }
-    if corrections.made:
-        manifest["corrections"] = sorted(corrections.made)
     if base:
         manifest["extends"] = link_to(base, job.sink.store.root)
     return manifest | {"format": format_of(manifest, job)}

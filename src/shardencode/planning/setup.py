@@ -17,7 +17,6 @@ from shardencode.ledger.state import EMPTY_PROMPT, Ledger, Receipts
 from shardencode.options import RunOptions
 from shardencode.planning.changes import Change, Comparison, compare
 from shardencode.planning.contents import compare_contents, has_only_a_new_table
-from shardencode.planning.corrections import Corrections, as_begun
 from shardencode.planning.examining import examine_encoders
 from shardencode.planning.input import Input
 from shardencode.planning.overwriting import check_names, refuse_foreign_files
@@ -32,14 +31,14 @@ from shardencode.wording import count_text, size_text
 log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 60
-_SETTINGS = ("recipe", "input", "corrections", "extends", "version")
+_SETTINGS = ("recipe", "input", "extends", "version")
 
 
 @dataclass(frozen=True)
 class Setup:
     """A job with what its encoders' files say, and its shards."""
 
-    job: Job  # As it was given, or as an older output began it.
+    job: Job  # As it was given.
     encoders: Mapping[str, Facts]  # By name.
     ledger: Ledger  # The output's. That of a dry run keeps nothing.
     manifest: Manifest  # The output's.
@@ -75,8 +74,6 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
             f"{ledger.url('manifest')} is gone, and with it the recipe. Restore it, or use another --output."
         )
     starts_over = stored is not None and may_grow and _nothing_came_of_it(ledger, receipts)
-    corrections = Corrections(None if starts_over else stored)
-    job = as_begun(job, corrections)
     input = Input.of(job)
     if starts_over and stored and not _plans_alike(stored, job, input):
         planned = []
@@ -109,8 +106,8 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
     input.check(pending)
     is_exclusive = bool(pending or touched) and ledger.is_exclusive()  # This tries write access too.
 
-    encoders = examine_encoders(job, stored, corrections)
-    ours = describe(job, encoders, corrections, input.base)
+    encoders = examine_encoders(job, stored)
+    ours = describe(job, encoders, input.base)
     if starts_over and stored and any(ours.get(key) != stored.get(key) for key in _SETTINGS):
         log.info("no sample was written with the earlier settings, so these replace them")
         for number in ledger.owners() | receipts.by_number.keys():
@@ -147,15 +144,13 @@ def join(job: Job, numbers: list[int]) -> Setup:
     manifest = ledger.manifest()
     if manifest is None:
         raise UsageError(f"{ledger.url('manifest')} is gone. The output must be on storage that all nodes share.")
-    job = as_begun(job, corrections := Corrections(manifest))
-    encoders = examine_encoders(job, manifest, corrections)
+    encoders = examine_encoders(job, manifest)
     check_recipe(manifest, job, encoders)
     setup = Setup(job, encoders, ledger, manifest, read_plan(ledger), [], ledger.receipts(), Input.of(job))
     return setup.with_shards(numbers)
 
 
 def set_up_dry_run(job: Job, asked: Range) -> Setup:
-    job = as_begun(job, corrections := Corrections(None))
     plan = compare([], input := Input.of(job), Receipts()).plan
     present = [shard for shard in plan if not shard.absent]
     if len(present) < len(plan):
@@ -163,8 +158,8 @@ def set_up_dry_run(job: Job, asked: Range) -> Setup:
     usable = [s for s in present if not input.base or input.base.has_samples(s.number)] or present
     selected = usable[:1] if asked == Range() else select(plan, asked, job.source, Receipts())
     input.check(selected)
-    encoders = examine_encoders(job, None, corrections)
-    ledger, manifest = Ledger(NullStore(job.sink.path)), describe(job, encoders, corrections, input.base)
+    encoders = examine_encoders(job, None)
+    ledger, manifest = Ledger(NullStore(job.sink.path)), describe(job, encoders, input.base)
     return Setup(job, encoders, ledger, manifest, present, selected, Receipts(), input)
 
 
@@ -186,7 +181,7 @@ def _compare_contents(
 
 
 def _plans_alike(stored: Manifest, job: Job, input: Input) -> bool:
-    return stored["input"] == input_table(job) and has_base(stored, input.base) and Corrections(stored).reads_rightly
+    return stored["input"] == input_table(job) and has_base(stored, input.base)
 
 
 def _nothing_came_of_it(ledger: Ledger, receipts: Receipts) -> bool:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from shardencode.errors import Error
-from shardencode.job.building import build_join, build_source
+from shardencode.job.building import build_join, build_source, reading_named
 from shardencode.job.file import JobFile
 from shardencode.ledger.records import ReceiptName
 from shardencode.options import RunOptions
@@ -16,7 +16,6 @@ from shardencode.planning.chain import Chain
 from shardencode.planning.changes import compare
 from shardencode.planning.completeness import Completeness
 from shardencode.planning.contents import compare_contents, has_only_a_new_table
-from shardencode.planning.corrections import Corrections, source_as_begun
 from shardencode.planning.input import Input
 from shardencode.planning.policy import mention_unreachable
 from shardencode.shard import Shard
@@ -36,7 +35,7 @@ class Survey:
     def __init__(self, chain: Chain, input_changes: dict[str, Any], *, reads_all_touched: bool = False) -> None:
         self.chain, self.output = chain, (output := chain.newest)
         file = JobFile(output.manifest["job"], {"input": output.manifest["input"] | input_changes})
-        self.source = source_as_begun(build_source(file), output.manifest["recipe"], Corrections(output.manifest))
+        self.source = reading_named(build_source(file), output.manifest["recipe"])
         self.input = Input(self.source, build_join(file), chain.base)
         self.receipts = chain.receipts
         self._reads_all_touched = reads_all_touched

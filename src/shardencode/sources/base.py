@@ -51,24 +51,13 @@ class Source(Location):
 
     unique_keys: ClassVar[bool] = True  # No key is in two shards.
     location_keys: ClassVar[tuple[str, ...]] = ("path",)  # The keys that hold paths.
-    # These are no keys. `for_output` sets them.
+    # This is no key. `reading` sets it.
     named_fields: ClassVar[frozenset[str]] = frozenset()  # Those that the rest of the job reads, such as `cls`.
-    is_corrected: ClassVar[bool] = True  # Or else the output was begun by a release with faults in reading.
-    _on_fault: ClassVar[Any] = None  # Is told of each such fault that is met.
 
-    def for_output(self, named_fields: frozenset[str], is_corrected: bool, on_fault: Callable[[str], object]) -> Self:
+    def reading(self, named_fields: frozenset[str]) -> Self:
         source = copy.copy(self)
-        vars(source).update(named_fields=named_fields, is_corrected=is_corrected, _on_fault=on_fault)
+        vars(source).update(named_fields=named_fields)
         return source
-
-    def corrects(self, fault: str) -> bool:
-        """Whether to be right where an earlier release was wrong. Ask only on meeting such input.
-
-        `fault` completes "This output was begun by a release in which".
-        """
-        if self._on_fault:
-            self._on_fault(fault)
-        return self.is_corrected
 
     def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         """The shards of the input as it is now. One that was `planned` before keeps its name and its samples.
@@ -139,5 +128,4 @@ class Source(Location):
             draft=draft if self.fast_decode else None,
             run=run,
             apply_icc=self.apply_icc,
-            is_corrected=self.is_corrected,
         )

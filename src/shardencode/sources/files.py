@@ -17,14 +17,14 @@ from shardencode.errors import ShardFailed, UsageError
 from shardencode.media.containers import ARCHIVE_EXTENSIONS
 from shardencode.shard import Shard, fingerprint
 from shardencode.sources.base import Listing, Sieve, Source
-from shardencode.sources.splits import Splits, card_splits, split_as_first_released, split_by_name
+from shardencode.sources.splits import Splits, card_splits, split_by_name
 from shardencode.storage import AccessDenied, Entry, Store, absolute, in_parallel, split
 from shardencode.storage.base import STATE_FOLDER
 from shardencode.wording import some
 
 log = logging.getLogger(__name__)
 
-SPLITS_FAULT = "a file's split is not always the one that `datasets` finds"
+
 _MAX_NAMES = 2_000_000
 _NUMBER = re.compile(r"(\d{1,15})(?:-of-\d+[^/]*|[^\d/]*)$")
 
@@ -107,11 +107,7 @@ class FileSource(Source):
         """A file that is in none is left out. `listed` has the other files of the input's folder too."""
         names = [entry.name for entry in entries]
         in_card = card_splits(self.store, names, {entry.name for entry in listed}) if self.is_folder else {}
-        splits = {}
-        for name in names:
-            now, then = in_card.get(name) or split_by_name(self.stem(name)), split_as_first_released(self.stem(name))
-            splits[name] = [now if now == then or self.corrects(SPLITS_FAULT) else then]
-        return splits
+        return {name: [in_card.get(name) or split_by_name(self.stem(name))] for name in names}
 
     def stem(self, name: str) -> str:
         suffix = next((suffix for suffix in self.suffixes if name.lower().endswith(suffix)), "")

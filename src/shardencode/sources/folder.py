@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from shardencode.errors import UsageError
 from shardencode.media.containers import other_kind, without_compression
-from shardencode.media.images import EXTENSIONS, LATER_EXTENSIONS
+from shardencode.media.images import EXTENSIONS
 from shardencode.options import RunOptions, option
 from shardencode.sample import TEXT_NAMES, Decoding
 from shardencode.sources.base import NoInput, Sieve
@@ -74,7 +74,7 @@ class FolderSource(LooseSource):
         for path, described in metadata.rows.items():  # Those that are left have no image.
             for number, (fields, problem) in enumerate(described, 1):
                 row = Row(_numbered(path, number), fields, lacks_image=True, split=splits.get(path, "train"))
-                if is_failed_download(self, fields):
+                if is_failed_download(fields):
                     row.filtered = FAILED_DOWNLOAD
                 else:
                     row.problem = problem or f"missing image: {path} is in the metadata, and not in the folder"
@@ -94,8 +94,7 @@ class FolderSource(LooseSource):
             yield row
 
     def _is_image(self, name: str) -> bool:
-        kind = extension(name)
-        return kind in EXTENSIONS and (kind not in LATER_EXTENSIONS or self.corrects(f".{kind} files are left out"))
+        return extension(name) in EXTENSIONS
 
     def _companions(self, entries: list[Entry]) -> dict[str, dict[str, Entry]]:
         """The files that hold fields, by the name before their extension, and then by that extension."""
@@ -110,15 +109,14 @@ class FolderSource(LooseSource):
             role = entry.name[len(plain) - len(kind) :].lower()
             if stem not in owners or (kind not in usual and kind not in named) or (self.captions and kind in _CAPTIONS):
                 continue
-            if role in usual or self.corrects(f".{role} files beside images are not read"):
-                beside.setdefault(stem, {})[role] = entry
+            beside.setdefault(stem, {})[role] = entry
         return beside
 
     def _metadata(self, entries: list[Entry], images: list[str]) -> Metadata:
         files = [
             e for e in entries if posixpath.basename(e.name).lower() in METADATA_NAMES and (e.size or e.is_broken_link)
         ]
-        if not files or self.captions or not self.corrects("a folder's metadata files are not read"):
+        if not files or self.captions:
             return Metadata()
         files.sort(key=lambda entry: METADATA_NAMES.index(posixpath.basename(entry.name).lower()))
         return read_metadata(self, files, set(map(composed, images)))
@@ -131,7 +129,7 @@ class FolderSource(LooseSource):
         splits = {name: by_folder[posixpath.dirname(name)] for name in images}
         splits |= card_splits(self.store, images, {entry.name for entry in entries})
         has_splits = set(splits.values()) != {"train"}
-        return splits if has_splits and self.corrects("all images of a folder are in the split train") else {}
+        return splits if has_splits else {}
 
     def _no_image(self, entries: list[Entry]) -> UsageError:
         folder, name = split(self.path)

@@ -55,7 +55,7 @@ class JsonListSource(LooseSource):
 
     def rows(self, without_outputs: Sieve) -> Iterator[Row]:
         find = finder(self.files)
-        repeats, repeated_ids = Counter[str](), RepeatedKeys(self)
+        repeats, repeated_ids = Counter[str](), RepeatedKeys()
         first_path, found, count, inline_bytes = None, 0, 0, 0
         for count, (fields, problem) in enumerate(self.entries(), 1):
             by_name = {name.strip().lower(): value for name, value in fields.items() if value not in (None, "")}
@@ -85,7 +85,7 @@ class JsonListSource(LooseSource):
                     found += 1
                 else:
                     row.problem = problem or f"missing image: {path} does not exist"
-            if not (row.files or inline) and is_failed_download(self, by_name):
+            if not (row.files or inline) and is_failed_download(by_name):
                 row.problem, row.filtered = None, FAILED_DOWNLOAD
             yield row
         if not count:
@@ -144,7 +144,7 @@ class JsonListSource(LooseSource):
             return column
         # A job that needs no image may have such a column for other ends.
         names_image = extension(row[column].strip()) in EXTENSIONS or is_base64_image(row[column])
-        return column if names_image and self.corrects(f"the column {column} is not recognised") else None
+        return column if names_image else None
 
     def _path(self, row: dict[str, Any], name: str) -> str:
         path = row[name].strip()

@@ -78,7 +78,7 @@ class NumericCsvSource(Source):
             place = f"line {number} of {part['file'][1]}"
             record = Record(f"{shard.split}-{row}", {}, file.tell() / shard.size, place=place)
             try:
-                values = _parse(_with_points(line, part) if self.is_corrected else line, part["separator"])
+                values = _parse(_with_points(line, part), part["separator"])
             except ValueError as error:
                 record.problem = f"not a row of numbers: {str(error)[:100].replace(' at row 0,', ' at')}"
             else:
@@ -119,7 +119,7 @@ class NumericCsvSource(Source):
         url = self.store.url(entry.name)
         separator, skipped, width = self._dialect(start, url)
         dialect = {"encoding": encoding, "separator": separator, "width": width}
-        if (commas := _cells_with_commas(start[skipped:], separator)) and self.corrects("decimal commas are misread"):
+        if commas := _cells_with_commas(start[skipped:], separator):
             if separator != ";" and all(map(_THOUSANDS.fullmatch, commas)):  # Between semicolons it is a decimal one.
                 raise UsageError(
                     f"{url} has numbers such as {commas[0]}, with a decimal comma or a mark for thousands.\n"
@@ -142,7 +142,7 @@ class NumericCsvSource(Source):
                 part["crc"], part["end"] = zlib.crc32(data.rstrip(b"\r\n"), part["crc"]), offset + len(data)
                 rows += 1
             offset += len(data)
-        if has_full_row and self.corrects("rows with an empty last cell are stored short, and complete ones skipped"):
+        if has_full_row:
             dialect["width"] = columns
         return [part | dialect for part in parts]
 

@@ -16,9 +16,9 @@ from shardencode.options import RunOptions, option
 from shardencode.sample import IMAGE_NAMES, META_NAMES, Record
 from shardencode.shard import Shard, fingerprint
 from shardencode.sources.base import Listing, Sieve
-from shardencode.sources.files import SPLITS_FAULT, FileSource, extension, finder
+from shardencode.sources.files import FileSource, extension, finder
 from shardencode.sources.rows import FAILED_DOWNLOAD, RepeatedKeys, is_failed_download, squashed
-from shardencode.sources.splits import Splits, dataset_splits, split_as_first_released, split_by_name
+from shardencode.sources.splits import Splits, dataset_splits, split_by_name
 from shardencode.sources.table_file import TableFile, open_table
 from shardencode.storage import Entry, Store
 from shardencode.wording import some, suggest
@@ -68,16 +68,7 @@ class ParquetSource(FileSource):
             by_name = super().splits_of(entries, listed)
             return {name: by_name[name] for name in names}
         others = {entry.name for entry in listed}
-        as_begun = {name: [split_as_first_released(self.stem(name))] for name in names}
-        if not self.is_corrected:
-            with contextlib.suppress(UsageError):
-                if dataset_splits(self.store, names, others, None)[0] == as_begun:
-                    return as_begun
-            self.corrects(SPLITS_FAULT)
-            return as_begun
         splits, has_card = dataset_splits(self.store, names, others, self.config)
-        if splits != as_begun:
-            self.corrects(SPLITS_FAULT)
         _mention_surprises(names, splits, has_card)
         return splits
 
@@ -97,7 +88,7 @@ class ParquetSource(FileSource):
             if self.key and self.key not in schema.names:
                 raise UsageError(f"{self.url(shard)} has no column {self.key}. Set input.key to {some(schema.names)}.")
             key = self.key or next((name for name in ("key", "__key__") if name in schema.names), None)
-            image, repeats = self._image_column(schema), RepeatedKeys(self)
+            image, repeats = self._image_column(schema), RepeatedKeys()
             plain = [column.name for column in schema if "binary" not in str(column.type)]
             has_meta = any(name.lower() in META_NAMES for name in schema.names)
             stem = self.stem(shard.part[0]).rpartition("/")[2]
@@ -112,7 +103,7 @@ class ParquetSource(FileSource):
                     if key:
                         others = repr([row[column] for column in plain]) if has_meta else row["meta"]
                         record.key = repeats.key_for(name, _identity(cell), hash(others))
-                    if image in row and not cell and is_failed_download(self, row):
+                    if image in row and not cell and is_failed_download(row):
                         record.filtered = FAILED_DOWNLOAD
                     else:
                         self._fetch_image(record, image, run)

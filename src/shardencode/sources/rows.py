@@ -11,10 +11,9 @@ from shardencode.sources.base import Source
 FAILED_DOWNLOAD = "failed download"  # The name under which such rows are counted as filtered.
 
 
-def is_failed_download(source: Source, row: Mapping[str, Any]) -> bool:
+def is_failed_download(row: Mapping[str, Any]) -> bool:
     """For a row without an image. img2dataset keeps one for each URL that gave it none."""
-    has_failed = row.get("status") in ("failed_to_download", "failed_to_resize")
-    return has_failed and source.corrects("the rows of failed downloads are bad samples")
+    return row.get("status") in ("failed_to_download", "failed_to_resize")
 
 
 def squashed(column: str) -> str:
@@ -25,8 +24,7 @@ def squashed(column: str) -> str:
 class RepeatedKeys:
     """An image may have a row for each of its captions, all with one id. The second gets the key `ID#2`."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self) -> None:
         self._first: dict[str, tuple[Hashable, Hashable]] = {}
         self._later: set[tuple[str, Hashable]] = set()
         self._further: Counter[str] = Counter()
@@ -37,8 +35,6 @@ class RepeatedKeys:
         if image != first_image or row == first_row or (key, row) in self._later:
             return key
         self._later.add((key, row))
-        if not self._source.corrects("of the rows that share an id and an image, all but the first are skipped"):
-            return key
         self._further[key] += 1
         return f"{key}#{self._further[key] + 1}"
 
@@ -57,7 +53,7 @@ class AdjacentRepeats:
             self._key, self._first, self._repeats = record.key, dict(record.fields), None
             return record.key
         if self._repeats is None:
-            self._repeats = RepeatedKeys(self._source)
+            self._repeats = RepeatedKeys()
             self._repeats.key_for(record.key, *self._parts(self._first))
         image, row = self._parts(record.fields)
         return self._repeats.key_for(record.key, image, row) if image else record.key

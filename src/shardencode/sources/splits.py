@@ -44,14 +44,6 @@ def split_of_folder(folder: str, *, exactly: bool = False) -> str | None:
     return next(iter(_splits_in(parts)), None) or next((found[0] for found in loose if len(found) == 1), None)
 
 
-def split_as_first_released(name: str) -> str:
-    """For an output that was begun before folders counted."""
-    if sharded := _ONE_OF_MANY.search(name):
-        return sharded[1]
-    words = [word for word in re.findall("[a-z]+", name.lower()) if word in _BY_WORD and word != "evaluation"]
-    return _BY_WORD[words[-1]] if words else "train"
-
-
 def dataset_splits(store: Store, names: list[str], listed: Collection[str], config: str | None) -> tuple[Splits, bool]:
     """The splits of the data files `names`, and whether a card gave them. `listed` has the folder's other files too."""
     if "dataset_dict.json" in listed and not config and (saved := _saved_splits(store)):

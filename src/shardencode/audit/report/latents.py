@@ -12,7 +12,6 @@ from shardencode.job.building import build_job, class_of
 from shardencode.job.file import JobFile
 from shardencode.media.arrays import as_tensor
 from shardencode.options import keys_of
-from shardencode.planning.corrections import Corrections
 from shardencode.planning.examining import examine_encoders
 from shardencode.planning.output import Output
 
@@ -51,7 +50,7 @@ def open_decoder(output: Output) -> Decoder:
             table |= {"config": config["name"], "subfolder": config["subfolder"], "revision": config["asked"]}
         table = {key: value for key, value in table.items() if value is not None}
         tables = {"input": manifest["input"], "encoders": {name: table}, "output": {"path": output.root}}
-        facts = examine_encoders(build_job(JobFile(manifest["job"], tables)), manifest, Corrections(manifest))[name]
+        facts = examine_encoders(build_job(JobFile(manifest["job"], tables)), manifest)[name]
         if facts.files["model"].sha256 != pin["sha256"]:
             raise UsageError(f"{pin['name']} is no longer the model that made {field.name}. Restore it to decode.")
         if model := facts.settings.load_decoder(facts):
