@@ -3,15 +3,29 @@
 import importlib.util
 import traceback
 
+from shardencode.reasons import Reason
 
-class BadSample(Exception):
+
+class _LeftOut(Exception):
+    """It is raised with a message, or with a `Reason`."""
+
+    @property
+    def reason(self) -> Reason:
+        return self.args[0] if self.args and isinstance(self.args[0], Reason) else Reason(str(self))
+
+
+class BadSample(_LeftOut):
     """Raise this in `Encoder.prepare` to skip the sample for all encoders.
 
     The message is recorded with the key. Skips are counted by the part before its first colon.
     """
 
 
-class Filtered(Exception):
+class MissingField(BadSample):
+    """The sample lacks a caption, or a field that the job names."""
+
+
+class Filtered(_LeftOut):
     """Raise this in `Encoder.prepare` to leave the sample out on purpose. It is not bad, and fails no shard.
 
     The message is recorded with the key. Such samples are counted by the part before its first colon.

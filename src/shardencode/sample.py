@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 from PIL import Image
 
-from shardencode.errors import BadSample
+from shardencode.errors import BadSample, MissingField
 from shardencode.media import containers, images
 from shardencode.media.captions import lines_of, written_list
 from shardencode.media.numbers import numbers
 from shardencode.media.pixels import Pixels
-from shardencode.media.text import GUESSED, decode, parse_json
+from shardencode.media.text import TooDeep, decode, not_text, parse_json
 from shardencode.options import RunOptions
+from shardencode.reasons import Obstacle, Reason, over_limit
 from shardencode.wording import some
 
 IMAGE_NAMES = ("image", "img", *images.EXTENSIONS)
@@ -35,7 +36,7 @@ class Record:
     key: str  # Unique in the shard.
     fields: dict[str, Any]  # By extension or column.
     position: float = 0.0  # How much of the shard has been read with it, from 0 to 1.
-    problem: str | None = None  # Why the source knows it to be bad.
+    problem: Reason | str | None = None  # Why the source knows it to be bad. Plain text is a fault in the data.
     place: str | None = None  # Where to look in the input, if the key does not say.
     filtered: str | None = None  # The name under which a source or a filter leaves it out on purpose.
     _checksum: bytes | None = None  # Kept, once the fields are dropped.
@@ -154,7 +155,7 @@ class Sample:
         if isinstance(value, bytes) and text[:1] == "[" and written_list(text):
             self.notes['caption file that looks like a list, taken whole; input.text = "txt.0" takes the first'] = 1
         if len(text) > self._decoding.run.max_caption_chars:
-            raise BadSample(f"caption too long: its {len(text):,} characters are over run.max_caption_chars")
+            raise BadSample(over_limit("max_caption_chars", f"caption too long: its {len(text):,} characters are over"))
         if not text.strip():
             self.notes["empty caption"] = 1
         # Half an emoji, cut by a scraper, is legal in JSON and fatal to a tokenizer.
@@ -238,14 +239,14 @@ class Sample:
         return holder.get(inner, ABSENT) if isinstance(holder, dict) else ABSENT
 
     def lacks(self, reason: str, setting: str, other_way: str = "") -> BadSample:
-        return BadSample(f"{reason}: the sample has the fields {some(self.fields, 20)}; set {setting}{other_way}")
+        return MissingField(f"{reason}: the sample has the fields {some(self.fields, 20)}; set {setting}{other_way}")
 
     def _lacks_caption(self, field: str | None) -> BadSample:
         other_way = ', or input.missing_text = "empty"'
         if field:
             return self.lacks(f"missing caption {field}", "the encoder's caption", other_way)
         if self._decoding.caption_hint:
-            return BadSample(f"missing caption: {self._decoding.caption_hint}{other_way} for a new output")
+            return MissingField(f"missing caption: {self._decoding.caption_hint}{other_way} for a new output")
         return self.lacks("missing caption", "input.text", other_way)
 
     def _find(self, chosen: str | None, usual: Collection[str]) -> Any:
@@ -286,10 +287,12 @@ class Sample:
             return value
         run, value = self._decoding.run, self._unpacked(value) if isinstance(value, bytes) else value
         if len(value) > run.max_json_mb << 20:
-            raise BadSample(f"JSON too large: its {len(value):,} bytes are over run.max_json_mb")
+            raise BadSample(over_limit("max_json_mb", f"JSON too large: its {len(value):,} bytes are over"))
         try:
             text = self._string(value, "invalid JSON") if isinstance(value, bytes) else value
             return parse_json(text, run.max_json_depth)
+        except TooDeep as error:
+            raise BadSample(Reason(f"invalid JSON: {error}", Obstacle("limit", "max_json_depth"))) from None
         except (ValueError, RecursionError) as error:
             raise BadSample(f"invalid JSON: {error}") from None
 
@@ -298,12 +301,10 @@ class Sample:
         if data.startswith(containers.LFS_POINTER):
             raise BadSample(f"Git LFS pointer: its caption or JSON is {containers.LFS_ADVICE}")
         try:
-            text, is_guess = decode(data, self._decoding.encoding)
-        except ValueError as error:
-            raise BadSample(f"{reason}: {error}") from None
-        if is_guess:
-            self.notes[GUESSED] = 1
-        return text
+            return decode(data, self._decoding.encoding)
+        except UnicodeDecodeError as error:
+            name = next((name for name, value in self.fields.items() if value is data), "a field")
+            raise BadSample(f"{reason}: {not_text(name, error)}") from None
 
 
 class FolderName(str):

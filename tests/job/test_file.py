@@ -52,7 +52,6 @@ def test_wrong_usage_is_named(arguments, message):
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-        lambda text: f"# café\n{text}".encode("cp1252"),
     ],
 )
 def test_job_files_as_editors_save_them(tmp_path, source, save):
@@ -84,9 +83,20 @@ def test_a_slip_in_an_own_encoder_is_named(tmp_path, source, out, old, new, mess
     assert message in cli("run", *arguments, code=2).err
 
 
-def test_a_broken_job_file_is_named_with_its_line(tmp_path):
-    (tmp_path / "job.toml").write_text("[input]\npath = “data”\n")
-    assert "line 2" in cli("run", "job.toml", code=2).err
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[input]\npath = “data”\n".encode(), ["line 2", "straight quotes"]),
+        ("[input]\npath\xa0= 'data'\n".encode(), ["line 2", "no-break space"]),
+        ("[input]\n\u200bpath = 'data'\n".encode(), ["line 2", "zero width space"]),
+        (b"```toml\n[input]\n```\n", ["line 1", "Markdown fence"]),
+        ("# café\n".encode("cp1252"), ["job.toml is not UTF-8"]),
+    ],
+)
+def test_a_broken_job_file_is_named_with_its_line_and_cause(tmp_path, text, words):
+    (tmp_path / "job.toml").write_bytes(text)
+    message = cli("run", "job.toml", code=2).err
+    assert all(word in message for word in words) and ("quotes" in message) == ("“".encode() in text)
 
 
 def test_a_model_that_is_not_there_is_never_replaced(source, out, monkeypatch):

@@ -92,7 +92,7 @@ def cases(seed: int = 0) -> dict[str, dict]:
         "png-large-text-chunk": same_image(saved(rgb, pnginfo=long_text), "png", rgb),
         "caption-bom": same_text(b"\xef\xbb\xbfa red door", "a red door"),
         "caption-utf-16": same_text("café door".encode("utf-16"), "café door"),
-        "caption-windows-1252": same_text("the café’s door".encode("cp1252"), "the café’s door"),
+        "caption-windows-1252": skipped([*sample("bad")[:2], ("bad.txt", "the café’s door".encode("cp1252"))]),
         "upper-case-extensions": same([(f"a.{name[2:].upper()}", data) for name, data in one], one),
         "macos-companions": same([x for name, data in one for x in ((f"._{name}", b"\0\5\26\7"), (name, data))], one),
         "gzip-inside": {"tar": gzip.compress(whole, mtime=0), "clean": whole, "result": "same"},

@@ -3,7 +3,9 @@
 import copy
 import glob
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -64,14 +66,14 @@ def read_job_file(name: str) -> JobFile:
         known = [f"{name}.toml"] if os.path.isfile(f"{name}.toml") else [*shipped, *glob.glob("*.toml")]
         raise UsageError(f"{name} is neither a shipped job nor a job file. {suggest(name, known)}")
     try:
-        table = tomllib.loads(decode(path.read_bytes())[0].replace("\r\n", "\n").replace("\r", "\n"))
+        text = decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+        table = tomllib.loads(text)
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror}. `shardencode jobs` lists the shipped jobs.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{name} is not UTF-8, as a job file must be. Save it in that encoding.") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f"{name} is not valid TOML: {error}.\n"
-            "Text needs straight quotes, and a path with backslashes needs single ones."
-        ) from None
+        raise UsageError(f"{name} is not valid TOML: {error}.\n{_toml_hint(text, error)}") from None
     job = JobFile(path.stem, table, is_shipped=path.resolve() in {file.resolve() for file in shipped.values()})
     for encoder in job.section("encoders").values():
         if isinstance(encoder, dict) and ".py:" in str(encoder.get("type")):
@@ -79,6 +81,19 @@ def read_job_file(name: str) -> JobFile:
             if os.path.exists(str(beside).rpartition(":")[0]):
                 encoder["type"] = str(beside.absolute())
     return job
+
+
+def _toml_hint(text: str, error: Exception) -> str:
+    """What a copy from a web page or a chat brings along, on the line where parsing stopped."""
+    at = re.search(r"at line (\d+)", str(error))  # tomllib gives the number as an attribute only from Python 3.14.
+    line = text.split("\n")[int(at[1]) - 1] if at else ""
+    if line.lstrip().startswith(("```", "~~~")):
+        return "That line is a Markdown fence. Delete it, and the one that closes it."
+    for character in line:
+        if character != " " and unicodedata.category(character) in ("Zs", "Cf"):
+            name = unicodedata.name(character).lower()
+            return f"That line has a {name} (U+{ord(character):04X}). Delete it, or type a plain space in its place."
+    return "Text needs straight quotes, and a path with backslashes needs single ones."
 
 
 def parse_settings(settings: Iterable[str]) -> list[tuple[list[str], Any]]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shardencode.errors import BadSample, UsageError
+from shardencode.errors import BadSample, MissingField, UsageError
 from shardencode.options import Options, build, option
 from shardencode.sample import ABSENT, Sample
 
@@ -61,10 +61,8 @@ class Filter(Options):
             return sample.caption(self.reads).strip() if isinstance(value, bytes) else value
         try:
             return sample.text if self.reads == "text" else len(sample.text.strip())
-        except BadSample as bad:
-            if str(bad).startswith("missing caption"):
-                return ABSENT
-            raise
+        except MissingField:
+            return ABSENT
 
     def keeps(self, value: Any) -> bool:
         has_bounds = self.min is not None or self.max is not None

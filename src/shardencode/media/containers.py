@@ -13,6 +13,7 @@ from typing import Any
 import zstandard
 
 from shardencode.errors import BadSample
+from shardencode.reasons import over_limit
 
 COMPRESSED_EXTENSIONS = ("gz", "bz2", "xz", "zst", "zstd")
 ARCHIVE_EXTENSIONS = ("zip", "7z", "rar", "tar", "tgz", "tbz2", "txz")
@@ -65,7 +66,7 @@ def decompressed(data: bytes, opener: Callable[[Any], Any], max_bytes: int) -> b
         while piece := file.read(1 << 20):
             pieces.append(piece)
             if (size := size + len(piece)) > max_bytes:
-                raise BadSample("sample too large: a compressed field of it unpacks to more than run.max_sample_mb")
+                raise BadSample(over_limit("max_sample_mb", "sample too large: a field of it unpacks to more than"))
         if opener is _zstd_reader:  # That takes a frame which is cut short for a shorter one.
             _check_zstd_ends(data)
     except DECOMPRESSION_ERRORS as error:
@@ -74,12 +75,16 @@ def decompressed(data: bytes, opener: Callable[[Any], Any], max_bytes: int) -> b
 
 
 def _check_zstd_ends(data: bytes) -> None:
-    while data:
-        frame = zstandard.ZstdDecompressor().decompressobj()
-        frame.decompress(data)
-        if not frame.eof:
-            raise EOFError("it ends inside a frame")
-        data = frame.unused_data
+    """In small pieces, because the decompressor copies what follows a frame."""
+    context, at = zstandard.ZstdDecompressor(), 0
+    while at < len(data):
+        frame = context.decompressobj()
+        while not frame.eof:
+            if not (piece := data[at : at + 4096]):
+                raise EOFError("it ends inside a frame")
+            frame.decompress(piece)
+            at += len(piece)
+        at -= len(frame.unused_data)
 
 
 def without_compression(name: str) -> str:

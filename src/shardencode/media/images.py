@@ -17,6 +17,7 @@ from shardencode.media.budget import PixelBudget
 from shardencode.media.colour import in_srgb
 from shardencode.media.containers import LFS_ADVICE, LFS_POINTER
 from shardencode.media.headers import JXL_STARTS, early_size, png_exif
+from shardencode.reasons import Obstacle, Reason, over_limit
 
 EXTENSIONS = (
     *("jpg", "jpeg", "png", "webp", "jpe", "jfif", "gif", "bmp", "tif", "tiff", "avif", "jp2"),
@@ -109,7 +110,9 @@ def _opened(data: bytes, max_pixels: int, *, will_decode: bool) -> Iterator[Imag
                 budget.make_room(pixels)
         yield image
     except Image.DecompressionBombError:
-        raise BadSample(f"image too large: it has more than run.max_pixels = {max_pixels:,} pixels") from None
+        raise BadSample(
+            over_limit("max_pixels", f"image too large: it has more than the {max_pixels:,} pixels of")
+        ) from None
     except UnidentifiedImageError:
         if data.startswith(LFS_POINTER):
             raise BadSample(f"Git LFS pointer: the image is {LFS_ADVICE}") from None
@@ -130,10 +133,9 @@ def _open(data: bytes) -> Image.Image:
         if kind is None:
             raise
     if not _load_plugin(kind):
-        name, _, package = _PLUGINS[kind]
-        raise BadSample(
-            f"undecodable image: {name} needs a plugin; `pip install {package}`, or convert it to JPEG or PNG"
-        )
+        name, module, package = _PLUGINS[kind]
+        text = f"undecodable image: {name} needs a plugin; `pip install {package}`, or convert it to JPEG or PNG"
+        raise BadSample(Reason(text, Obstacle("module", module)))
     image = Image.open(io.BytesIO(data), formats=[kind])
     if kind == "JXL" and not getattr(image, "jpeg", False):  # Its decoder has turned it, unless it wraps a JPEG.
         image.info.pop("exif", None)

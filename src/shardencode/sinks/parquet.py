@@ -218,7 +218,7 @@ def _card(configs: str) -> str:
 
 def _as_text(value: Any) -> str | None:
     if isinstance(value, bytes):
-        return decode(value)[0]
+        return decode(value)
     return value if value is None or isinstance(value, str) else json_text(value)
 
 

@@ -1,7 +1,6 @@
 """The text files that describe an input, read as people save them."""
 
 import json
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -10,9 +9,6 @@ from shardencode.errors import UsageError
 from shardencode.media import text
 from shardencode.media.containers import LFS_ADVICE, LFS_POINTER, decompressor, other_kind
 from shardencode.storage import Entry, Store
-from shardencode.wording import count_text
-
-log = logging.getLogger(__name__)
 
 _MAX_DEPTH = 100
 _NOT_TEXT = {b"PK\3\4": "a workbook or zip file", b"\xd0\xcf\x11\xe0": "an Excel workbook"}
@@ -41,15 +37,14 @@ def find(store: Store, name: str, key: str) -> Entry:
 
 
 def read_lines(store: Store, name: str, encoding: str | None, key: str) -> Iterator[str]:
-    number, guessed = 0, 0
+    number = 0
     try:
-        for line, is_guess in text.lines(store.stream(find(store, name, key)), encoding):
-            number, guessed = number + 1, guessed + is_guess
+        for line in text.lines(store.stream(find(store, name, key)), encoding):
+            number += 1
             yield line
-    except ValueError as error:
-        raise UsageError(f"{store.url(name)}, line {number + 1}, is not readable text: {error}.") from None
-    if guessed:
-        log.warning("%s has %s with %s", store.url(name), count_text(guessed, "line"), text.GUESSED)
+    except UnicodeDecodeError as error:
+        number += 1 + error.object[: error.start].count(b"\n")  # Text is decoded a block ahead.
+        raise UsageError(f"{text.not_text(f'{store.url(name)}, line {number},', error)}.") from None
 
 
 def read_json(store: Store, name: str, encoding: str | None, key: str) -> Any:

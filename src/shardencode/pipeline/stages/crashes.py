@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from shardencode.pipeline.runtime.workers import Ticket, WorkerDied, Workers
 from shardencode.pipeline.stages.preparing import PreparedChunk, Skipped, out_of_memory
+from shardencode.reasons import Obstacle
 from shardencode.sample import Record
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ def _one_by_one(records: list[Record], workers: Workers) -> PreparedChunk:
                 chunk.failure = out_of_memory(f"the sample {record.key} ended a worker with SIGKILL twice")
             else:
                 log.warning("the sample %s ends a worker with %s, and is skipped", record.key, how)
-                chunk.samples.append(Skipped(record.key, f"crashed a worker: it ended with {how}"))
+                reason = f"crashed a worker: it ended with {how}"
+                chunk.samples.append(Skipped(record.key, reason, obstacle=Obstacle("crash")))
         if chunk.failure:
             break
     return chunk

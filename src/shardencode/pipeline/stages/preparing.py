@@ -1,6 +1,5 @@
 """What a worker does with a chunk: decode each sample once, and let every encoder prepare it."""
 
-import re
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -10,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from shardencode.encoders.contract import LoadedEncoder
-from shardencode.errors import BadSample, Error, Filtered, ShardFailed, encoder_bug
+from shardencode.errors import BadSample, Error, Filtered, MissingField, ShardFailed, encoder_bug
 from shardencode.media.buckets import Shape
 from shardencode.pipeline.stages.filtering import Sightings, apply_filters
 from shardencode.planning.setup import Setup
+from shardencode.reasons import Obstacle
 from shardencode.sample import Record, Sample, passed_through, weigh
 from shardencode.sources.join.tables import NO_ROW, JoinedRecord
 
@@ -55,6 +55,7 @@ class Skipped:
     key: str  # The record's.
     reason: str  # Skips are counted by the part before its colon.
     is_filtered: bool = False  # It is not bad.
+    obstacle: Obstacle | None = None  # The cause, if that lies outside the data.
 
 
 @dataclass(slots=True)
@@ -115,11 +116,11 @@ class Preparer:
             return Skipped(record.key, str(why)[:500] or f"encoders.{name}", is_filtered=True)
         except BadSample as bad:
             reason = str(bad) or "rejected by an encoder"
-            if isinstance(record, JoinedRecord) and record.row is None and re.match("missing (caption|field)", reason):
+            if isinstance(record, JoinedRecord) and record.row is None and isinstance(bad, MissingField):
                 reason = NO_ROW
             if record.place:
                 reason += f" ({record.place})" if ":" in reason else f": {record.place}"
-            return Skipped(record.key, reason[:500])
+            return Skipped(record.key, reason[:500], obstacle=bad.reason.obstacle)
         except MemoryError:
             raise out_of_memory(f"there was too little memory for the sample {record.key}") from None
         except Error:
