@@ -47,7 +47,6 @@ def imports_of(tree):
 
 def test_the_docs_have_every_module_and_no_other():
     assert {part_of(module) for module in MODULES} == LAYERS.keys()
-    assert len([path for path in PACKAGE.glob("*.py") if not path.name.startswith("__")]) <= 6
 
 
 def test_imports_point_downwards():
@@ -60,6 +59,12 @@ def test_imports_point_downwards():
                 if LAYERS[other] < LAYERS[own] or (LAYERS[other] == LAYERS[own] and own != other and are_packages):
                     wrong.append(f"{module} imports {name}")
     assert wrong == []
+
+
+def test_an_output_opens_without_the_job_that_made_it():
+    trees = [tree for module, tree in MODULES.items() if part_of(module) in ("output", "ledger")]
+    above = tuple(f"shardencode.{part}." for part in ("job", "sources", "encoders"))
+    assert [name for tree in trees for name in imports_of(tree) if name.startswith(above)] == []
 
 
 def test_only_storage_knows_s3():

@@ -20,7 +20,7 @@ from shardencode.cli.parser import parse
 from shardencode.ledger.plan import Range
 from shardencode.networks.autoencoder_kl import AutoencoderKl
 from shardencode.networks.plain import Plain
-from shardencode.planning.output import Output
+from shardencode.output import Output
 from shardencode.planning.setup import set_up_dry_run
 from shardencode.storage import Location
 

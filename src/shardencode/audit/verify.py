@@ -13,7 +13,7 @@ from shardencode.ledger.marks import delete_mark, read_marks
 from shardencode.ledger.records import Failure, Receipt, ReceiptName, all_files, name_of
 from shardencode.ledger.state import DamagedState, failure_path
 from shardencode.media.arrays import is_float
-from shardencode.planning.output import Output, stored
+from shardencode.output import Output, stored
 from shardencode.planning.survey import Survey
 from shardencode.sample import reasons
 from shardencode.shard import Shard

@@ -16,7 +16,7 @@ from shardencode.job import Job
 from shardencode.job.building import build_job
 from shardencode.job.file import read_job_file
 from shardencode.ledger.plan import Range
-from shardencode.planning.chain import Chain
+from shardencode.output import Chain
 from shardencode.planning.setup import set_up
 from shardencode.planning.survey import Survey
 from shardencode.storage.local import explained

@@ -18,11 +18,10 @@ from shardencode.job.file import is_job, shipped_jobs
 from shardencode.ledger.marks import finish_commits
 from shardencode.ledger.plan import Range, number_ranges
 from shardencode.ledger.state import Receipts
-from shardencode.planning.chain import Chain, beside
+from shardencode.output import Chain, NoOutput, beside
 from shardencode.planning.changes import compare
 from shardencode.planning.extending import open_extended
 from shardencode.planning.input import Input
-from shardencode.planning.output import NoOutput
 from shardencode.planning.setup import set_up
 from shardencode.planning.survey import Survey
 from shardencode.sources.join.tables import JoinOptions

@@ -15,9 +15,7 @@ import numpy as np
 
 from shardencode.errors import Error, UsageError
 from shardencode.ledger.state import FORMAT
-from shardencode.planning.chain import Finished
-from shardencode.planning.chain_reader import ChainReader
-from shardencode.planning.output import stored
+from shardencode.output import Finished, stored
 from shardencode.planning.survey import Survey
 from shardencode.shard import digest
 from shardencode.sinks.base import is_trimmed, row_bytes
@@ -182,7 +180,7 @@ class _Export:
                     _write_blocks(files[self._names[field.name]], blocks, sink.head_size(field))
                 yield from sink.keys(shard)
                 return
-        for key, row in ChainReader(self._chain, finished, self._names).rows(range(finished.count)):
+        for key, row in self._chain.reader(finished, self._names).rows(range(finished.count)):
             for name, value in row.items():
                 self._write_value(key, name, value, files)
             yield key

@@ -13,7 +13,7 @@ from typing import Any
 from shardencode.errors import Error, UsageError, hub_status
 from shardencode.export.hub_paths import glob_of, moved, split_globs, split_of, within_limit
 from shardencode.media.images import EXTENSIONS
-from shardencode.planning.output import Output
+from shardencode.output import Output
 from shardencode.planning.survey import Survey
 from shardencode.sinks.checked import check_whole, damaged
 from shardencode.sinks.parquet import ParquetSink

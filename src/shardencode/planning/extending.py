@@ -9,8 +9,7 @@ from dataclasses import replace
 from shardencode.errors import ShardFailed, UsageError
 from shardencode.job import Job
 from shardencode.ledger.plan import number_ranges
-from shardencode.planning.chain import UNFINISHED, Chain, beside
-from shardencode.planning.output import NoOutput
+from shardencode.output import UNFINISHED, Chain, NoOutput, beside
 from shardencode.sample import Record, new_checksum
 from shardencode.shard import Shard, base_in, stamped
 from shardencode.sources.base import Listing, Restart, Sieve, Source

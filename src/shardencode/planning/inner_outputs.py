@@ -3,7 +3,7 @@
 import logging
 
 from shardencode.options import build
-from shardencode.planning.output import NoOutput, Output
+from shardencode.output import NoOutput, Output
 from shardencode.shard import Shard
 from shardencode.sources.base import Source
 from shardencode.storage import Entry, Location

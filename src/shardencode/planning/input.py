@@ -6,7 +6,7 @@ from typing import Any
 
 from shardencode.job import Job
 from shardencode.options import RunOptions
-from shardencode.planning.chain import Chain
+from shardencode.output import Chain
 from shardencode.planning.extending import listing_beside, open_base, records_beside, require_extensible
 from shardencode.sample import Record
 from shardencode.shard import Shard

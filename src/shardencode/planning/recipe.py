@@ -13,7 +13,7 @@ from shardencode.job import Job
 from shardencode.ledger.records import Manifest
 from shardencode.ledger.state import NEWEST_FORMAT
 from shardencode.options import Options, keys_of, show
-from shardencode.planning.chain import Chain, link_to
+from shardencode.output import Chain, link_to
 from shardencode.planning.formats import format_of, has_new_keys, is_new, without_unused_keys
 from shardencode.storage import Location, absolute
 from shardencode.wording import some

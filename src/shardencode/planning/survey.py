@@ -12,9 +12,8 @@ from shardencode.job.building import build_join, build_source, reading_named
 from shardencode.job.file import JobFile
 from shardencode.ledger.records import ReceiptName
 from shardencode.options import RunOptions
-from shardencode.planning.chain import Chain
+from shardencode.output import Chain, Completeness
 from shardencode.planning.changes import compare
-from shardencode.planning.completeness import Completeness
 from shardencode.planning.contents import compare_contents, has_only_a_new_table
 from shardencode.planning.input import Input
 from shardencode.planning.policy import mention_unreachable

@@ -15,8 +15,7 @@ from shardencode.errors import Error, UsageError
 from shardencode.ledger.state import EMPTY_PROMPT
 from shardencode.media.arrays import as_tensor
 from shardencode.options import build
-from shardencode.planning.chain import Chain, Part
-from shardencode.planning.output import Output
+from shardencode.output import Chain, Output, Part
 from shardencode.sinks.base import Forms, Row, is_trimmed
 from shardencode.storage import Location, absolute
 from shardencode.wording import suggest

@@ -10,8 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardencode.errors import UsageError
-from shardencode.planning.chain import Finished
-from shardencode.planning.chain_reader import ChainReader
+from shardencode.output import Finished
 from shardencode.shard import digest
 from shardencode.sinks.index import index_name
 from shardencode.training.contents import Contents, Item, as_item, collate
@@ -123,7 +122,7 @@ class Dataset(Contents, IterableDataset[Item]):
     def _read(self, pieces: list[_Piece]) -> Iterator[Item]:
         chain = self._reopen()
         for finished, rows in pieces:
-            for key, row in ChainReader(chain, finished, self.fields).rows(rows):
+            for key, row in chain.reader(finished, self.fields).rows(rows):
                 yield as_item(key, row)
 
     def _notice_accelerate(self) -> str | None:

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shardencode.planning.chain import Chain, Finished
-from shardencode.planning.chain_reader import ChainReader
+from shardencode.output import Chain, ChainReader, Finished
 from shardencode.storage import in_parallel
 from shardencode.training.contents import Item, as_item
 from shardencode.training.mixing import Buckets, Mixing
@@ -28,7 +27,7 @@ class Fetcher:
     def __init__(
         self, chain: Chain, shards: list[Finished], fields: Collection[str], mixing: Mixing, threads: int
     ) -> None:
-        self._open = partial(ChainReader, chain, fields=fields, ahead=False)
+        self._open = partial(chain.reader, fields=fields, ahead=False)
         self._shards, self._mixing, self._threads = shards, mixing, threads
         self._readers: dict[int, ChainReader] = {}  # By stretch.
         self._is_stopped = threading.Event()

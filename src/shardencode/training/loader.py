@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shardencode.errors import UsageError
-from shardencode.planning.chain import Chain, Part
+from shardencode.output import Chain, Part
 from shardencode.shard import digest
 from shardencode.sinks.base import is_trimmed
 from shardencode.sinks.fields import is_output

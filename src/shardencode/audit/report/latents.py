@@ -12,8 +12,8 @@ from shardencode.job.building import build_job, class_of
 from shardencode.job.file import JobFile
 from shardencode.media.arrays import as_tensor
 from shardencode.options import keys_of
+from shardencode.output import Output
 from shardencode.planning.examining import examine_encoders
-from shardencode.planning.output import Output
 
 
 @dataclass(frozen=True)

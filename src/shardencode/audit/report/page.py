@@ -13,8 +13,8 @@ from shardencode.audit.report.latents import open_decoder
 from shardencode.audit.report.samples import cards, codebooks
 from shardencode.audit.status import status
 from shardencode.ledger.records import Receipt
+from shardencode.output import Output
 from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
-from shardencode.planning.output import Output
 from shardencode.planning.survey import STATES, Survey, spread
 from shardencode.wording import count_text, size_text, time_text
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from pkgutil import resolve_name
 
+from shardencode import sinks
 from shardencode.errors import Error, UsageError
-from shardencode.job.building import build_sink
-from shardencode.job.file import JobFile
 from shardencode.ledger.plan import read_plan
 from shardencode.ledger.records import Receipt, ReceiptName
 from shardencode.ledger.state import Ledger
+from shardencode.options import build
 from shardencode.shard import Shard
-from shardencode.sinks.base import Row, Schema, Stored
+from shardencode.sinks.base import Row, Schema, Sink, Stored
 from shardencode.sinks.fields import Field
 from shardencode.sinks.index import INDEX_FOLDER, Index, read_index
 from shardencode.sinks.readers import KeyReader, Reader, Scanner
@@ -33,7 +34,8 @@ class Output:
             raise NoOutput(f"{self.root} is not an output of shardencode. Check the location, or run the job first.")
         self.manifest = manifest
         self.fields = [Field(**field) for field in manifest["fields"]]
-        sink = build_sink(JobFile(manifest["job"], {"output": manifest["output"] | location.access()}))
+        keys = manifest["output"] | location.access()
+        sink: Sink = build(resolve_name(f"shardencode.sinks.{sinks.TYPES[keys.pop('type')]}"), keys, "output")
         self.sink = sink.bound_to(Schema(self.fields, manifest["unique_keys"]))
 
     @cached_property

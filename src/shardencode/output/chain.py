@@ -4,18 +4,18 @@ import posixpath
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from shardencode.errors import Error, UsageError
 from shardencode.ledger.plan import number_ranges
-from shardencode.ledger.records import Extended, Receipt, ReceiptName
+from shardencode.ledger.records import Extended, ReceiptName
 from shardencode.ledger.state import Receipts
 from shardencode.options import build
-from shardencode.planning.chain_reader import ChainReader
-from shardencode.planning.completeness import Completeness
-from shardencode.planning.output import NoOutput, Output
+from shardencode.output.completeness import Completeness
+from shardencode.output.reader import ChainReader, Part
+from shardencode.output.single import NoOutput, Output
 from shardencode.shard import Shard, base_in, digest, stamped
 from shardencode.sinks.base import Row
 from shardencode.storage import Location
@@ -39,15 +39,6 @@ class Finished:
     def count(self) -> int:
         """Of the samples that have all fields."""
         return self.receipts[-1].written
-
-
-class Part(NamedTuple):
-    """What one output holds of a chain's shard."""
-
-    output: Output  # The holder.
-    shard: Shard  # As it plans it.
-    receipt: Receipt  # Its own.
-    rows: Sequence[int]  # Those of its rows that are the chain's samples, rising.
 
 
 class Chain:
@@ -148,7 +139,10 @@ class Chain:
         """In order. An output that holds none of the `fields` is not read."""
         if not finished.count:
             return iter(())
-        return ChainReader(self, finished, list(self.fields if fields is None else fields)).rows(range(finished.count))
+        return self.reader(finished, list(self.fields if fields is None else fields)).rows(range(finished.count))
+
+    def reader(self, finished: Finished, fields: Collection[str], *, ahead: bool = True) -> ChainReader:
+        return ChainReader(self.parts(finished), {name: self.fields[name] for name in fields}, ahead=ahead)
 
     @cached_property
     def _generations(self) -> dict[int, int]:

@@ -1,24 +1,34 @@
 """Chosen rows of one shard of a chain, with each field from the output that holds it."""
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from shardencode.errors import Error
+from shardencode.ledger.records import Receipt
+from shardencode.output.single import Output
+from shardencode.shard import Shard
 from shardencode.sinks.base import Row
 
-if TYPE_CHECKING:
-    from shardencode.planning.chain import Chain, Finished
+
+class Part(NamedTuple):
+    """What one output holds of a chain's shard."""
+
+    output: Output  # The holder.
+    shard: Shard  # As it plans it.
+    receipt: Receipt  # Its own.
+    rows: Sequence[int]  # Those of its rows that are the chain's samples, rising.
 
 
 class ChainReader:
     """It is for one thread at a time. An output that holds none of the fields is not read."""
 
-    def __init__(self, chain: "Chain", finished: "Finished", fields: Collection[str], *, ahead: bool = True) -> None:
-        self._root, self._number, self._count, self._fields = chain.root, finished.shard.number, finished.count, fields
-        parts = [(p, [name for name in fields if chain.fields[name] is p.output]) for p in chain.parts(finished)]
+    def __init__(self, parts: list[Part], holders: Mapping[str, Output], *, ahead: bool = True) -> None:
+        newest, self._fields = parts[-1], list(holders)
+        self._root, self._number, self._count = newest.output.root, newest.shard.number, len(newest.rows)
+        shares = [(part, [name for name in holders if holders[name] is part.output]) for part in parts]
         self._readers = [
             (part.output.reader(part.shard, part.receipt, names, ahead=ahead), part.rows)
-            for part, names in [(part, names) for part, names in parts if names] or parts[-1:]
+            for part, names in [(part, names) for part, names in shares if names] or shares[-1:]
         ]
 
     def rows(self, rows: Sequence[int]) -> Iterator[tuple[str, Row]]:
