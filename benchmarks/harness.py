@@ -17,7 +17,8 @@ from typing import Any, TypeVar
 from shardencode.cli.arguments import job_of, range_of
 from shardencode.cli.parser import parse
 from shardencode.cli.running import alone
-from shardencode.pipeline.rank import Outcome, run_rank
+from shardencode.pipeline.outcome import Outcome
+from shardencode.pipeline.rank import run_rank
 from shardencode.pipeline.work import Work
 from shardencode.planning.setup import set_up
 

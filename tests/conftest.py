@@ -50,7 +50,7 @@ def only_this_process_if_quick(request):
         if request.config.getoption("quick"):
             patch.setattr(subprocess.Popen, "_execute_child", lambda *_: pytest.skip("it starts a program"))
             patch.setattr(multiprocessing.process.BaseProcess, "start", lambda _: pytest.skip("it starts a process"))
-            patch.setattr("shardencode.pipeline.rank._Rank._worker_count", lambda rank, _: rank._job.run.workers or 0)
+            patch.setattr("shardencode.pipeline.rank._worker_count", lambda work, _: work.setup.job.run.workers or 0)
         yield
 
 

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 from shardencode.audit.buckets import bucket_use
 from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
-from shardencode.pipeline.events import ShardRun
-from shardencode.pipeline.rank import Outcome
+from shardencode.pipeline.outcome import Committed, Outcome
 from shardencode.planning.setup import Setup
 from shardencode.wording import count_text, printable, size_text, time_text
 
 
-def price_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun], nodes: int, ranks: int) -> Iterator[str]:
+def price_lines(setup: Setup, outcome: Outcome, runs: list[Committed], nodes: int, ranks: int) -> Iterator[str]:
     measured = sum(run.position * run.shard.size for run in runs)
     scale = sum(shard.size for shard in setup.plan) / measured if measured else 1
     samples = outcome.written * scale
@@ -23,7 +22,7 @@ def price_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun], nodes: int
     yield f"The whole job, from {count_text(outcome.written, 'sample')} at {rate:,.1f} samples/s on {outcome.device}:"
     yield f"  samples    about {samples:,.0f} in {count_text(len(setup.plan), 'shard')}"
     for name, count in outcome.filtered.most_common():
-        share = count / sum(run.read for run in runs)
+        share = count / sum(run.receipt["read"] for run in runs)
         yield f"    and about {count * scale:,.0f} filtered by {printable(name)}, which is {share:.1%} of the input"
     yield f"  compute    {seconds / 3600:,.{2 if seconds < 36_000 else 0}f} GPU-hours" + (
         ", with this CPU in place of each GPU" if on_cpu else ""
@@ -32,7 +31,7 @@ def price_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun], nodes: int
     yield f"  wall time  {wall} on {count_text(nodes, 'node')} ({count_text(ranks, 'rank')})"
     total = outcome.stored_bytes * scale
     yield f"  output     {size_text(total)}"
-    by_field = sum((run.field_bytes for run in runs), Counter[str]())
+    by_field = sum((Counter(run.receipt["field_bytes"]) for run in runs), Counter[str]())
     for name, size in by_field.most_common():
         yield f"    {size_text(size * scale):>9}  {name}"
     if (rest := outcome.stored_bytes - by_field.total()) > 0:
@@ -49,34 +48,38 @@ def price_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun], nodes: int
     yield f"Not measured: {', '.join(unmeasured)}."
 
 
-def _time_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun]) -> Iterator[str]:
-    waits = totals(run.waits for run in runs)
+def _time_lines(setup: Setup, outcome: Outcome, runs: list[Committed]) -> Iterator[str]:
+    waits = totals(run.receipt["waits"] for run in runs)
     waited = [f"{WAITS[name]} {share:.0%} of the time" for name, share in shares(waits).items() if share >= 0.01]
     yield f"  limit      {bottleneck(waits)}" + (f" ({'; '.join(waited)})" if waited else "")
     if not setup.encoders:
         return
-    seconds = totals(run.encoder_seconds for run in runs)
+    seconds = totals(run.receipt["encoder_seconds"] for run in runs)
     each = (f"{name} {1000 * spent / outcome.written:,.2f} ms" for name, spent in seconds.items())
     yield f"  encoders   {', '.join(each)} a sample"
-    paths = {name: sorted({run.kernels["kernels"][name] for run in runs if run.written}) for name in setup.encoders}
+    paths = {
+        name: sorted({run.receipt["kernels"][name] for run in runs if run.receipt["written"]})
+        for name in setup.encoders
+    }
     yield "  kernels    " + ", ".join(f"{name} {' and '.join(ran)}" for name, ran in paths.items())
 
 
-def _bucket_lines(setup: Setup, outcome: Outcome, runs: list[ShardRun]) -> Iterator[str]:
-    use = bucket_use((run.buckets, run.cropped) for run in runs)
+def _bucket_lines(setup: Setup, outcome: Outcome, runs: list[Committed]) -> Iterator[str]:
+    use = bucket_use((run.receipt.get("buckets", {}), run.receipt.get("cropped", {})) for run in runs)
     for name, own in use.items():
         yield f"  buckets    {name}, as height x width; {own.cropped_text()}"
         for shape, count in own.tallest_first().items():
             yield f"    {count / outcome.written:>9.1%}  {shape}"
     if use:
-        yield f"  batches    {outcome.written / sum(run.batches for run in runs) / setup.job.run.batch_size:.0%} full"
+        batches = sum(run.receipt.get("batches", 0) for run in runs)
+        yield f"  batches    {outcome.written / batches / setup.job.run.batch_size:.0%} full"
 
 
 def _compact_lines(
-    setup: Setup, outcome: Outcome, runs: list[ShardRun], by_field: Counter[str], scale: float
+    setup: Setup, outcome: Outcome, runs: list[Committed], by_field: Counter[str], scale: float
 ) -> Iterator[str]:
     job, saved, settings = setup.job, 0.0, []
-    forms = next(run.forms for run in runs if run.written)
+    forms = next(run.receipt["fields"] for run in runs if run.receipt["written"])
     for field in job.fields:
         name, _, out = field.value.partition(".")
         saving = setup.encoders[name].savings.get(out) if name in job.encoders else None

@@ -21,9 +21,9 @@ from shardencode.errors import Error
 from shardencode.job import Job
 from shardencode.ledger.plan import Range
 from shardencode.ledger.state import Ledger
-from shardencode.pipeline.events import ShardRun
+from shardencode.pipeline.outcome import Committed, Outcome
 from shardencode.pipeline.progress import Display
-from shardencode.pipeline.rank import Outcome, run_rank
+from shardencode.pipeline.rank import run_rank
 from shardencode.pipeline.work import Place, Work
 from shardencode.planning.setup import set_up, set_up_dry_run
 from shardencode.wording import count_text, printable, size_text, time_text
@@ -114,7 +114,7 @@ def dry_run(job: Job, asked: Range, place: Place | None = None) -> int:
     shards = even_part(setup.selected, place.rank, place.ranks)
     if not shards:
         return 0
-    runs: list[ShardRun] = []
+    runs: list[Committed] = []
     outcome = run_rank(Work(setup, shards, place), on_done=runs.append)
     _print_outcome(outcome, "Dry run of", ", and nothing stored")
     if not outcome.written:

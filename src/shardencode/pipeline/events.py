@@ -1,11 +1,14 @@
-"""What flows through the pipeline. Each shard is a Begin, its samples in some form, and an End."""
+"""What flows through the pipeline. Each pass of a shard is a Begin, its samples in some form, and an End.
 
-import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+A stage keeps its own counts, and hands them on with the End. So one thread at a time owns them.
+"""
+
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 from shardencode.errors import ShardFailed
 from shardencode.sample import new_checksum
@@ -14,72 +17,72 @@ from shardencode.sources.join.tables import JoinedRows
 
 
 class EncodeAgain(Exception):
-    """The shard's values are in doubt. Nothing of this attempt is kept, and the rank makes another."""
+    """Nothing of this pass is kept, and the shard gets another: its records were taken back, or its values doubted."""
 
 
-class StartOver(Exception):
-    """Ends a run whose source has taken its records back. The next run is of the same shard."""
+@dataclass(frozen=True, eq=False)
+class Begin:
+    """The events up to the next End are one pass of this shard."""
+
+    shard: Shard  # As the plan has it.
+    dropped: threading.Event = field(default_factory=threading.Event)  # Nothing will be kept, so stages skip the rest.
 
 
-@dataclass(eq=False)
-class ShardRun:
-    """One attempt at a shard. Each stage adds its part as the shard passes."""
+class Repeats:
+    """The shards that are to get another pass. Any stage may add one, and the reader takes it next."""
 
-    shard: Shard  # What it is an attempt at.
-    read: int = 0  # Samples, once the shard has been read.
-    position: float = 0.0  # How much of the shard those are, from 0 to 1.
-    written: int = 0  # Samples so far.
+    def __init__(self) -> None:
+        self._due, self._added = deque[Shard](), WeakSet[Begin]()
+
+    def __bool__(self) -> bool:
+        return bool(self._due)
+
+    def add(self, begin: Begin) -> None:
+        """Once for each pass, however many stages ask."""
+        begin.dropped.set()
+        if begin not in self._added:
+            self._added.add(begin)
+            self._due.append(begin.shard)
+
+    def before(self, shards: Iterable[Shard]) -> Iterator[Shard]:
+        shards = iter(shards)
+        while shard := self._due.popleft() if self._due else next(shards, None):
+            yield shard
+
+
+@dataclass
+class Read:
+    """What the reader found in a shard."""
+
+    count: int = 0  # Samples.
+    position: float = 1.0  # How much of the shard those are, from 0 to 1.
+    notes: Counter[str] = field(default_factory=Counter)  # The source's.
+    joined: JoinedRows = field(default_factory=JoinedRows)  # What the samples got from a joined table.
+    seconds: float = 0.0  # Of work.
+
+
+@dataclass
+class Tally:
+    """What became of a shard's samples in the workers. The batch thread adds it up."""
+
     skipped: list[tuple[str, str]] = field(default_factory=list)  # A key and a reason for each.
     filtered: list[tuple[str, str]] = field(default_factory=list)  # Likewise.
     lacking: list[int] = field(default_factory=list)  # The places of those two kinds among the samples that were read.
-    joined: JoinedRows = field(default_factory=JoinedRows)  # What the samples got from a joined table.
     notes: Counter[str] = field(default_factory=Counter)  # What was odd, and kept.
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # Of work, by stage.
-    encoder_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # On the device.
-    waits: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # As `bottleneck.py` names them.
-    batches: int = 0  # How many its samples were encoded in.
     buckets: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # As the receipt has them.
     cropped: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # Likewise.
-    field_bytes: Counter[str] = field(default_factory=Counter)  # By field.
-    stored_bytes: int = 0  # Of its files.
-    row_totals: Counter[str] = field(default_factory=Counter)  # The sum of each output that a `Saving` counts rows by.
-    forms: dict[str, Any] = field(default_factory=dict)  # Each field's kind, dtype and shape.
-    other_kinds: dict[str, dict[str, str]] = field(default_factory=dict)  # By field and key, the exceptions.
-    kernels: dict[str, Any] = field(default_factory=dict)  # What ran, and its spot checks, as the receipt has them.
     checksum: Any = field(default_factory=new_checksum)  # Of the records that were read.
-    failure: ShardFailed | None = None  # Why it cannot be finished.
-    starts_over: bool = False  # Whatever came of it, the next run takes its place.
-    is_overtaken: bool = False  # Another rank has claimed or finished the shard.
-
-    @property
-    def is_void(self) -> bool:
-        """Nothing of it will be kept, so the stages may pass over the rest."""
-        return self.is_overtaken or self.failure is not None
-
-    @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[stage] += time.perf_counter() - start
+    seconds: float = 0.0  # Of the workers' work.
 
 
-@dataclass
-class Begin:
-    """The events up to the next End belong to this run."""
-
-    run: ShardRun  # Which the stages fill in.
-
-
-@dataclass
+@dataclass(frozen=True)
 class End:
-    """What the reader found."""
+    """Each stage passes on a copy that has its own part too."""
 
-    read: int  # Samples.
-    position: float  # How much of the shard those are, from 0 to 1.
-    notes: Counter[str]  # The source's.
-    failure: ShardFailed | StartOver | None  # Why the run is not to be committed.
+    read: Read  # The reader's.
+    failure: ShardFailed | EncodeAgain | None = None  # Why the pass is not to be committed.
+    tally: Tally = field(default_factory=Tally)  # The batch thread's.
+    waits: dict[str, float] = field(default_factory=dict)  # The main thread's, as `bottleneck.py` names them.
 
 
 @dataclass

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from shardencode.pipeline.events import ShardRun
+from shardencode.pipeline.events import Begin
 from shardencode.shard import Shard
 from shardencode.wording import time_text
 
@@ -46,7 +46,7 @@ class Progress:
         self._now = Snapshot(len(shards))
         self._total = sum(shard.size + 1 for shard in shards)
         self._ended = 0
-        self._under_way: dict[ShardRun, float] = {}
+        self._under_way: dict[Begin, tuple[int, float]] = {}  # The samples and the input's bytes so far.
         self._lock = threading.Lock()
         self.started: float | None = None
         self.first_batch: tuple[float, int] | None = None  # When it was written, and its samples.
@@ -55,20 +55,21 @@ class Progress:
     def beat(self) -> None:
         self.last_beat = time.monotonic()
 
-    def advance(self, run: ShardRun, samples: int, position: float) -> None:
+    def advance(self, begin: Begin, samples: int, position: float) -> None:
         self.beat()
         with self._lock:
             self._now.samples += samples
-            self._now.shard = run.shard.name
-            self._under_way[run] = position * (run.shard.size + 1)
+            self._now.shard = begin.shard.name
+            so_far = self._under_way.get(begin, (0, 0))[0]
+            self._under_way[begin] = so_far + samples, position * (begin.shard.size + 1)
             self.last_batch = time.monotonic()
             self.first_batch = self.first_batch or (self.last_batch, samples)
 
-    def withdraw(self, run: ShardRun) -> None:
-        """Nothing of this run counts, and the shard will have another."""
+    def withdraw(self, begin: Begin) -> None:
+        """Nothing of this pass counts."""
+        self.beat()
         with self._lock:
-            self._under_way.pop(run, None)
-            self._now.samples -= run.written
+            self._now.samples -= self._under_way.pop(begin, (0, 0))[0]
 
     def add(self, shard: Shard, count: int = 1) -> None:
         """The rank has taken over a shard or, with -1, has lost one to another."""
@@ -76,21 +77,19 @@ class Progress:
             self._now.shards += count
             self._total += count * (shard.size + 1)
 
-    def end(self, run: ShardRun) -> None:
+    def end(self, begin: Begin, *, has_failed: bool) -> None:
         self.beat()
         with self._lock:
-            self._under_way.pop(run, None)
-            if run.is_overtaken:
-                self._now.samples -= run.written
-                return
-            self._ended += run.shard.size + 1
-            self._now.failed += bool(run.failure)
-            self._now.done += not run.failure
+            self._under_way.pop(begin, None)
+            self._ended += begin.shard.size + 1
+            self._now.failed += has_failed
+            self._now.done += not has_failed
 
     def snapshot(self) -> Snapshot:
         with self._lock:
             now = Snapshot(**asdict(self._now))
-            now.fraction = min((self._ended + sum(self._under_way.values())) / max(self._total, 1), 1)
+            passed = self._ended + sum(size for _, size in self._under_way.values())
+            now.fraction = min(passed / max(self._total, 1), 1)
         if self.started is not None and now.fraction:
             elapsed = time.monotonic() - self.started
             now.rate, now.seconds_left = now.samples / elapsed, elapsed * (1 - now.fraction) / now.fraction

@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from shardencode.errors import ShardFailed
 from shardencode.options import RunOptions
-from shardencode.pipeline.events import Batch, Begin, End, ShardRun
+from shardencode.pipeline.events import Batch, Begin, End, Tally
 from shardencode.pipeline.runtime.device import Device
 from shardencode.pipeline.runtime.workers import Ticket, Workers
 from shardencode.pipeline.stages.crashes import redeemed
 from shardencode.pipeline.stages.filling import Fillings
-from shardencode.pipeline.stages.filtering import Lookout
+from shardencode.pipeline.stages.filtering import FilterCheck
 from shardencode.pipeline.stages.preparing import Skipped
 from shardencode.pipeline.stages.reading import Chunk
 from shardencode.sample import reasons
@@ -29,51 +30,50 @@ def collect_batches(
     events: Iterable[Begin | Ticket | End],
     options: RunOptions,
     device: Device,
-    lookout: Lookout,
+    filter_check: FilterCheck,
     beat: Callable[[], None],
 ) -> Iterator[Begin | Batch | End]:
     failure: ShardFailed | None = None
     for event in events:
         beat()
         if isinstance(event, Begin):
-            run, failure, fillings, places = event.run, None, Fillings(options.batch_size, device), itertools.count()
+            begin, tally, failure = event, Tally(), None
+            fillings, places = Fillings(options.batch_size, device), itertools.count()
             yield event
         elif isinstance(event, End):
-            run.read, run.position = event.read, event.position
-            run.notes += event.notes
-            if not (event.failure or failure or run.is_void):
-                lookout.check(run)
-            event.failure = event.failure or failure or _too_many_bad(run, options)
-            yield from () if event.failure else fillings.rest()
-            yield event
+            if not (event.failure or failure or begin.dropped.is_set()):
+                filter_check.check(begin.shard, event.read)
+            cause = event.failure or failure or _too_many_bad(tally, event.read.count, options)
+            yield from () if cause else fillings.rest()
+            yield replace(event, failure=cause, tally=tally)
         else:
             with event() as chunk:
-                run.seconds["prepare"] += chunk.seconds
-                run.checksum.update(chunk.checksums)
+                tally.seconds += chunk.seconds
+                tally.checksum.update(chunk.checksums)
                 failure = failure or chunk.failure
-                lookout.note(chunk.seen)
+                filter_check.note(chunk.seen)
                 for sample, place in zip(() if failure else chunk.samples, places, strict=False):
                     if isinstance(sample, Skipped):
-                        (run.filtered if sample.is_filtered else run.skipped).append((sample.key, sample.reason))
-                        run.lacking.append(place)
+                        (tally.filtered if sample.is_filtered else tally.skipped).append((sample.key, sample.reason))
+                        tally.lacking.append(place)
                         continue
                     if sample.notes:
-                        run.notes += sample.notes
+                        tally.notes += sample.notes
                     for name, (height, width), cropped in sample.buckets:
-                        run.buckets[name][f"{height}x{width}"] += 1
-                        run.cropped[name] += cropped
+                        tally.buckets[name][f"{height}x{width}"] += 1
+                        tally.cropped[name] += cropped
                     yield from fillings.add(sample)
                 fillings.copy_rows()
 
 
-def _too_many_bad(run: ShardRun, options: RunOptions) -> ShardFailed | None:
-    bad = len(run.skipped)
-    if bad <= options.max_bad_samples or bad <= options.max_bad_fraction * run.read:
+def _too_many_bad(tally: Tally, read: int, options: RunOptions) -> ShardFailed | None:
+    bad = len(tally.skipped)
+    if bad <= options.max_bad_samples or bad <= options.max_bad_fraction * read:
         return None
-    reason, count = reasons(run.skipped).most_common(1)[0]
-    key, example = next(skip for skip in run.skipped if skip[1].startswith(reason))
+    reason, count = reasons(tally.skipped).most_common(1)[0]
+    key, example = next(skip for skip in tally.skipped if skip[1].startswith(reason))
     return ShardFailed(
-        f'{bad:,} of its {run.read:,} samples are bad. The commonest reason is "{reason}" ({count:,}), '
+        f'{bad:,} of its {read:,} samples are bad. The commonest reason is "{reason}" ({count:,}), '
         f"for example in sample {key}{example.removeprefix(reason)}.\n"
         "Correct that, or raise run.max_bad_fraction to go on without them."
     )

@@ -6,22 +6,23 @@ from dataclasses import dataclass, field
 
 from shardencode.errors import BadSample, Filtered, UsageError
 from shardencode.job.filters import OF_CAPTION, Filter
-from shardencode.pipeline.events import ShardRun
+from shardencode.pipeline.events import Read
 from shardencode.planning.setup import Setup
 from shardencode.sample import ABSENT, META_NAMES, Record, Sample
+from shardencode.shard import Shard
 from shardencode.sources.join.tables import NO_ROW
 from shardencode.wording import some, suggest
 
 
 @dataclass(slots=True)
-class Sightings:
+class FieldsSeen:
     """What the filters saw of some samples."""
 
     found: set[str] = field(default_factory=set)  # The filters whose field one of them had.
     others: set[str] = field(default_factory=set)  # The fields of the first that lacked one.
 
 
-def apply_filters(filters: Sequence[Filter], record: Record, sample: Sample, seen: Sightings) -> None:
+def apply_filters(filters: Sequence[Filter], record: Record, sample: Sample, seen: FieldsSeen) -> None:
     """Raise Filtered for the first that rejects the sample, or BadSample."""
     if record.filtered:
         raise Filtered(record.filtered)
@@ -49,7 +50,7 @@ def _field_names(sample: Sample) -> Iterator[str]:
             yield from (f"{name}.{inner}" for inner in sample.meta)
 
 
-class Lookout:
+class FilterCheck:
     """A typing error would filter out the whole dataset, or join nothing to it. One finished shard rules that out."""
 
     def __init__(self, setup: Setup) -> None:
@@ -59,22 +60,22 @@ class Lookout:
         self._unseen = [each for each in setup.job.filters if each.may_be_absent and not is_proven]
         self._others: set[str] = set()
 
-    def note(self, seen: Sightings) -> None:
+    def note(self, seen: FieldsSeen) -> None:
         self._unseen = [each for each in self._unseen if each.name not in seen.found]
         self._others |= seen.others if self._unseen else set()
 
-    def check(self, run: ShardRun) -> None:
+    def check(self, shard: Shard, read: Read) -> None:
         """At the end of a shard."""
-        if self._join and run.joined.keys:
-            if run.notes[NO_ROW] >= len(run.joined.keys):
-                raise self._join.mismatch(run.shard, run.joined.keys)
+        if self._join and read.joined.keys:
+            if read.notes[NO_ROW] >= len(read.joined.keys):
+                raise self._join.mismatch(shard, read.joined.keys)
             self._join = None
         if self._unseen and self._others:
             lacking, nearest = self._unseen[0], suggest(self._unseen[0].reads, {*self._others, "text.length"})
             way_out = nearest if nearest.endswith("?") else "Correct it."
             way_out = "Set input.text to the caption's." if lacking.reads in OF_CAPTION else way_out
             raise UsageError(
-                f"no sample of shard {run.shard.number} has the field {lacking.reads}, which {lacking.where}.field "
+                f"no sample of shard {shard.number} has the field {lacking.reads}, which {lacking.where}.field "
                 f"names. They have {some(sorted(self._others), 40)}.\n"
                 f"{way_out} If the field is just rare, first run a "
                 "--start-shard that has it."

@@ -11,7 +11,7 @@ import torch
 from shardencode.encoders.contract import LoadedEncoder
 from shardencode.errors import BadSample, Error, Filtered, MissingField, ShardFailed, encoder_bug
 from shardencode.media.buckets import Shape
-from shardencode.pipeline.stages.filtering import Sightings, apply_filters
+from shardencode.pipeline.stages.filtering import FieldsSeen, apply_filters
 from shardencode.planning.setup import Setup
 from shardencode.reasons import Obstacle
 from shardencode.sample import Record, Sample, passed_through, weigh
@@ -66,7 +66,7 @@ class PreparedChunk:
     seconds: float  # That it took.
     checksums: bytes  # Those of the records, end to end.
     failure: ShardFailed | None = None  # In place of the samples, if the fault is not theirs.
-    seen: Sightings = field(default_factory=Sightings)  # By the filters.
+    seen: FieldsSeen = field(default_factory=FieldsSeen)  # By the filters.
 
 
 class Preparer:
@@ -89,16 +89,16 @@ class Preparer:
     def chunk(self, records: list[Record]) -> PreparedChunk:
         checksums = b"".join(record.checksum() for record in records)  # First, since an encoder may change fields.
         try:
-            return PreparedChunk(*self(records, seen := Sightings()), checksums, seen=seen)
+            return PreparedChunk(*self(records, seen := FieldsSeen()), checksums, seen=seen)
         except ShardFailed as failure:
             return PreparedChunk([], 0.0, checksums, failure)
 
-    def __call__(self, records: list[Record], seen: Sightings | None = None) -> tuple[list[Ready | Skipped], float]:
-        start, seen = time.perf_counter(), seen or Sightings()
+    def __call__(self, records: list[Record], seen: FieldsSeen | None = None) -> tuple[list[Ready | Skipped], float]:
+        start, seen = time.perf_counter(), seen or FieldsSeen()
         with torch.inference_mode():
             return [self._prepare(record, seen) for record in records], time.perf_counter() - start
 
-    def _prepare(self, record: Record, seen: Sightings) -> Ready | Skipped:
+    def _prepare(self, record: Record, seen: FieldsSeen) -> Ready | Skipped:
         sample, name = Sample(record, self._decoding), None
         try:
             apply_filters(self._filters, record, sample, seen)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from shardencode.errors import ShardFailed
 from shardencode.job import Job
-from shardencode.pipeline.events import Begin, End, ShardRun, StartOver
+from shardencode.pipeline.events import Begin, EncodeAgain, End, Read, Repeats
 from shardencode.planning.input import Input
+from shardencode.reasons import Reason, over_limit
 from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.sources.base import Restart
@@ -26,64 +27,68 @@ class Chunk:
     nbytes: int = 0  # Of their fields.
 
 
-def read_shards(job: Job, input: Input, shards: Iterable[Shard]) -> Iterator[Begin | Chunk | End]:
+def read_shards(job: Job, input: Input, shards: Iterable[Shard], repeats: Repeats) -> Iterator[Begin | Chunk | End]:
     allowance = job.run.sample_limit
-    for shard in shards:
+    restarted: dict[int, tuple[Iterator[Record | Restart], Counter[str]]] = {}  # A source goes on after its Restart.
+    for shard in repeats.before(shards):
         notes = Counter[str]()
-        records, run = input.read(shard, job.run, notes), None
-        while run is None or run.starts_over:
-            run, end = ShardRun(shard), End(0, 1.0, notes, None)
-            yield Begin(run)
-            start = time.perf_counter()
-            for chunk in _chunks(job, records, run, end, allowance):
-                run.seconds["read"] += time.perf_counter() - start
+        records, notes = restarted.pop(shard.number, None) or (input.read(shard, job.run, notes), notes)
+        begin, read = Begin(shard), Read()
+        failure: ShardFailed | EncodeAgain | None = None
+        yield begin
+        start = time.perf_counter()
+        try:
+            for chunk in _chunks(job, records, begin, read, allowance):
+                read.seconds += time.perf_counter() - start
                 yield chunk
                 start = time.perf_counter()
-            run.seconds["read"] += time.perf_counter() - start
-            end.notes = notes.copy()
-            yield end
+        except ShardFailed as cause:
+            failure = cause
+        except EncodeAgain:
+            restarted[shard.number], failure = (records, notes), EncodeAgain()
+            repeats.add(begin)
+        read.seconds += time.perf_counter() - start
+        read.notes = notes.copy()
         del records  # Ends the download of a shard that was not read to its end.
-        if allowance is not None and not (allowance := allowance - end.read):
+        yield End(read, failure)
+        if allowance and shard.number not in restarted and not (allowance := allowance - read.count):
             return
 
 
 def _chunks(
-    job: Job, records: Iterator[Record | Restart], run: ShardRun, end: End, allowance: int | None
+    job: Job, records: Iterator[Record | Restart], begin: Begin, read: Read, allowance: int | None
 ) -> Iterator[Chunk]:
-    """This fills in `end`."""
-    chunk, seen = Chunk(), set[str]()
-    try:
-        for record in records:
-            if isinstance(record, Restart):
-                run.starts_over, end.failure = True, StartOver()
-                return
-            if isinstance(record, JoinedRecord):
-                run.joined.add(record.key, record.row)
-            record.problem = record.problem or _key_problem(job, record, seen)
-            if record.problem:
-                record.drop_fields()
-            else:
-                seen.add(record.key)
-            end.read += 1
-            chunk.records.append(record)
-            chunk.nbytes += record.nbytes
-            if end.read == allowance or run.is_void:
-                end.position = record.position
-                break
-            if len(chunk.records) >= min(_CHUNK_RECORDS, job.run.batch_size) or chunk.nbytes >= _CHUNK_BYTES:
-                yield chunk
-                chunk = Chunk()
-        if chunk.records:
+    """This counts them in `read`."""
+    chunk, seen, size = Chunk(), set[str](), min(_CHUNK_RECORDS, job.run.batch_size)
+    for record in records:
+        if isinstance(record, Restart):
+            raise EncodeAgain
+        if isinstance(record, JoinedRecord):
+            read.joined.add(record.key, record.row)
+        nbytes = record.nbytes
+        record.problem = record.problem or _key_problem(job, record.key, nbytes, seen)
+        if record.problem:
+            record.drop_fields()
+        else:
+            seen.add(record.key)
+            chunk.nbytes += nbytes
+        read.count += 1
+        chunk.records.append(record)
+        if read.count == allowance or begin.dropped.is_set():
+            read.position = record.position
+            break
+        if len(chunk.records) >= size or chunk.nbytes >= _CHUNK_BYTES:
             yield chunk
-    except ShardFailed as failure:
-        end.failure = failure
+            chunk = Chunk()
+    if chunk.records:
+        yield chunk
 
 
-def _key_problem(job: Job, record: Record, seen: set[str]) -> str | None:
-    if not record.key:
+def _key_problem(job: Job, key: str, nbytes: int, seen: set[str]) -> Reason | str | None:
+    if not key:
         return "empty key"
-    if record.key in seen:
+    if key in seen:
         return "repeated key: an earlier sample of the shard has it"
-    if record.nbytes > job.run.max_sample_mb << 20:
-        return f"sample too large: its {record.nbytes:,} bytes are over run.max_sample_mb"
-    return job.sink.key_problem(record.key)
+    if nbytes > job.run.max_sample_mb << 20:
+        return over_limit("max_sample_mb", f"sample too large: its {nbytes:,} bytes are over")
+    return job.sink.key_problem(key)
