@@ -1,8 +1,12 @@
 """`run.kernels`, through the command line: what runs, what is stored, and what the rank says."""
 
 import os
+import random
+import signal
+import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +19,13 @@ from support.kernels import DEVICE, needs_kernels
 
 from benchmarks import plain
 from shardencode.demo.untrained import write_vq
-from shardencode.pipeline.fused import verdicts
+from shardencode.encoders.vq import LoadedVq
+from shardencode.ledger.state import Ledger
+from shardencode.networks.plain import Plain
+from shardencode.pipeline.fused import self_check, verdicts
+from shardencode.pipeline.fused.withdrawal import Withdrawal
+from shardencode.pipeline.runtime.device import Device, open_device
+from shardencode.storage.null import NullStore
 
 pytestmark = needs_kernels
 faults = pytest.importorskip("support.kernel_faults")
@@ -27,6 +37,7 @@ FROM_THE_MIDDLE_OF_SHARD_1 = range(1 + EACH + 1, 100)  # Batch 0 is the warm-up.
 @pytest.fixture(autouse=True)
 def no_earlier_verdicts(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path.parent / "triton"))
 
 
 @pytest.fixture(scope="module")
@@ -48,14 +59,36 @@ def run(tmp_path, model):
 
 
 @pytest.fixture
-def in_self_check(tmp_path, monkeypatch):
-    """The child process finds a sitecustomize module. The interpreter is slow, so the plain path is delayed to lose."""
+def in_child(tmp_path, monkeypatch):
+    """The self-check's process finds a sitecustomize module."""
 
-    def install(fault, plain_delay=0):
+    def install(fault):
         (tmp_path / "site").mkdir(exist_ok=True)
-        code = f"from support.kernel_faults import in_self_check\nin_self_check({fault!r}, {plain_delay})"
+        code = f"import support.kernel_faults as f\nf.launching.launch = f.faulty_launch({fault!r})"
         (tmp_path / "site/sitecustomize.py").write_text(code)
         monkeypatch.syspath_prepend(tmp_path / "site")
+
+    return install
+
+
+@pytest.fixture
+def in_self_check(monkeypatch):
+    """Without a process of its own. `plainly` changes what the plain path gives under test, and not the reference."""
+
+    def install(fault, plainly=lambda results: results):
+        def check(trial, _):
+            calls, encode = [], LoadedVq.encode
+
+            def changed(encoder, batch):
+                calls.append(batch.shape)
+                return plainly(encode(encoder, batch)) if calls.count(batch.shape) > 1 else encode(encoder, batch)
+
+            with monkeypatch.context() as patch:
+                patch.setattr(faults.launching, "launch", faults.faulty_launch(fault))
+                patch.setattr(LoadedVq, "encode", changed)
+                return self_check.check(trial)
+
+        monkeypatch.setattr(verdicts, "_check_in_child", check)
 
     return install
 
@@ -85,15 +118,14 @@ def the_warning(result):
 
 
 def test_auto_takes_sound_and_faster_kernels_and_checks_them_once(run, model, in_self_check):
-    in_self_check("sound", plain_delay=3 if DEVICE == "cpu" else 0.05)
-    log = run().err
-    assert "checking the fused path" in log and "encoders.e takes the fused path" in log
+    in_self_check("sound", lambda results: time.sleep(2 if DEVICE == "cpu" else 0.05) or results)
+    assert "encoders.e takes the fused path" in run().err
     assert_right(model, ["fused"] * SHARDS)
     check = receipts(Path("out"))[0]["spot_checks"]["e"]
     assert check["samples"] == 1 and 0 < check["distance"] < check["limit"] and check["equal"] > 0.98
 
-    dry = run("--skip-upload")
-    assert "checking" not in dry.err and "kernels    e fused" in dry.out
+    in_self_check("wrong")
+    assert "kernels    e fused" in run("--skip-upload").out
     cli("report", "out")
     page = Path("shardencode-report.html").read_text()
     assert "e, fused" in page and "3 samples were spot-checked" in page
@@ -102,15 +134,117 @@ def test_auto_takes_sound_and_faster_kernels_and_checks_them_once(run, model, in
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("wrong", "the fused results were 0.0"),
         ("crashes", "crashed with SIGSEGV" if DEVICE == "cpu" else "illegal memory access"),
-        ("raises", "its self-check failed (Failed to find C compiler.)"),
+        ("lacks_a_header", "absent/Python.h"),
     ],
 )
-def test_auto_goes_on_without_kernels_that_fail_the_self_check(run, model, in_self_check, fault, cause):
-    in_self_check(fault)
+def test_auto_goes_on_without_kernels_that_cannot_run(run, model, in_child, fault, cause):
+    in_child(fault)
     assert cause in the_warning(run())
     assert_right(model, ["plain"] * SHARDS)
+
+
+@pytest.mark.parametrize(
+    ("factor", "cause"),
+    [(1, "the fused results were 0.0"), (float("inf"), "nothing to compare with"), (9, "nothing to compare with")],
+)
+def test_a_wrong_kernel_is_caught_whatever_the_plain_path_gives(run, model, in_self_check, factor, cause):
+    in_self_check("wrong", lambda results: results | {"latents": results["latents"] * factor})
+    assert cause in the_warning(run())
+    assert_right(model, ["plain"] * SHARDS)
+
+
+@pytest.mark.parametrize("shows_in", ["the kernel", "a later call"])
+def test_after_a_cuda_error_the_next_run_takes_the_plain_path(run, model, passes_self_check, monkeypatch, shows_in):
+    def fail(*_):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered\nmore lines")
+
+    def lose_the_card(*_):
+        device = type(open_device(torch.device(DEVICE), False))
+        for owner, name in [(Plain, "enter"), (device, "copy_out"), (device, "copy_in")]:
+            card.setattr(owner, name, fail)
+        return shows_in == "the kernel" and fail()
+
+    monkeypatch.setattr(faults, "sound", lose_the_card)
+    for exit_code in (1, 0):
+        monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp())  # As on another node.
+        with monkeypatch.context() as card:
+            card.setattr(faults.launching, "launch", faults.faulty_launch("sound", FROM_THE_MIDDLE_OF_SHARD_1))
+            result = run(*sets(run__open_writers=1), code=exit_code)
+        if exit_code:
+            (line,) = (line for line in result.err.splitlines() if "illegal memory access" in line)
+            assert "Running again resumes without them" in line and "plain path" not in result.err
+    assert "an earlier run failed on the fused path" in the_warning(result)
+    assert_right(model, ["fused|plain", "plain", "plain"])
+
+
+def test_an_abort_withdraws_the_verdict_and_a_workers_crash_does_not(tmp_path):
+    code = f"""
+import os, resource, tempfile
+from {Withdrawal.__module__} import Withdrawal
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+tempfile.tempdir = {str(tmp_path)!r}
+Withdrawal("worker", None).record_an_abort()
+os.wait() if os.fork() else os.abort()
+Withdrawal("rank", None).record_an_abort()
+os.abort()
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGABRT
+    ledger = Ledger(NullStore("nowhere"))
+    assert Withdrawal("rank", ledger).exists() and not Withdrawal("worker", ledger).exists()
+
+
+@pytest.mark.parametrize("own", [None, "TRITON_CACHE_DIR", "TRITON_HOME"])
+def test_tritons_cache_is_on_the_node_unless_the_user_set_one(run, tmp_path, passes_self_check, monkeypatch, own):
+    import triton
+
+    monkeypatch.delenv("TRITON_CACHE_DIR")
+    monkeypatch.setenv(own or "UNRELATED", str(tmp_path / "mine"))
+    run("--skip-upload", *sets(run__sample_limit=1))
+    expected = tmp_path / ("mine" if own else f"shardencode-triton-{os.getuid()}")
+    assert Path(triton.knobs.cache.dir).is_relative_to(expected)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The shape of each batch on either path, and whether cuDNN would time it. The values do not matter."""
+    shapes, timed, encode, computing = [], [], LoadedVq.encode, Device.computing
+    for name in ("encode", "encode_fused"):
+        monkeypatch.setattr(LoadedVq, name, lambda self, batch: shapes.append(batch.shape) or encode(self, batch))
+    monkeypatch.setattr(Device, "computing", lambda *a, **k: timed.append(k["is_usual"]) or computing(*a, **k))
+    return shapes, timed
+
+
+def test_buckets_are_neither_padded_nor_timed_by_cudnn(run, passes_self_check, computed):
+    chance = random.Random(0)
+    sizes = [(round(16 * 2 ** chance.uniform(-2, 2)), 16) for _ in range(300)]
+    write_tar(Path("mixed/0.tar"), [(f"{n}.png", saved(picture(n, size))) for n, size in enumerate(sizes)])
+    job = ["job.toml", "--input", "mixed", "--output", "out", "--device", DEVICE, "--resolution", 32]
+    cli("run", *job, *sets(encoders__e__fit="bucket", encoders__e__batch_size=64))
+    shapes, timed = computed
+    assert receipts(Path("out"))[0]["kernels"] == {"e": "fused"} and len({shape[1:] for shape in shapes}) > 10
+    assert 300 <= sum(shape[0] for shape in shapes) <= 1.05 * 300 and not any(timed)
+
+
+def test_the_self_check_takes_the_jobs_buckets(run, computed, monkeypatch):
+    monkeypatch.setattr(verdicts, "_check_in_child", lambda trial, _: self_check.check(trial))
+    keys = sets(encoders__e__fit="bucket", encoders__e__buckets="[[32,8],[8,32],[24,16]]", encoders__e__batch_size=8)
+    run("--skip-upload", "--batch-size", 8, *keys)
+    assert {(1, 32, 8, 3), (4, 8, 32, 3), (8, 24, 16, 3)} <= set(computed[0])
+
+
+@pytest.mark.parametrize("keys", [{"run__kernels": "fused"}, {"run__kernels": "plain", "run__compile": True}])
+def test_no_piece_is_larger_than_a_halved_batch(run, passes_self_check, computed, monkeypatch, keys):
+    def copy_in(device, tensor):
+        if len(tensor) > 1:
+            computed[0].clear()
+            raise torch.OutOfMemoryError("out of memory")
+        return tensor.to(DEVICE)
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(type(open_device(torch.device(DEVICE), False)), "copy_in", copy_in)
+    assert "goes on 1 samples" in run("--batch-size", 4, *sets(encoders__e__batch_size=4, **keys)).err
+    assert {shape[0] for shape in computed[0]} == {1}
 
 
 def test_slow_kernels_run_only_when_asked_for(run, model, in_self_check):
@@ -169,13 +303,13 @@ def test_ranks_that_start_together_share_a_failed_check_and_a_later_one_tries_ag
         verdicts.time.sleep(0.5)
         return verdicts.Verdict("no compiler")
 
-    monkeypatch.setattr(verdicts, "_key", lambda *_: "key")
+    monkeypatch.setattr(verdicts, "key_of", lambda *_: "key")
     monkeypatch.setattr(verdicts, "_check_in_child", fail_slowly)
     with ThreadPoolExecutor(4) as ranks:
-        found = list(ranks.map(lambda _: verdicts.verdict_on(None, "", float).failure, range(4)))
+        found = list(ranks.map(lambda _: verdicts.verdict_on(None, float).failure, range(4)))
     assert found == ["no compiler"] * 4 and len(checks) == 1
     verdicts.time.sleep(0.05)
-    verdicts.verdict_on(None, "", float)
+    verdicts.verdict_on(None, float)
     assert len(checks) == 2
 
 

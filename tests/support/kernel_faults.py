@@ -2,14 +2,15 @@
 
 import os
 import signal
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 
 from shardencode.networks.kernels import launching
-from shardencode.networks.plain import Plain
 
-REAL_LAUNCH, REAL_NEAREST = launching.launch, Plain.nearest
+REAL_LAUNCH = launching.launch
 
 
 def wrong(kernel, arguments):
@@ -38,6 +39,14 @@ def raises(kernel, arguments):
     raise RuntimeError("Failed to find C compiler.\nmore lines")
 
 
+def lacks_a_header(kernel, arguments):
+    from triton.runtime.build import _build
+
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "main.c")).write_text("#include <absent/Python.h>\n")
+        _build("launcher", str(source), folder, [], [], [], [])
+
+
 def slow(kernel, arguments):
     time.sleep(0.05)
 
@@ -57,11 +66,3 @@ def faulty_launch(fault, in_batches=range(100)):
         batches += kernel.__name__ == "nearest_code"
 
     return launch
-
-
-def in_self_check(fault, plain_delay):
-    def nearest(*arguments):
-        time.sleep(plain_delay)
-        return REAL_NEAREST(*arguments)
-
-    launching.launch, Plain.nearest = faulty_launch(fault), nearest

@@ -119,7 +119,12 @@ class Facts:
     def precision_on(self, device_type: str) -> Precision:
         if self.settings.precision != "auto":
             return self.settings.precision
-        return self.gpu_precision if device_type == "cuda" else "fp32"
+        if device_type != "cuda":
+            return "fp32"
+        import torch
+
+        lacks_bf16 = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+        return "tf32" if self.gpu_precision == "bf16" and lacks_bf16 else self.gpu_precision
 
     def shared(self, changes: Hashable, device: "torch.device", load: Callable[[], Any]) -> Any:
         """What `load` gives, unless an encoder of this type has loaded the same files with the same `changes`."""

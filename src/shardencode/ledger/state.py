@@ -48,6 +48,10 @@ def setting_up_path(attempt: str) -> str:
     return f"attempts/{attempt}.setting-up"
 
 
+def withdrawal_path(key: str) -> str:
+    return f"withdrawn/{key}"
+
+
 def claim_path(name: str) -> str:
     return f"claims/{name}"
 

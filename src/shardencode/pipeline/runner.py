@@ -53,7 +53,7 @@ class Runner:
     precision: str  # Not `auto`.
     device: Device  # Where the encoder is.
     beat: Callable[[], None] = lambda: None  # Called after each piece.
-    has_one_shape: bool = False  # Short pieces are padded, so that kernels are compiled or chosen once.
+    is_padded: bool = False  # Short pieces are filled up, so that torch.compile sees one shape.
     is_fused: bool = False  # `encode` is the fused path.
 
     @property
@@ -62,7 +62,11 @@ class Runner:
 
     @cached_property
     def _halving(self) -> Halving:
-        return Halving(f"encoders.{self.name}", self.device, self.size, self.has_one_shape)
+        return Halving(f"encoders.{self.name}", self.device, self.size, self.is_padded)
+
+    def limit(self, size: int) -> None:
+        """No batch will be larger than this, so no piece is padded past it."""
+        self._halving.size = min(self._halving.size, size)
 
     def __call__(self, inputs: Inputs, keys: list[str]) -> dict[str, torch.Tensor]:
         def encode(rows: slice) -> dict[str, torch.Tensor]:
@@ -71,6 +75,7 @@ class Runner:
             except (Error, torch.OutOfMemoryError):
                 raise
             except Exception as error:
+                self.device.raise_if_lost(error)
                 bug = encoder_bug(f"encoders.{self.name}", f"the batch from {keys[rows.start]}", error, _WAY_OUT)
                 raise EncoderFailed(*bug.args) from error
             self.beat()
@@ -83,10 +88,11 @@ class Runner:
         return {out: (_joined if out in counted else torch.cat)([p[out] for p in pieces]) for out in self.wanted}
 
     def _piece(self, inputs: Inputs, count: int) -> dict[str, torch.Tensor]:
-        rows = self._halving.size if self.has_one_shape else count
-        if self.has_one_shape:  # Always a fresh tensor, because torch.compile tells a view from its base.
+        rows = self._halving.size if self.is_padded else count
+        if self.is_padded:  # Always a fresh tensor, because torch.compile tells a view from its base.
             inputs = {part: _padded(value, rows - count) for part, value in inputs.items()}
-        with self.device.computing(self.precision, is_fused=self.is_fused):
+        is_usual = self.is_fused and rows == self._halving.size and not self.facts.settings.varying_axes()
+        with self.device.computing(self.precision, is_fused=self.is_fused, is_usual=is_usual):
             result = self.encode(inputs.get(None, inputs))
         outputs = result if isinstance(result, Mapping) else {self.facts.settings.outputs[0]: result}
         return {out: self._stored(out, outputs, rows)[:count] for out in self.wanted}

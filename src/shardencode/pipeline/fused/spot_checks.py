@@ -12,7 +12,7 @@ from shardencode.encoders.contract import FusableEncoder, Results
 from shardencode.errors import first_line
 from shardencode.pipeline.events import EncodeAgain
 from shardencode.pipeline.fused.choice import refusal
-from shardencode.pipeline.fused.self_check import fused_runner, pictures
+from shardencode.pipeline.fused.self_check import batch_shapes, fused_runner, pictures
 from shardencode.pipeline.runner import EncoderFailed, Inputs, Runner
 
 log = logging.getLogger(__name__)
@@ -41,10 +41,11 @@ class FusedPath:
             runner, encoder = plain[name], plain[name].encoder
             assert isinstance(encoder, FusableEncoder)
             size = min(runner.size, _SPOT_SAMPLES)
-            spot = replace(runner, encode=encoder.encode, wanted=encoder.compared, size=size, has_one_shape=True)
+            spot = replace(runner, encode=encoder.encode, wanted=encoder.compared, size=size, is_padded=False)
             self.encoders[name] = _Paths(encoder, fused_runner(runner), spot, limit)
         for name, paths in self.encoders.items():
-            self._warm_up(name, paths)
+            if not paths.fused.facts.settings.varying_axes():
+                self._warm_up(name, paths)
 
     def encode(self, name: str, inputs: Inputs, keys: list[str]) -> Results | None:
         """None for an encoder that is on the plain path."""
@@ -64,13 +65,10 @@ class FusedPath:
 
     @torch.inference_mode()
     def _warm_up(self, name: str, paths: _Paths) -> None:
-        """cuDNN times its kernels in the first batch. That belongs to loading, and not to the first shard's rate."""
-        device, pixels, keys = paths.fused.device, paths.fused.facts.pixels, ["the warm-up"]
-        assert pixels
+        """cuDNN times its kernels in the first full batch. That belongs to loading, and not to a shard's rate."""
+        device, (shape,) = paths.fused.device, batch_shapes(paths.fused.facts, paths.fused.size)
         with device.explained():
-            inputs = paths.encoder.inputs_of(pictures(1, pixels.resolution, device.torch))
-            self.encode(name, inputs, keys)
-            paths.plain(inputs, keys)
+            self.encode(name, paths.encoder.inputs_of(pictures(*shape, device.torch)), ["the warm-up"] * shape[0])
 
 
 @dataclass

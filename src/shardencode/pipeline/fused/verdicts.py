@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -28,10 +28,10 @@ from shardencode.storage.cache import node_cache
 log = logging.getLogger(__name__)
 
 
-def verdict_on(trial: Trial, triton_version: str, beat: Callable[[], None]) -> Verdict:
+def verdict_on(trial: Trial, beat: Callable[[], None]) -> Verdict:
     asked = time.time()
     with contextlib.suppress(OSError):  # A cache that cannot be used costs only time.
-        path = node_cache("kernels") / f"{_key(trial, triton_version)}.json"
+        path = node_cache("kernels") / f"{key_of(trial)}.json"
         with _locked(path, beat):
             verdict = _read(path)
             # What made a check fail, such as a missing compiler, may be fixed. Only ranks that waited for it share it.
@@ -43,12 +43,15 @@ def verdict_on(trial: Trial, triton_version: str, beat: Callable[[], None]) -> V
     return _check_in_child(trial, beat)
 
 
-def _key(trial: Trial, triton_version: str) -> str:
+def key_of(trial: Trial) -> str:
+    import triton
+
     facts, package = trial.facts, Path(shardencode.__file__).parent
-    kernels = [path.read_bytes() for path in sorted(package.glob("networks/**/*.py"))]
-    versions = [shardencode.__version__, kernels, torch.__version__, torch.version.cuda, triton_version]
+    code = [path.read_bytes() for path in [*sorted(package.glob("networks/**/*.py")), Path(self_check.__file__)]]
+    versions = [shardencode.__version__, code, torch.__version__, torch.version.cuda, triton.__version__]
+    card = [name_of(trial.device), torch.backends.cudnn.version(), os.environ.get("TRITON_INTERPRET")]
     network = [[files.sha256 for files in facts.files.values()], facts.settings.recipe(), trial.size]
-    return digest([name_of(trial.device), torch.backends.cudnn.version(), versions, network], 16)
+    return digest([card, versions, network, facts.precision_on(trial.device.type)], 16)
 
 
 @contextlib.contextmanager
@@ -75,20 +78,19 @@ def _check_in_child(trial: Trial, beat: Callable[[], None]) -> Verdict:
     log.info("checking the fused path of encoders.%s on %s", trial.facts.name, name_of(trial.device))
     try:
         with tempfile.TemporaryDirectory() as folder:
-            request, answer = Path(folder, "trial"), Path(folder, "verdict")
+            request, answer, said = (Path(folder, name) for name in ("trial", "verdict", "stderr"))
             request.write_bytes(pickle.dumps(trial))
-            code = _run([sys.executable, "-P", "-m", self_check.__name__, str(answer)], request, beat)
-            return _read(answer) or Verdict(failure=_ending(code))
+            code = _run([sys.executable, "-P", "-m", self_check.__name__, str(answer)], request, said, beat)
+            verdict = _read(answer) or Verdict(failure=_ending(code))
+            return replace(verdict, failure=verdict.failure and verdict.failure + _complaint(said))
     except OSError as error:
         return Verdict(failure=f"its self-check could not start ({error})")
 
 
-def _run(command: list[str], request: Path, beat: Callable[[], None]) -> int:
+def _run(command: list[str], request: Path, said: Path, beat: Callable[[], None]) -> int:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with request.open("rb") as stdin:
-        child = subprocess.Popen(
-            command, stdin=stdin, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment
-        )
+    with request.open("rb") as stdin, said.open("wb") as stderr:
+        child = subprocess.Popen(command, stdin=stdin, stdout=subprocess.DEVNULL, stderr=stderr, env=environment)
     try:
         while child.poll() is None:
             beat()
@@ -96,6 +98,14 @@ def _run(command: list[str], request: Path, beat: Callable[[], None]) -> int:
     finally:
         child.kill()
     return child.returncode
+
+
+def _complaint(said: Path) -> str:
+    """The C compiler writes to the standard error, and Triton's exception has only its exit status."""
+    lines = said.read_text(errors="replace").splitlines()
+    line = next((line.strip() for line in lines if "error" in line.lower() or "cannot find" in line), None)
+    hint = ". Install Python's headers, such as Debian's python3-dev" if line and "Python.h" in line else ""
+    return f", and said: {line}{hint}" if line else ""
 
 
 def _ending(code: int) -> str:

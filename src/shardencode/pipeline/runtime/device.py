@@ -13,6 +13,8 @@ from shardencode.pipeline.runtime.memory import Recycler
 
 _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
+_WAY_ON = "Check the device; running again resumes."
+
 Wait = Callable[[], float]
 
 
@@ -23,6 +25,8 @@ class Device:
         self.torch = device
         self.name = name_of(device)
         self._recycler = Recycler()
+        # Is told the cause when the device is lost, and says how to go on.
+        self.on_loss: Callable[[str], str] = lambda _: _WAY_ON
 
     def host_buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> torch.Tensor:
         return torch.from_numpy(self._recycler.empty(shape, dtype))
@@ -47,7 +51,8 @@ class Device:
         seconds = self.seconds_between(self._began, self.now())
         return copies, lambda: seconds
 
-    def computing(self, precision: str, *, is_fused: bool) -> contextlib.AbstractContextManager[Any]:
+    def computing(self, precision: str, *, is_fused: bool, is_usual: bool) -> contextlib.AbstractContextManager[Any]:
+        """`is_usual`: most of the encoder's batches have this one's shape."""
         if is_fused or precision not in _AUTOCAST:  # The fused path has its weights in that precision.
             return contextlib.nullcontext()
         return torch.autocast(self.torch.type, _AUTOCAST[precision])
@@ -55,13 +60,23 @@ class Device:
     def free_memory(self) -> None:
         pass
 
+    def raise_if_lost(self, error: Exception) -> None:
+        """After an error of CUDA's, such as an illegal address, this process cannot use the card again."""
+        cause = first_line(error)
+        if isinstance(error, torch.AcceleratorError) or "CUDA error" in cause or not self._responds():
+            raise Error(f"{self.name} failed: {cause}. {self.on_loss(cause)}") from None
+
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
         """A GPU reports a fault at whichever call comes next."""
         try:
             yield
         except RuntimeError as error:
-            raise Error(f"{self.name} failed: {first_line(error)}\nCheck the device; running again resumes.") from None
+            self.raise_if_lost(error)
+            raise Error(f"{self.name} failed: {first_line(error)}. {_WAY_ON}") from None
+
+    def _responds(self) -> bool:
+        return True
 
 
 class _Cuda(Device):
@@ -110,20 +125,28 @@ class _Cuda(Device):
         return copies, wait
 
     @contextlib.contextmanager
-    def computing(self, precision: str, *, is_fused: bool) -> Iterator[None]:
+    def computing(self, precision: str, *, is_fused: bool, is_usual: bool) -> Iterator[None]:
         # With autocast, what is left in fp32 is there for its precision, as the nearest-code search is.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
-        # Timing cuDNN's kernels pays only for one shape, and is safe only where the results are checked.
+        # Timing cuDNN's kernels pays only for a shape that recurs, and is safe only where the results are checked.
         was_timing = torch.backends.cudnn.benchmark
-        torch.backends.cudnn.benchmark = was_timing or is_fused
+        torch.backends.cudnn.benchmark = was_timing or (is_fused and is_usual)
         try:
-            with super().computing(precision, is_fused=is_fused):
+            with super().computing(precision, is_fused=is_fused, is_usual=is_usual):
                 yield
         finally:
             torch.backends.cudnn.benchmark = was_timing
 
     def free_memory(self) -> None:
         torch.cuda.empty_cache()
+
+    def _responds(self) -> bool:
+        """Triton, cuDNN and cuBLAS each have their own words for a lost card."""
+        try:
+            torch.cuda.synchronize(self.torch)
+        except RuntimeError:
+            return False
+        return True
 
 
 def find_device(asked: str, local_rank: int = 0, was_given_gpu: bool = False) -> torch.device:

@@ -23,8 +23,12 @@ def open_encoding(setup: Setup, local_rank: int, was_given_gpu: bool, beat: Call
     """The self-check runs before this process takes the GPU, because some are set to admit only one."""
     job = setup.job
     found = find_device(job.run.device if job.needs_gpu else "cpu", local_rank, was_given_gpu)
-    limits = choose_fused(setup.encoders, job.run, found, beat)
+    limits, withdrawal = choose_fused(setup, found, beat)
     device = open_device(found, bool(limits) if job.run.copy_stream is None else job.run.copy_stream)
+    if limits and withdrawal:
+        device.on_loss = withdrawal.record
+        if found.type == "cuda":
+            withdrawal.record_an_abort()
     return Encoding(setup, device, beat, limits)
 
 
@@ -65,6 +69,7 @@ class Encoding:
         moments = [self.device.now()]
         for name in names:
             plain = self._plain[name]
+            plain.limit(self._halving.size)
             own = {part: value for (owner, part), value in inputs.items() if owner == name}
             results = self._shard.encode_fused(name, own, batch.keys) or plain(own, batch.keys)
             outputs |= {f"{name}.{out}": results[out] for out in plain.wanted}
@@ -101,7 +106,7 @@ def _plain_runner(facts: Facts, run: RunOptions, device: Device, beat: Callable[
         precision=facts.precision_on(device.torch.type),
         device=device,
         beat=beat,
-        has_one_shape=is_compiled,
+        is_padded=is_compiled,
     )
 
 
