@@ -23,6 +23,15 @@ def test_image_features_are_the_librarys_whatever_the_batch(tmp_path, family):
     close(ours["grid"].flatten(1, 2), theirs.last_hidden_state[:, family != "siglip" :])
 
 
+@pytest.mark.parametrize("side", [56, 84])
+def test_a_job_that_sets_fit_gets_the_whole_square(tmp_path, side):
+    keys = {"type": "image", "model": models.dinov2(tmp_path / "model"), "resolution": side}
+    whole = transformers.AutoImageProcessor.from_pretrained("model", size={"shortest_edge": side}, crop_size=side)
+    theirs = transformers.AutoModel.from_pretrained("model")(**whole(images(), return_tensors="pt"))
+    close(encoded(tmp_path, ["tokens"], fit="crop", **keys)["tokens"], theirs.last_hidden_state)
+    assert "encoders.e.margin" in cli("run", *job(tmp_path, ["tokens"], **keys), code=2).err
+
+
 def test_timm_and_open_clip_use_their_own_preprocessing(tmp_path):
     import open_clip
     import timm

@@ -36,7 +36,7 @@ def small(kind, **config):
 @pytest.mark.parametrize(
     ("build", "keys", "shape"),
     [
-        (models.qwen_vl, {"trim": True, "drop_tokens": 3}, (3, 29, 32)),
+        (models.qwen_vl, {"trim": True, "prefix": "of", "drop_tokens": 3}, (3, 32, 32)),
         (lambda: small("gemma3_text", num_key_value_heads=2, head_dim=8), {"layer": [1, 2]}, (3, 40, 64)),
         (lambda: small("bert"), {"all_captions": True}, (3, 3, 40, 32)),
     ],

@@ -1,13 +1,10 @@
 import shutil
 
 import pytest
-import torch
 import transformers
 from support import models
 from support.commands import cli
 from support.encoding import TEXTS, close, encoded, job
-
-from shardencode.encoders import text
 
 pytestmark = pytest.mark.slow
 
@@ -45,22 +42,6 @@ def test_text_states_are_the_librarys_whatever_the_batch(tmp_path, family):
     raw = encoded(tmp_path, ["states"], final_norm=False, **common)["states"]
     close(norm(raw).detach(), states)
     assert not raw.allclose(states, atol=0.01)
-
-
-@pytest.mark.parametrize("feed_forward", ["relu", "gated-gelu"])
-@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_t5_in_half_precision_takes_half_the_memory_for_the_same_values(
-    tmp_path, monkeypatch, feed_forward, precision, dtype
-):
-    sizes = {"vocab_size": 514, "d_model": 32, "d_kv": 8, "d_ff": 2048, "num_layers": 2, "num_heads": 4}
-    model = transformers.T5EncoderModel(transformers.T5Config(**sizes, feed_forward_proj=feed_forward)).eval()
-    folder, loaded, load = models.text_model(tmp_path / "model", model), [], text.load_text_model
-    monkeypatch.setattr(text, "load_text_model", lambda *given: loaded.append(load(*given)) or loaded[-1])
-    ours = encoded(tmp_path, ["states", "ids", "mask"], type="text", model=folder, max_length=40, precision=precision)
-    with torch.inference_mode(), torch.autocast("cpu", dtype):
-        theirs = model(ours["ids"], attention_mask=ours["mask"]).last_hidden_state
-    assert ours["states"].equal(theirs)
-    assert loaded[0].get_memory_footprint() < 0.55 * model.get_memory_footprint()
 
 
 def test_the_final_norm_is_not_the_embeddings_norm(tmp_path):

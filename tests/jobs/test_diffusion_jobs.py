@@ -13,9 +13,14 @@ from support import models
 from support.cases import picture
 from support.commands import cli, sets
 from support.comparing import CPU, close
+from support.encoding import encoded
 
 from shardencode import Dataset
+from shardencode.cli.arguments import job_of
+from shardencode.cli.parser import parse
 from shardencode.demo.untrained import write_clip_tokenizer
+from shardencode.ledger.plan import Range
+from shardencode.planning.setup import set_up_dry_run
 
 pytestmark = pytest.mark.slow
 
@@ -74,13 +79,11 @@ def theirs(job, pipeline, caption, is_negative=False):
         instruction = inspect.signature(pipeline.__call__).parameters["complex_human_instruction"].default
         given = pipeline.encode_prompt(caption, device="cpu", complex_human_instruction=instruction)
         given = given[2:] if is_negative else given[:2]
-    elif job == "qwen_image":
-        given = pipeline.encode_prompt(caption, device="cpu")[:1]
-    elif job == "flux":
-        given = pipeline.encode_prompt(caption, device="cpu")[:2]
+    elif job in ("qwen_image", "flux"):  # Their negative branch is a second call, with the negative prompt.
+        given = pipeline.encode_prompt(caption, device="cpu")[: len(FIELDS[job])]
     else:
         others = (None, None) if job == "sd3" else ()
-        given = pipeline.encode_prompt(caption, *others, device="cpu", do_classifier_free_guidance=False)[::2]
+        given = pipeline.encode_prompt(caption, *others, device="cpu")[is_negative::2]
     return [tensor[0] for tensor in given]
 
 
@@ -116,7 +119,25 @@ def test_a_job_stores_what_its_pipeline_computes(job):
         close(sample["latent_mean.npy"], (latents if job == "sana" else latents.mean)[0])
         if job != "sana":
             close(sample["latent_std.npy"], latents.std[0])
-    for stored, expected in zip(ours(job, dataset.empty_prompt), theirs(job, pipeline, "", True), strict=True):
+    negative = theirs(job, pipeline, "" if job in ("qwen_image", "flux") else "a caption", is_negative=True)
+    for stored, expected in zip(ours(job, dataset.empty_prompt), negative, strict=True):
         close(stored, expected)
     for key in pipeline.vae.config.keys() & {"scaling_factor", "shift_factor", "latents_mean", "latents_std"}:
         assert dataset.encoders["vae"].get(key) == pipeline.vae.config[key]
+
+    built = job_of(parse(["run", job, "--input", "in", "--model", "model", "--resolution", "32", "--skip-upload"]))
+    texts = [facts for name, facts in set_up_dry_run(built, Range()).encoders.items() if name != "vae"]
+    assert {facts.gpu_precision for facts in texts} == {"tf32" if job == "sdxl" else "bf16"}
+
+
+@pytest.mark.parametrize("forces_zeros", [True, False])
+@torch.no_grad()
+def test_any_job_on_an_sdxl_model_follows_what_its_pipeline_says_of_the_empty_prompt(tmp_path, forces_zeros):
+    pipeline = models.sdxl(Path("model"))
+    pipeline.register_to_config(force_zeros_for_empty_prompt=forces_zeros)
+    pipeline.save_config("model")
+    keys = {"subfolder": "text_encoder_2", "empty_prompt_fallback": "encoded" if forces_zeros else "zeros"}
+    encoded(tmp_path, ["projected"], type="text", model="model", **keys)
+    expected = theirs("sdxl", pipeline, "a caption", is_negative=True)[1]
+    close(Dataset("out").empty_prompt["projected"], expected)
+    assert expected.any() != forces_zeros

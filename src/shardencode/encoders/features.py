@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from shardencode.encoders.contract import Facts, Results
-from shardencode.encoders.pixel_input import LoadedPixelEncoder, Normalise, PixelSettings
+from shardencode.encoders.offload import Offload, onto_device
+from shardencode.encoders.pixel_input import LoadedPixelEncoder, Normalise, PixelSettings, with_pixels
 from shardencode.errors import UsageError
+from shardencode.media.pixels import Pixels
 from shardencode.options import option
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 
@@ -20,17 +24,27 @@ class FeatureSettings(PixelSettings):
     final_norm: bool = True  # Or else a transformer's features are taken before it.
     tokens: int | None = option(default=None, minimum=1)  # Average the tokens down to so many.
     position_embeddings: Literal["interpolate", "zeros"] = "interpolate"  # Zeros give an old script's features.
+    offload: Offload = option(default="auto", recipe=False)  # Whether layers wait in host memory.
 
     outputs: ClassVar = ("pooled", "grid", "tokens", "dim")
     integer_outputs: ClassVar = ("dim",)
 
-    def refuse_other_resize(self, facts: Facts, *, is_other: bool) -> None:
-        """For a model that pads its images or takes no square, unless the job says how to fit them."""
-        if is_other and not self.fit:
+    def examined(self, facts: Facts, own: Pixels, *, resizes_otherwise: bool = False, **details: Any) -> Facts:
+        """`own` is the model's way to resize, unless it pads its images or takes no square."""
+        if resizes_otherwise and not self.fit:
             raise UsageError(
                 f"{self.where}.model pads its images, or takes no square, and this encoder does neither. "
                 f'Set {self.where}.fit to "crop" or "squash", or use your own encoder class.'
             )
+        facts = with_pixels(facts, self.pixels(own), details=details, gpu_precision="fp16")
+        # Naming the model's own `fit` takes its margin away, which no other key of the recipe shows.
+        loses_margin = self.fit == own.fit and own.short_side > own.resolution
+        return replace(facts, decided={**facts.decided, "margin": False}) if loses_margin else facts
+
+    def shared(self, facts: Facts, device: "torch.device", change: Any, load: Callable[[], Any]) -> Any:
+        """The network on the device. `change` is what else makes it differ from another encoder's."""
+        changes = (change, self.final_norm, self.position_embeddings)
+        return facts.shared(changes, device, lambda: onto_device(load(), device, self.offload, self.where))
 
 
 class Features(NamedTuple):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from shardencode.encoders.contract import Facts
 from shardencode.encoders.features import Features, FeatureSettings, LoadedBackbone
 from shardencode.encoders.model_files import ModelFiles
-from shardencode.encoders.pixel_input import Normalise, with_pixels
+from shardencode.encoders.pixel_input import Normalise
 from shardencode.encoders.pretrained import from_pretrained, loading, quiet_transformers
 from shardencode.errors import UsageError
 from shardencode.media.pixels import Pixels, Resample
@@ -45,20 +45,19 @@ class ImageSettings(FeatureSettings):
                 f"{self.where}.model is a {kind} model, and an image encoder takes CLIP, SigLIP, "
                 "DINOv2 or ViT. Try the type timm or open_clip, or your own encoder class."
             )
-        pixels = self.pixels(self._own_pixels(files))
+        own = self._own_pixels(files)
         patch = _vision(files).get("patch_size", 16 if _family(files) != "clip" else 32)
-        if isinstance(patch, int) and pixels.resolution < patch:
+        if isinstance(patch, int) and (self.resolution or own.resolution) < patch:
             raise UsageError(f"{self.where}.resolution is under the model's patch of {patch} pixels. Raise it.")
-        details = {"stores_projection": _family(files) == "clip" and self.final_norm and "pooled" in facts.stored}
-        return with_pixels(facts, pixels, details=details, gpu_precision="fp16")
+        projects = _family(files) == "clip" and self.final_norm and "pooled" in facts.stored
+        return self.examined(facts, own, stores_projection=projects)
 
     def load(self, facts: Facts, device: "torch.device") -> LoadedBackbone:
         files = facts.files["model"]
         family, processing = _family(files), _processing(files)
         projects = family == "clip" and self.final_norm and bool(facts.stored & {"pooled", "dim"})
         is_resized = family != "dinov2" and facts.decided["resolution"] != _own_size(files)
-        changes = (projects, self.final_norm, self.position_embeddings)
-        network = facts.shared(changes, device, lambda: self._network(files, projects).to(device))
+        network = self.shared(facts, device, projects, lambda: self._network(files, projects))
 
         def backbone(images: "torch.Tensor") -> Features:
             output = network(pixel_values=images, **({"interpolate_pos_encoding": True} if is_resized else {}))

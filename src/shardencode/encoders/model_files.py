@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import os
+import posixpath
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -38,10 +39,11 @@ class ModelFiles:
 
     def beside(self, name: str) -> Path | None:
         """Another of the checkpoint's files, if it has it. It is not hashed, so put what it says into the recipe."""
-        if self.revision and not (self.folder / name).exists():
+        path = Path(os.path.normpath(self.folder / name))
+        if self.revision and not path.exists():
             import huggingface_hub as hub
 
-            where = (self.request.name, _prefix(self.request) + name)
+            where = (self.request.name, posixpath.normpath(_prefix(self.request) + name))
             if hub.try_to_load_from_cache(*where, revision=self.revision) is None:  # Or it is known to be absent.
                 try:
                     hub.hf_hub_download(*where, revision=self.revision)
@@ -50,7 +52,15 @@ class ModelFiles:
                         raise ModelUnavailable(
                             f"cannot fetch {'/'.join(where)}: the Hub answered {hub_status(error)}. Try again."
                         ) from None
-        return self.folder / name if (self.folder / name).is_file() else None
+        return path if path.is_file() else None
+
+    def config_beside(self, name: str) -> dict[str, Any]:
+        path = self.beside(name)
+        return dict(read_json(path)) if path else {}
+
+    def pipeline_index(self) -> dict[str, Any]:
+        """The model_index.json of the diffusers pipeline that this model is a subfolder of, or nothing."""
+        return self.config_beside("../model_index.json") if self.request.subfolder else {}
 
     def pin(self) -> dict[str, Any]:
         asked: dict[str, Any] = {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from shardencode.encoders.contract import Facts
 from shardencode.encoders.features import Features, FeatureSettings, LoadedBackbone
 from shardencode.encoders.file_choice import ModelRequest
-from shardencode.encoders.pixel_input import Normalise, with_pixels
+from shardencode.encoders.pixel_input import Normalise
 from shardencode.encoders.pretrained import loading
 from shardencode.errors import UsageError, need_extra
 from shardencode.media.pixels import Pixels
@@ -35,7 +35,7 @@ class OpenClipSettings(FeatureSettings):
             raise UsageError(f'{self.where}.model wraps a timm model. Use its image tower with type = "timm".')
         side = vision.get("image_size", 224)
         height, side = side if isinstance(side, list) else (side, side)
-        self.refuse_other_resize(facts, is_other=height != side or processing.get("resize_mode") == "longest")
+        is_other = height != side or processing.get("resize_mode") == "longest"
         # open_clip leaves the class token out of the tokens of such a ViT.
         drops_class = isinstance(vision.get("layers", 12), int) and not vision.get("attentional_pool")
         drops_class = drops_class and vision.get("pool_type", "tok") in ("tok", "avg") and "tokens" in facts.stored
@@ -45,13 +45,12 @@ class OpenClipSettings(FeatureSettings):
             "squash" if processing.get("resize_mode") == "squash" else "crop",
             "pillow_bilinear" if processing.get("interpolation") == "bilinear" else "pillow_bicubic",
         )
-        return with_pixels(facts, self.pixels(own), details={"adds_class": drops_class}, gpu_precision="fp16")
+        return self.examined(facts, own, resizes_otherwise=is_other, adds_class=drops_class)
 
     def load(self, facts: Facts, device: "torch.device") -> LoadedBackbone:
         import open_clip
 
-        changes = (facts.decided["resolution"], self.final_norm, self.position_embeddings)
-        visual = facts.shared(changes, device, lambda: self._tower(facts, device))
+        visual = self.shared(facts, device, facts.decided["resolution"], lambda: self._tower(facts))
         processing = facts.files["model"].config(_CONFIG).get("preprocess_cfg", {})
         mean = processing.get("mean", open_clip.OPENAI_DATASET_MEAN)
         normalise = Normalise(mean, processing.get("std", open_clip.OPENAI_DATASET_STD), device)
@@ -59,7 +58,7 @@ class OpenClipSettings(FeatureSettings):
         backbone = partial(_of_resnet, visual) if is_resnet else _Vit(visual, facts.details["adds_class"])
         return LoadedBackbone(self, facts, normalise, backbone)
 
-    def _tower(self, facts: Facts, device: "torch.device") -> Any:
+    def _tower(self, facts: Facts) -> Any:
         import open_clip
         import torch
 
@@ -76,7 +75,7 @@ class OpenClipSettings(FeatureSettings):
             visual.output_tokens = True
             if not self.final_norm:
                 visual.ln_post, visual.proj = torch.nn.Identity(), None
-        return visual.to(device, memory_format=torch.channels_last)
+        return visual.to(memory_format=torch.channels_last)
 
 
 class _Vit:

@@ -40,7 +40,8 @@ class PixelSettings(PretrainedSettings):
     def pixels(self, own: Pixels, multiple: int = 1) -> Pixels:
         """The model's `own` way to resize, as the keys change it. The sides of buckets must be such multiples."""
         resolution, fit = self.resolution or own.resolution, self.fit or own.fit
-        short_side = max(own.short_side * resolution // own.resolution, resolution) if fit == own.fit else resolution
+        # A model may see only the middle of the resized image. With `fit`, it sees all that fits.
+        short_side = resolution if self.fit else max(own.short_side * resolution // own.resolution, resolution)
         pixels = Pixels(
             resolution, short_side, fit, self.resample or own.resample, own.crop_rounds_down, flip=self.flip
         )

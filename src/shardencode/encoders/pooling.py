@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardencode.encoders.contract import Facts
-from shardencode.encoders.file_choice import MODULES, modules_in, read_json
-from shardencode.encoders.model_files import ModelFiles
+from shardencode.encoders.file_choice import MODULES, modules_in
 from shardencode.encoders.text_model import family_of, is_causal
 from shardencode.errors import UsageError
 
@@ -25,12 +24,15 @@ def stated_pooling(facts: Facts) -> dict[str, Any] | None:
         return None
     modules = modules_in(listed)
     kinds = [module["type"].rpartition(".")[2] for module in modules]
-    pooling = _config(files, f"{modules[1]['path']}/config.json") if kinds[1:2] == ["Pooling"] else {}
+    pooling = files.config_beside(f"{modules[1]['path']}/config.json") if kinds[1:2] == ["Pooling"] else {}
     modes = pooling.get("pooling_mode") or [
         key.removeprefix("pooling_mode_") for key, is_on in pooling.items() if key.startswith("pooling_mode_") and is_on
     ]
     mode = _MODES.get(modes if isinstance(modes, str) else "+".join(modes))
-    module, model = _config(files, "sentence_bert_config.json"), _config(files, "config_sentence_transformers.json")
+    module, model = (
+        files.config_beside("sentence_bert_config.json"),
+        files.config_beside("config_sentence_transformers.json"),
+    )
     does_more = module.get("do_lower_case") or model.get("default_prompt_name") or model.get("truncate_dim")
     is_plain = mode and kinds[2:] in ([], ["Normalize"]) and pooling.get("include_prompt", True) and not does_more
     if not is_plain:
@@ -58,8 +60,3 @@ def pool(states: "Tensor", mask: "Tensor", pooling: Pooling) -> "Tensor":
     if pooling == "last":
         return states.take_along_dim((mask.sum(1) - 1).clamp(min=0)[:, None, None], 1)[:, 0]
     return (states.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
-
-
-def _config(files: ModelFiles, name: str) -> dict[str, Any]:
-    path = files.beside(name)
-    return dict(read_json(path)) if path else {}

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from shardencode.encoders.captions import CaptionSettings, LoadedCaptionEncoder, sent
 from shardencode.encoders.contract import Facts, Results
 from shardencode.encoders.file_choice import MODULES, ModelRequest, modules_in
-from shardencode.encoders.masks import build_masks_without_waiting
+from shardencode.encoders.offload import Offload, onto_device
 from shardencode.encoders.pretrained import from_pretrained, loading, quiet_transformers, weights_dtype
-from shardencode.encoders.tokens import has_vocabulary, without_vocabulary
+from shardencode.encoders.text_model import build_masks_without_waiting
+from shardencode.encoders.tokens import check_vocabulary
 from shardencode.errors import UsageError, need_extra
 from shardencode.options import option
 from shardencode.sample import Sample
@@ -21,6 +22,7 @@ class SentenceSettings(CaptionSettings):
     """`type = "sentence"`."""
 
     max_length: int | None = option(default=None, minimum=2)  # Captions are cut to so many tokens.
+    offload: Offload = option(default="auto", recipe=False)  # Whether layers wait in host memory.
 
     outputs: ClassVar = ("pooled", "count")
     integer_outputs: ClassVar = ("count",)
@@ -47,7 +49,11 @@ class SentenceSettings(CaptionSettings):
     def load_for_one(self, facts: Facts, device: "torch.device") -> "LoadedSentence":
         build_masks_without_waiting()
         dtype = weights_dtype(facts, device)
-        model = facts.shared((dtype, self.max_length), device, lambda: self._model(facts, dtype).to(device))
+        model = facts.shared(
+            (dtype, self.max_length),
+            device,
+            lambda: onto_device(self._model(facts, dtype), device, self.offload, self.where),
+        )
         return LoadedSentence(self, model, device)
 
     def _model(self, facts: Facts, dtype: "torch.dtype") -> Any:
@@ -62,8 +68,7 @@ class SentenceSettings(CaptionSettings):
                 # sentence-transformers does not say which tensors it has made up, so ask transformers.
                 own = replace(files, folder=files.folder / modules_in(files.folder / MODULES)[0]["path"])
                 from_pretrained(type(network), own, self.where, ("pooler.",), config=network.config)
-                if not has_vocabulary(model.tokenizer):
-                    raise without_vocabulary(files, f"{self.where}.model")
+                check_vocabulary(model.tokenizer, files, f"{self.where}.model")
                 limit = getattr(network.config, "max_position_embeddings", None)
                 if self.max_length and limit and self.max_length > limit:
                     raise UsageError(f"{self.where}.max_length is over the model's {limit} positions. Lower it.")

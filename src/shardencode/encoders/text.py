@@ -2,25 +2,26 @@
 
 import inspect
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from shardencode.encoders.captions import CaptionSettings, LoadedCaptionEncoder
+from shardencode.encoders.captions import LoadedCaptionEncoder
 from shardencode.encoders.contract import Facts, Results, Saving
-from shardencode.encoders.file_choice import TOKENIZER_FILES, ModelRequest
-from shardencode.encoders.masks import build_masks_without_waiting
+from shardencode.encoders.offload import Offload
 from shardencode.encoders.pooling import Pooling, pool, stated_pooling, usual_pooling
+from shardencode.encoders.prefix_cache import PrefixCache, takes_prefix_cache
 from shardencode.encoders.text_model import (
+    build_masks_without_waiting,
     family_of,
     final_norm_of,
     gpu_precision,
     load_text_model,
     may_exceed_positions,
 )
-from shardencode.encoders.tokens import CHAT_FILES, Tokenizer
+from shardencode.encoders.tokens import Tokenizer, TokenSettings
 from shardencode.errors import UsageError
 from shardencode.options import option
 from shardencode.sample import Sample
@@ -35,23 +36,20 @@ _LENGTH_WITHOUT_LIMIT = 512
 _SHORTEST_RUN = 8
 
 
-class TextSettings(CaptionSettings):
+class TextSettings(TokenSettings):
     """`type = "text"`."""
 
-    tokenizer: str | None = option(default=None, recipe=False)  # Where it is, if not with the model.
-    tokenizer_subfolder: str | None = option(default=None, recipe=False)  # Within that.
     max_length: int | None = option(default=None, minimum=2)  # Captions are cut and padded to so many tokens.
     layer: int | list[int] | None = None  # An index into transformers' `hidden_states`, or several to join.
     final_norm: bool = True  # Whether the states go through the model's last norm.
     attention_mask: bool | None = None  # Whether the model is told where the padding is.
     pooling: Pooling | None = None  # How `pooled` is made, in place of the model's own way.
-    lowercase: bool | None = None  # Of the caption alone.
-    strip: bool = False  # Remove the white space at the caption's ends.
-    suffix: str = ""  # Put after each caption.
-    chat_template: bool | dict[str, str | bool] = False  # Use the model's. A table has `system` and its variables.
     drop_prefix: bool = False  # Leave the prefix's rows out, as Sana does.
     drop_tokens: int = option(default=0, minimum=0)  # Leave so many rows out at the start, as Qwen-Image does.
     trim: bool = False  # Leave the padding's rows out.
+    # The empty prompt, unless the pipeline's model_index.json has force_zeros_for_empty_prompt.
+    empty_prompt_fallback: Literal["encoded", "zeros"] = option(default="encoded", recipe=False)
+    offload: Offload = option(default="auto", recipe=False)  # Whether layers wait in host memory.
 
     outputs: ClassVar = ("states", "pooled", "projected", "mask", "length", "ids", "count")
     integer_outputs: ClassVar = ("mask", "length", "ids", "count")
@@ -70,16 +68,6 @@ class TextSettings(CaptionSettings):
     def row_counts(self) -> dict[str, str]:
         return dict.fromkeys(_BY_TOKEN, "length") if self.trim else super().row_counts()
 
-    def model_requests(self) -> dict[str, ModelRequest]:
-        subfolder = self.tokenizer_subfolder
-        if subfolder is None and not self.tokenizer and self.subfolder:
-            # A diffusers pipeline keeps text_encoder_2's tokenizer in tokenizer_2.
-            subfolder = self.subfolder.replace("text_encoder", "tokenizer")
-        revision = None if self.tokenizer else self.revision
-        extras = CHAT_FILES if self.chat_template else ()
-        tokenizer = ModelRequest(self.tokenizer or self.model, subfolder, revision, TOKENIZER_FILES, extras=extras)
-        return super().model_requests() | {"tokenizer": tokenizer}
-
     def examine(self, facts: Facts) -> Facts:
         self.check_stored(facts)
         family = family_of(facts)
@@ -88,9 +76,13 @@ class TextSettings(CaptionSettings):
         is_masked = family not in ("clip", "siglip") if self.attention_mask is None else self.attention_mask
         has_no_pooler = "pooled" in facts.stored and not self.pooling and family not in ("clip", "siglip")
         stated = stated_pooling(facts) if has_no_pooler else None
+        decided: dict[str, Any] = {"attention_mask": is_masked} | ({"stated_pooling": stated} if stated else {})
+        pipeline = facts.files["model"].pipeline_index()
+        if pipeline.get("force_zeros_for_empty_prompt", self.empty_prompt_fallback == "zeros"):
+            decided["empty_prompt"] = "zeros"
         return replace(
             facts,
-            decided={"attention_mask": is_masked} | ({"stated_pooling": stated} if stated else {}),
+            decided=decided,
             reads_image=False,
             has_empty_prompt=True,
             gpu_precision=gpu_precision(facts),
@@ -110,7 +102,7 @@ class TextSettings(CaptionSettings):
 
     def load_for_one(self, facts: Facts, device: "torch.device") -> "LoadedText":
         build_masks_without_waiting()
-        return LoadedText(self, facts, Tokenizer(self, facts), load_text_model(facts, device))
+        return LoadedText(self, facts, Tokenizer(self, facts), load_text_model(facts, device, self.offload))
 
     def _savings(self, is_masked: bool) -> dict[str, Saving]:
         """Where the encoder gets no mask, the trainer attends to the padding rows too, and needs them."""
@@ -137,7 +129,13 @@ class LoadedText(LoadedCaptionEncoder):
         if not self._pooling and "pooled" in facts.stored and family not in ("clip", "siglip"):
             self._pooling = usual_pooling(facts, network)
         self._set_lengths(stated.get("max_length"), may_exceed_positions(network, facts))
-        self._set_layers(facts)
+        self._set_layers()
+        self._has_zeros_for_empty = "empty_prompt" in facts.decided
+        can_share = (
+            self._is_masked and "pooled" not in facts.stored and takes_prefix_cache(network, self._padded_length)
+        )
+        self._prefix_ids = self._dropped_prefix() if can_share else []
+        self._prefix = PrefixCache(len(self._prefix_ids), network, self._run)
 
     def prepare_caption(self, caption: str, sample: Sample) -> dict[str, Any]:
         text = self._tokenizer.text(caption)
@@ -147,10 +145,10 @@ class LoadedText(LoadedCaptionEncoder):
         return self._padded(tokens, self._padded_length)
 
     def prepare_empty_prompt(self, sample: Sample) -> dict[str, Any]:
-        """Sana's guidance has no prefix."""
-        return (
-            self._padded(self._tokenizer.ids(""), self._length) if self._settings.drop_prefix else self.prepare(sample)
-        )
+        """As the pipelines' negative branches: Sana's has no prefix, and SDXL's is zeros."""
+        has_no_prefix = self._settings.drop_prefix
+        prepared = self._padded(self._tokenizer.ids(""), self._length) if has_no_prefix else self.prepare(sample)
+        return prepared | {"gives_zeros": True} if self._has_zeros_for_empty else prepared
 
     def encode(self, batch: dict[str, Any]) -> Results:
         import torch
@@ -159,7 +157,10 @@ class LoadedText(LoadedCaptionEncoder):
         mask = (torch.arange(ids.shape[1], device=ids.device) < batch["length"][:, None]).long()
         results = {"ids": ids, "mask": mask}
         if self._stored & {"states", "pooled", "projected"}:
-            results |= self._by_length(ids, mask, batch["host_length"]) if self._skips_padding else self._run(ids, mask)
+            shares = all(batch.get("has_prefix", [False]))
+            run, start = (self._prefix, len(self._prefix_ids)) if shares else (self._run, 0)
+            values = _by_length(run, ids, mask, batch["host_length"], start) if self._skips_padding else run(ids, mask)
+            results |= {k: torch.zeros_like(v) for k, v in values.items()} if "gives_zeros" in batch else values
         if dropped := ids.shape[1] - self._length:
             first = int(self._settings.drop_prefix)  # That keeps the start token's row.
             for name in results.keys() & _BY_TOKEN:
@@ -169,13 +170,23 @@ class LoadedText(LoadedCaptionEncoder):
     def _padded(self, tokens: list[int], length: int) -> dict[str, Any]:
         ids = np.full(length, self._tokenizer.pad, np.int64)
         ids[: len(tokens)] = tokens
-        prepared = {"ids": ids, "length": np.array(len(tokens), np.int64)}
+        prepared: dict[str, Any] = {"ids": ids, "length": np.array(len(tokens), np.int64)}
+        if count := len(self._prefix_ids):  # A caption's first letters may join the prefix's last token.
+            prepared["has_prefix"] = len(tokens) > count and tokens[:count] == self._prefix_ids
         return prepared | {"host_length": len(tokens)} if self._skips_padding else prepared
 
-    def _run(self, ids: "torch.Tensor", mask: "torch.Tensor") -> Results:
+    def _dropped_prefix(self) -> list[int]:
+        """The tokens whose rows are dropped, and Sana's start token. They are the same for nearly every caption."""
+        if not (dropped := self._padded_length - self._length):
+            return []
+        one, other = (self._tokenizer.ids(self._tokenizer.text(caption)) for caption in ("a", "the"))
+        common = next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
+        return one[: min(common, dropped + self._settings.drop_prefix)]
+
+    def _run(self, ids: "torch.Tensor", mask: "torch.Tensor", **more: Any) -> Results:
         import torch
 
-        inputs = self._inputs | ({"attention_mask": mask} if self._is_masked else {})
+        inputs = self._inputs | more | ({"attention_mask": mask} if self._is_masked else {})
         output = self._network(input_ids=ids, output_hidden_states=self._layers != [-1], **inputs)
         states = [self._states(output, layer) for layer in self._layers]
         results = {"states": torch.cat(states, -1) if states[1:] else states[0]}
@@ -196,21 +207,6 @@ class LoadedText(LoadedCaptionEncoder):
         states = output.hidden_states[layer]
         return self._norm(states) if self._settings.final_norm and self._norm else states
 
-    def _by_length(self, ids: "torch.Tensor", mask: "torch.Tensor", lengths: list[int]) -> Results:
-        """Run captions of like length together. The lengths are known on the host, so nothing waits for the device."""
-        import torch
-
-        order = mask.sum(1).argsort(stable=True)
-        widths = [min(max(_SHORTEST_RUN, 1 << (length - 1).bit_length()), ids.shape[1]) for length in sorted(lengths)]
-        pieces = []
-        for width in dict.fromkeys(widths):
-            rows = order[widths.index(width) :][: widths.count(width)]
-            piece = self._run(ids[rows, :width], mask[rows, :width])
-            piece["states"] = torch.nn.functional.pad(piece["states"], (0, 0, 0, widths[-1] - width))
-            pieces.append(piece)
-        back = order.argsort()
-        return {name: torch.cat([piece[name] for piece in pieces])[back] for name in pieces[0]}
-
     def _set_lengths(self, stated: int | None, may_exceed: bool) -> None:
         settings, limit = self._settings, getattr(self._network.config, "max_position_embeddings", None)
         limit = limit if limit and limit > 0 else None
@@ -222,7 +218,7 @@ class LoadedText(LoadedCaptionEncoder):
         if limit and self._padded_length > limit and not may_exceed:
             raise UsageError(f"{settings.where}.max_length is over the model's {limit} positions. Lower it.")
 
-    def _set_layers(self, facts: Facts) -> None:
+    def _set_layers(self) -> None:
         settings, count = self._settings, getattr(self._network.config, "num_hidden_layers", 0)
         asked = (
             settings.layer if isinstance(settings.layer, list) else [-1 if settings.layer is None else settings.layer]
@@ -238,3 +234,21 @@ class LoadedText(LoadedCaptionEncoder):
             if self._norm is None:
                 raise UsageError(f"{settings.where}.model has no final norm to leave out. Remove final_norm = false.")
             self._norm.register_forward_pre_hook(lambda _, inputs: setattr(self, "_before_norm", inputs[0]))
+
+
+def _by_length(
+    run: Callable[..., Results], ids: "torch.Tensor", mask: "torch.Tensor", lengths: list[int], start: int
+) -> Results:
+    """Run captions of like length after `start` together. The host knows the lengths, so it need not wait."""
+    import torch
+
+    order = mask.sum(1).argsort(stable=True)
+    rounded = (max(_SHORTEST_RUN, 1 << (length - start - 1).bit_length()) for length in sorted(lengths))
+    widths, pieces = [min(start + width, ids.shape[1]) for width in rounded], []
+    for width in dict.fromkeys(widths):
+        rows = order[widths.index(width) :][: widths.count(width)]
+        piece = run(ids[rows, :width], mask[rows, :width])
+        piece["states"] = torch.nn.functional.pad(piece["states"], (0, 0, 0, widths[-1] - width))
+        pieces.append(piece)
+    back = order.argsort()
+    return {name: torch.cat([piece[name] for piece in pieces])[back] for name in pieces[0]}

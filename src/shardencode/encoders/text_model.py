@@ -1,9 +1,12 @@
 """Which part of a transformers checkpoint reads text, and what the library says about it."""
 
+import functools
 import inspect
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardencode.encoders.contract import Facts
+from shardencode.encoders.offload import Offload, onto_device
 from shardencode.encoders.pretrained import (
     from_pretrained,
     load_checkpoint,
@@ -12,6 +15,7 @@ from shardencode.encoders.pretrained import (
     refuse_missing,
     weights_dtype,
 )
+from shardencode.encoders.t5 import tune_t5
 from shardencode.errors import UsageError
 
 if TYPE_CHECKING:
@@ -39,20 +43,22 @@ def has_language_head(facts: Facts) -> bool:
 
 def gpu_precision(facts: Facts) -> Literal["tf32", "fp16", "bf16"]:
     config = facts.files["model"].config()
+    if "transformer" in facts.files["model"].pipeline_index():  # Those pipelines run in bf16, and the UNets' do not.
+        return "bf16"
     if not has_language_head(facts):
         return "bf16" if family_of(facts) == "other" and "vision_config" in config else "tf32"
-    overflows = facts.settings.precision == "auto" and str(config.get("model_type")).startswith(_OVERFLOW_IN_FP16)
-    return "bf16" if overflows else "fp16"
+    return "bf16" if str(config.get("model_type")).startswith(_OVERFLOW_IN_FP16) else "fp16"
 
 
-def load_text_model(facts: Facts, device: "torch.device") -> Any:
+def load_text_model(facts: Facts, device: "torch.device", offload: Offload) -> Any:
     dtype, projects = weights_dtype(facts, device), family_of(facts) == "clip" and "projected" in facts.stored
-    return facts.shared((dtype, projects), device, lambda: _load(facts, dtype, projects).to(device))
+    where = facts.settings.where
+    return facts.shared(
+        (dtype, projects), device, lambda: onto_device(_load(facts, dtype, projects), device, offload, where)
+    )
 
 
 def _load(facts: Facts, dtype: "torch.dtype", projects: bool) -> Any:
-    import torch
-
     transformers, files, where = quiet_transformers(), facts.files["model"], facts.settings.where
     with loading(files, where):
         config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
@@ -63,11 +69,7 @@ def _load(facts: Facts, dtype: "torch.dtype", projects: bool) -> Any:
             return from_pretrained(getattr(transformers, tower), files, where, dtype=dtype, config=text_config)
         settings: dict[str, Any] = {"dtype": dtype, "trust_remote_code": False}
         if family_of(facts) == "t5":
-            # Its sums and norms need fp32. Autocast would cast its matrices anyway, so this changes no value.
-            settings["dtype"] = torch.float32
-            t5 = from_pretrained(transformers.AutoModelForTextEncoding, files, where, **settings)
-            torch.nn.ModuleList(part for part in t5.modules() if isinstance(part, torch.nn.Linear)).to(dtype)
-            return t5
+            return tune_t5(from_pretrained(transformers.AutoModelForTextEncoding, files, where, **settings))
         # Gemma 2 caps its attention scores, which only the eager implementation does.
         parts = (config, *(getattr(config, name, None) for name in config.sub_configs))
         if any(getattr(part, "attn_logit_softcapping", None) for part in parts):
@@ -89,16 +91,13 @@ def _text_half(whole: Any, facts: Facts) -> Any:
         # A model that matches texts to pictures pools and projects them in a way of its own.
         half = None if hasattr(whole, "get_text_features") else whole.get_decoder()
         half = None if half is whole else half
-    if half is None or "input_ids" not in inspect.signature(half.forward).parameters or not _is_for_text(half):
+    reads_ids = getattr(half, "main_input_name", "input_ids") == "input_ids"
+    if half is None or "input_ids" not in inspect.signature(half.forward).parameters or not reads_ids:
         raise UsageError(
             f"{facts.settings.where}.model is a {config.model_type} model, whose text states are not known. "
             "Use another type, or your own encoder class."
         )
     return half
-
-
-def _is_for_text(network: Any) -> bool:
-    return getattr(network, "main_input_name", "input_ids") == "input_ids"
 
 
 def is_causal(network: Any) -> bool | None:
@@ -128,3 +127,19 @@ def final_norm_of(network: Any) -> Any:
     if "norm_f" in outer:
         return outer["norm_f"]
     return next((module for name, module in reversed(outer.items()) if name.endswith(_FINAL_NORMS)), None)
+
+
+@functools.cache
+def build_masks_without_waiting() -> None:
+    """transformers leaves a mask out if nothing is padded. To know that, the host must wait for all queued work."""
+    from transformers.masking_utils import AttentionMaskInterface, eager_mask, sdpa_mask
+
+    for name, build in (("sdpa", sdpa_mask), ("eager", eager_mask)):
+        AttentionMaskInterface.register(name, functools.partial(_without_looking, build))
+
+
+def _without_looking(build: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
+    padding = settings.get("attention_mask")
+    if padding is not None and not padding.is_cpu:
+        settings |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return build(*arguments, **settings)

@@ -8,7 +8,7 @@ from shardencode.encoders.contract import Facts
 from shardencode.encoders.features import Features, FeatureSettings, LoadedBackbone
 from shardencode.encoders.file_choice import ModelRequest
 from shardencode.encoders.model_files import ModelFiles
-from shardencode.encoders.pixel_input import Normalise, with_pixels
+from shardencode.encoders.pixel_input import Normalise
 from shardencode.encoders.pretrained import loading
 from shardencode.errors import UsageError, need_extra
 from shardencode.media.pixels import Pixels
@@ -31,23 +31,21 @@ class TimmSettings(FeatureSettings):
             raise UsageError(f"{self.where}.model is no timm checkpoint. Use one such as timm/resnet18.a1_in1k.")
         processing = _processing(facts.files["model"])
         *_, height, side = processing.get("input_size", [224, 224])
-        self.refuse_other_resize(facts, is_other=height != side or processing.get("crop_mode") == "border")
         own = Pixels(
             side,
             int(side / (processing.get("crop_pct") or 0.875)),
             "squash" if processing.get("crop_mode") == "squash" else "crop",
             "pillow_bilinear" if processing.get("interpolation") == "bilinear" else "pillow_bicubic",
         )
-        return with_pixels(facts, self.pixels(own), gpu_precision="fp16")
+        return self.examined(facts, own, resizes_otherwise=height != side or processing.get("crop_mode") == "border")
 
     def load(self, facts: Facts, device: "torch.device") -> LoadedBackbone:
         processing = _processing(facts.files["model"])
-        changes = (facts.decided["resolution"], self.final_norm, self.position_embeddings)
-        network = facts.shared(changes, device, lambda: self._network(facts, device))
+        network = self.shared(facts, device, facts.decided["resolution"], lambda: self._network(facts))
         normalise = Normalise(processing["mean"], processing["std"], device)
         return LoadedBackbone(self, facts, normalise, partial(self._features, network))
 
-    def _network(self, facts: Facts, device: "torch.device") -> Any:
+    def _network(self, facts: Facts) -> Any:
         import timm
         import torch
 
@@ -59,11 +57,11 @@ class TimmSettings(FeatureSettings):
         network.eval().requires_grad_(False)
         if self.position_embeddings == "zeros" and getattr(network, "pos_embed", None) is not None:
             network.pos_embed.zero_()
-        for name in [] if self.final_norm else self._final_norms(network, facts):
+        for name in [] if self.final_norm else self._final_norms(network):
             network.set_submodule(name, torch.nn.Identity())
-        return network.to(device, memory_format=torch.channels_last)
+        return network.to(memory_format=torch.channels_last)
 
-    def _final_norms(self, network: Any, facts: Facts) -> list[str]:
+    def _final_norms(self, network: Any) -> list[str]:
         """A convolutional network's batch norms are no final norm."""
         modules = dict(network.named_modules())
         norms = [name for name, module in modules.items() if re.match("LayerNorm|RmsNorm", type(module).__name__, re.I)]
