@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from shardencode.cli.arguments import job_of, range_of
 from shardencode.cli.parser import parse
-from shardencode.cli.running import alone
+from shardencode.cluster.roles import alone
 from shardencode.pipeline.outcome import Outcome
 from shardencode.pipeline.rank import run_rank
 from shardencode.pipeline.work import Work
@@ -59,7 +59,7 @@ def run_job(arguments: Sequence[Any], before: Callable[[], None] | None = None) 
     setup = set_up(job, range_of(parsed))
     if before:
         before()
-    outcome = run_rank(Work(setup, setup.pending, alone()), lambda *_: None)
+    outcome = run_rank(Work(setup, setup.pending, alone().place), lambda *_: None)
     assert outcome.written and not outcome.failed and not outcome.skipped, outcome
     return outcome
 

@@ -14,7 +14,7 @@ import shardencode
 from shardencode.cli.arguments import job_of
 from shardencode.cli.parser import parse
 from shardencode.cluster import attempt, sharing
-from shardencode.cluster.split import working_order
+from shardencode.cluster.split import Split, working_order
 from shardencode.ledger.plan import Range
 from shardencode.pipeline.work import Place
 from shardencode.planning.setup import set_up
@@ -24,7 +24,9 @@ from shardencode.shard import Shard
 def works(tmp_path, out, shards, ranks):
     arguments = probe(write_shards(tmp_path / "in", shards=shards, each=1), out)
     setup = set_up(job_of(parse(["run", *map(str, arguments)])), Range())
-    return [sharing.work_of(setup, Place("attempt", rank, ranks), is_shared=True) for rank in range(ranks)]
+    return [
+        sharing.SharedWork(setup, Place("attempt", rank, ranks), Split(setup.selected, ranks)) for rank in range(ranks)
+    ]
 
 
 def begin(work, count):

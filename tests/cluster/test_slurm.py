@@ -201,9 +201,11 @@ def test_the_job_finishes_the_shards_of_a_killed_rank_and_names_it(out, equal_sh
     monkeypatch.setenv("PROBE_HOLD_AT", f"{64 * rank + 6:06d}")
     monkeypatch.setenv("PROBE_HOLD_RANK", str(rank))
     monkeypatch.setenv("PROBE_GATE", "gate")
-    job = submit(route, equal_shards, 4)
+    listed = ",".join(name for name in os.environ if name.startswith(("PROBE_", "AWS_", "PYTHON", "PATH", "OMP_")))
+    job = submit(route, equal_shards, 4, *[f"--export={listed},SLURM_CONF"] * (route == "sbatch"))
     os.kill(int(until(lambda: Path("gate.waiting").exists() and Path("gate.waiting").read_text(), 120)), signal.SIGKILL)
     assert outcome(job) == "COMPLETED" and re.findall(r"rank (\d) on \S+ died", logs()) == [str(rank)]
+    assert "all shards of this job are done" in logs() and "Nothing to encode" not in logs()
     assert f"repeating shard {16 * rank + 1}," in logs()
     assert_all_64_are_right(out)
 
@@ -242,6 +244,21 @@ def test_an_element_of_an_array_requeues_only_itself(source, monkeypatch):
     call("scancel", "--batch", "--signal=USR1", f"{job}_1")
     until(lambda: about(f"{job}_1")["Restarts"] == "1", 30, 0.2)
     assert {("Restarts", "0"), ("JobState", "RUNNING")} <= about(f"{job}_0").items()
+
+
+def test_the_elements_of_an_array_share_the_shards(out, equal_shards):
+    job = call("sbatch", "--parsable", "--array=2,5", "--ntasks-per-node=2", ROOT / "slurm/job.slurm", *equal_shards)
+    assert [outcome(f"{job.strip()}_{element}") for element in (2, 5)] == ["COMPLETED"] * 2
+    assert len({receipt["rank"] for receipt in receipts(out)}) == 4
+    assert sum(map(int, re.findall(r"Encoded (\d+) shard", logs()))) == 64
+    assert_all_64_are_right(out)
+
+
+def test_launch_takes_sbatchs_variables_and_its_own_flags_outrank_them(source, out, monkeypatch):
+    for name, value in {"PARTITION": "gentle", "ACCOUNT": "lab", "TIMELIMIT": "77"}.items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    shown = about(submit("launch", [*probe(source, out), "--account", "mine"], 1, "--hold=true"))
+    assert [shown[key] for key in ("Partition", "Account", "TimeLimit")] == ["gentle", "mine", "01:17:00"]
 
 
 def test_a_queued_launch_blocks_another_and_keeps_the_job_as_submitted(tmp_path, source, out):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shardencode.audit.report.page import report
 from shardencode.cli import running
-from shardencode.cluster.sharing import work_of
+from shardencode.cluster.roles import alone
 from shardencode.encoders.model_files import ModelUnavailable
 from shardencode.job import Job
 from shardencode.job.building import build_job
@@ -43,7 +43,7 @@ def demo(parsed: argparse.Namespace) -> int:
         print(label := _UNTRAINED)
         models = write_small_models(_FOLDER / "untrained-models")
         setup = set_up(_job("output-untrained", models), Range())
-    running.encode(work_of(setup, running.alone()))
+    running.as_rank(setup.job, Range(), alone())
 
     survey, out = Survey(Chain(setup.job.sink), {}), setup.job.sink.path
     shard, receipt = survey.done[0]

@@ -2,25 +2,19 @@
 
 import argparse
 import logging
-import os
 from collections import Counter
-from dataclasses import replace
 
 from shardencode.audit.price import price_lines
 from shardencode.audit.status import left_out_text
 from shardencode.cli.arguments import job_of, range_of
 from shardencode.cli.process import label_lines
-from shardencode.cluster import CONCLUDE_VARIABLE, claims
-from shardencode.cluster.attempt import take_part
-from shardencode.cluster.conclusion import all_bad, conclude_step, refuse_all_bad
-from shardencode.cluster.ranks import given_place, new_attempt, slurm_gave_a_gpu, slurm_place
-from shardencode.cluster.sharing import work_of
+from shardencode.cluster import running
+from shardencode.cluster.roles import Role, alone, find_role
 from shardencode.cluster.split import even_part
 from shardencode.cluster.submit import rank_count, sbatch_options
 from shardencode.errors import Error
 from shardencode.job import Job
 from shardencode.ledger.plan import Range
-from shardencode.ledger.state import Ledger
 from shardencode.pipeline.outcome import Committed, Outcome
 from shardencode.pipeline.progress import Display
 from shardencode.pipeline.rank import run_rank
@@ -46,71 +40,37 @@ def prepare(parsed: argparse.Namespace) -> int:
 
 def run(parsed: argparse.Namespace) -> int:
     job, asked = job_of(parsed), range_of(parsed)
-    if parsed.rank:
-        place: Place | None = given_place(parsed.rank)
-    else:
-        place = slurm_place(asked, required=parsed.slurm) if parsed.slurm or not parsed.skip_upload else None
+    is_one_trial = parsed.skip_upload and not (parsed.rank or parsed.slurm)
+    role = alone() if is_one_trial else find_role(asked, rank=parsed.rank, needs_slurm=parsed.slurm)
     if parsed.skip_upload:
-        return dry_run(job, asked, place)
-    if place is None:
-        return run_alone(job, asked)
-    range_of(parsed, place.ranks)
-    if not parsed.rank:
-        return run_task(job, asked, place)
-    setup = set_up(job, asked, may_grow=False)
-    return encode(work_of(replace(setup, selected=even_part(setup.selected, place.rank, place.ranks)), place))
+        return dry_run(job, asked, role.place)
+    range_of(parsed, (role.within_element or role).place.ranks)
+    return as_rank(job, asked, role)
 
 
-def run_alone(job: Job, asked: Range) -> int:
-    claims.refuse_overlap(Ledger(job.sink.store), asked, only_running=True)
-    return encode(work_of(set_up(job, asked), alone()))
-
-
-def run_task(job: Job, asked: Range, place: Place) -> int:
-    if CONCLUDE_VARIABLE in os.environ:
-        if place.rank == 0:
-            conclude_step(Ledger(job.sink.store), place.attempt)
-            print(f"All shards of this job are done in {job.sink.store.root}")
-        return 0
-    label_lines(place.rank)
-    work = take_part(job, asked, place)
-    if work is None:
-        log.info("no shard is left for this rank")
-        return 0
-    return encode(work)
-
-
-def alone() -> Place:
-    return Place(new_attempt(), was_given_gpu=slurm_gave_a_gpu())
-
-
-def encode(work: Work, display: Display | None = None) -> int:
-    setup, place, pending = work.setup, work.place, work.shards
-    root, who = setup.ledger.store.root, f"Rank {place.rank}: " if place.ranks > 1 else ""
-    before = work.done_before
-    if pending:
-        outcome = run_rank(work, display)
-        more = f"; {before:,} done before" if before else ""
-        more += f"; {outcome.taken_over:,} taken over from other ranks" if outcome.taken_over else ""
-        _print_outcome(outcome, f"{who}Encoded", f" to {root}{more}")
-    else:
-        outcome = Outcome()
-        print(f"{who}Nothing to encode: {count_text(before, 'shard')} already done in {root}")
-        if before and place.ranks == 1:
-            log.info("that is by the receipts; `shardencode verify %s --repair` finds lost files", root)
-    if outcome.failed:
-        raise Error(f"{count_text(len(outcome.failed), 'shard')} failed. Correct the causes above, and run again.")
-    if not (outcome.written or outcome.filtered) and (outcome.skipped or not pending):
-        refuse_all_bad(setup.ledger)
-        if outcome.skipped and place.ranks == 1 and not before:
-            raise all_bad(setup.ledger)
+def as_rank(job: Job, asked: Range, role: Role, display: Display | None = None) -> int:
+    if role.shares:
+        label_lines(role.place.rank)
+    running.run(job, asked, role, _summarise, display)
     return 0
 
 
-def dry_run(job: Job, asked: Range, place: Place | None = None) -> int:
+def _summarise(work: Work, outcome: Outcome | None) -> None:
+    root, before, place = work.setup.ledger.store.root, work.done_before, work.place
+    who = f"Rank {place.rank}: " if place.ranks > 1 else ""
+    if outcome:
+        more = f"; {before:,} done before" if before else ""
+        more += f"; {outcome.taken_over:,} taken over from other ranks" if outcome.taken_over else ""
+        _print_outcome(outcome, f"{who}Encoded", f" to {root}{more}")
+        return
+    print(f"{who}Nothing to encode: {count_text(before, 'shard')} already done in {root}")
+    if before and place.ranks == 1:
+        log.info("that is by the receipts; `shardencode verify %s --repair` finds lost files", root)
+
+
+def dry_run(job: Job, asked: Range, place: Place) -> int:
     options = sbatch_options(job)
     setup = set_up_dry_run(job, asked)
-    place = place or alone()
     shards = even_part(setup.selected, place.rank, place.ranks)
     if not shards:
         return 0

@@ -9,11 +9,14 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from shardencode.cluster.ranks import slurm_gave_a_gpu
-from shardencode.cluster.split import even_part, working_order
+from shardencode.cluster.attempt import lead
+from shardencode.cluster.conclusion import conclude
+from shardencode.cluster.roles import local_roles
+from shardencode.cluster.split import even_part
+from shardencode.job import Job
+from shardencode.ledger.plan import Range
 from shardencode.pipeline.progress import Display, Snapshot, terminal_or_log
 from shardencode.pipeline.runtime.queues import no_more_processes
-from shardencode.pipeline.work import Place
 from shardencode.planning.setup import Setup
 from shardencode.wording import ending_text
 
@@ -22,7 +25,8 @@ log = logging.getLogger(__name__)
 _STOP_SECONDS = 10
 
 
-def local_devices(device: str) -> list[str]:
+def local_devices(job: Job) -> list[str]:
+    device = job.run.device if job.needs_gpu or "," in job.run.device else "cpu"
     if device not in ("auto", "cuda"):
         return device.split(",")
     from shardencode.pipeline.runtime.device import gpu_count
@@ -30,20 +34,18 @@ def local_devices(device: str) -> list[str]:
     return [f"cuda:{index}" for index in range(gpu_count())] or [device]
 
 
-def run_ranks(setup: Setup, attempt: str, devices: list[str], task: Callable[..., None]) -> None:
-    """Each calls `task(job file, shard numbers, whether they are shared, place, display)`, which exits."""
-    context, is_shared = multiprocessing.get_context("spawn"), setup.is_exclusive
-    pending, count = working_order(setup.pending, len(devices)), len(devices)
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    processes, latest = [], {}
+def run_ranks(job: Job, asked: Range, devices: list[str], task: Callable[..., None]) -> Setup:
+    """Each process calls `task(job file, asked, role, display)`, which exits. This raises unless all is done."""
+    context, roles = multiprocessing.get_context("spawn"), local_roles(len(devices))
+    setup, published = lead(job, asked, roles[0])
+    pending, processes, latest = published["pending"], [], {}
     try:
-        for rank, device in enumerate(devices):
-            if numbers := even_part(pending, rank, count):
-                file = setup.job.file
+        for rank, (device, role) in enumerate(zip(devices, roles, strict=True)):
+            if numbers := even_part(pending, rank, len(devices)):
+                file = job.file
                 file.set(["run", "device"], device)
-                place = Place(attempt, rank, count, rank, max(cpus // count, 1), slurm_gave_a_gpu())
                 ours, theirs = context.Pipe(duplex=False)
-                arguments = (file, pending if is_shared else numbers, is_shared, place, _Reporter(theirs))
+                arguments = (file, asked, role, _Reporter(theirs))
                 process = context.Process(target=task, args=arguments, name=f"rank {rank} on {device}")
                 try:
                     process.start()
@@ -52,13 +54,15 @@ def run_ranks(setup: Setup, attempt: str, devices: list[str], task: Callable[...
                 processes.append(process)
                 theirs.close()
                 latest[ours] = Snapshot(len(numbers))
-        _show_progress(latest, processes, len(pending), terminal_or_log(setup.job.run.log_seconds))
+        _show_progress(latest, processes, len(pending), terminal_or_log(job.run.log_seconds))
     finally:
         for process in processes:
             process.terminate()
         for process in processes:
             process.join(_STOP_SECONDS)
             process.kill()
+    conclude(setup.ledger, roles[0].place.attempt, pending, "See the errors above; launching again resumes.")
+    return setup
 
 
 class _Reporter:

@@ -27,13 +27,6 @@ _POLL_SECONDS = 0.05, 15.0  # The least and the most between two looks at the ma
 LONGEST_WAIT = 60.0  # Then a rank repeats a shard that is not overdue, rather than hold an idle GPU.
 
 
-def work_of(setup: Setup, place: Place, *, is_shared: bool = False) -> Work:
-    """`setup.selected` are this rank's shards or, if they are shared, the pending ones of all ranks."""
-    if is_shared:
-        return SharedWork(setup, place, Split(setup.selected, place.ranks))
-    return Work(setup, setup.pending, place)
-
-
 class SharedWork(Work):
     """One rank's view of the shards of all. Owners go through a part from its start, and takers from its end."""
 

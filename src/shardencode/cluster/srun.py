@@ -42,6 +42,13 @@ def _starts_ranks(arguments: list[str]) -> bool:
     return is_run or "submitit.core._submit" in words
 
 
+def _exporting_ours(argument: str) -> str:
+    if not argument.startswith("--export="):
+        return argument
+    listed = [name for name in argument.removeprefix("--export=").split(",") if name.upper() != "NONE"]
+    return "--export=" + ",".join([*listed, STEP_VARIABLE, CONCLUDE_VARIABLE])
+
+
 def main(arguments: list[str]) -> int:
     # One failed rank must not end the others, and some releases of srun do not inherit the CPU count.
     srun = ["srun", "--kill-on-bad-exit=0", "--wait=0"]
@@ -58,6 +65,8 @@ def main(arguments: list[str]) -> int:
         signal.signal(number, on_signal)
     env = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_PTY_")}
     if is_ours := _starts_ranks(arguments):
+        srun.append("--export=ALL")  # Or it would pass on only what `sbatch --export` listed.
+        arguments = list(map(_exporting_ours, arguments))
         env[STEP_VARIABLE] = uuid.uuid4().hex[:8]
     code = subprocess.run([*srun, *arguments], env=env, check=False).returncode
     if code and _is_being_preempted():

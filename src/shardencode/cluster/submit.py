@@ -20,7 +20,7 @@ _OWN = {"array": "the ranks split the shards themselves", "wrap": "launch writes
 
 def sbatch_options(job: Job) -> dict[str, Any]:
     """The job's [slurm] table over the defaults. False removes an option."""
-    given = {key.replace("_", "-"): value for key, value in job.file.section("slurm").items()}
+    given = _given(job)
     for key, value in given.items():
         is_plain = isinstance(value, str | int | float) and str(value).isprintable() and not {*str(value)} & {*"'\"\\"}
         if not re.fullmatch(r"[a-z][a-z0-9-]*", key) or not is_plain:
@@ -43,18 +43,27 @@ def sbatch_options(job: Job) -> dict[str, Any]:
     return {key: value for key, value in (options | given).items() if value is not False}
 
 
+def _given(job: Job) -> dict[str, Any]:
+    return {key.replace("_", "-"): value for key, value in job.file.section("slurm").items()}
+
+
+def site_variables() -> dict[str, str]:
+    """sbatch takes these over a script's lines, and its own flags over these. submitit cannot have an array."""
+    return {k: v for k, v in os.environ.items() if k.startswith("SBATCH_") and k != "SBATCH_ARRAY_INX"}
+
+
 def rank_count(options: dict[str, Any]) -> int:
     return int(options.get("ntasks") or options["nodes"] * options.get("ntasks-per-node", 1))
 
 
-def script(options: dict[str, Any]) -> str:
+def script(job: Job) -> str:
     with tempfile.TemporaryDirectory() as scratch:  # An executor makes its folder.
-        executor = _executor(options, Path(scratch))
+        executor = _executor(job, Path(scratch))
         text = executor._make_submission_file_text(executor._submitit_command_str, "")
         return str(text).replace(str(executor.folder), str(Path(LOG_FOLDER).absolute()))
 
 
-def submit(options: dict[str, Any], task: Callable[..., None], *arguments: Any) -> str:
+def submit(job: Job, task: Callable[..., None], *arguments: Any) -> str:
     """The job's id. The arguments are stored now, so later edits to files do not reach the ranks."""
     import submitit
 
@@ -63,10 +72,11 @@ def submit(options: dict[str, Any], task: Callable[..., None], *arguments: Any) 
         raise UsageError(f"{str(folder)!r} cannot stand in an sbatch script. Launch from another folder.")
     # The variables of a surrounding job must go, but not those that say where the cluster is.
     kept = {name: os.environ[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT") if name in os.environ}
+    kept |= site_variables()
     try:
         with submitit.helpers.clean_env():
             os.environ.update(kept)
-            return str(_executor(options, folder).submit(task, *arguments).job_id)
+            return str(_executor(job, folder).submit(task, *arguments).job_id)
     except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError, OSError) as error:
         raise Error(f"Slurm did not take the job: {str(error).strip()}\nSee the submission with --dry-run.") from None
 
@@ -82,8 +92,13 @@ def wait_for(job_id: str, on_state: Callable[[str], None]) -> None:
         time.sleep(pause := min(pause * 1.05, 30))
 
 
-def _executor(options: dict[str, Any], folder: Path) -> Any:
+def _executor(job: Job, folder: Path) -> Any:
     from submitit.slurm.slurm import SlurmExecutor
+
+    options = sbatch_options(job)
+    flags = [
+        f"--{key}" + ("" if value is True else f"={value}") for key, value in options.items() if key in _given(job)
+    ]
 
     class Executor(SlurmExecutor):
         """submitit's, which also works where there is no Slurm."""
@@ -91,6 +106,9 @@ def _executor(options: dict[str, Any], folder: Path) -> Any:
         @classmethod
         def affinity(cls) -> int:
             return 1  # For --dry-run.
+
+        def _make_submission_command(self, script: Path) -> list[str]:
+            return ["sbatch", *flags, str(script)]
 
     executor = Executor(folder)
     executor.update_parameters(
