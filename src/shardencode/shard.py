@@ -1,8 +1,39 @@
 """The unit of work, retry and commit."""
 
 import hashlib
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """What a listing tells of a shard's input, in short hashes. A receipt is named after it.
+
+    An equal one means that nothing has changed. Another one proves nothing: only the content can tell.
+    """
+
+    place: str  # Where the input is.
+    outline: str  # What survives a copy, such as names and sizes.
+    version: str  # What may not: ETags and mtimes.
+    base: str = ""  # The commit of the shard that it extends.
+    table: str = ""  # The version of its joined table.
+    retries: int = 0  # How often it was made pending again, for the samples that it had skipped.
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        place, second, third = text.split("-")
+        outline, _, base = second.partition("_")
+        version, table, retries = f"{third}__".split("_")[:3]
+        return cls(place, outline, version, base, table, int(retries or 0))
+
+    def __str__(self) -> str:
+        parts = self.place, f"{self.outline}_{self.base}", f"{self.version}_{self.table}_{self.retries or ''}"
+        return "-".join(part.rstrip("_") for part in parts)
+
+    @property
+    def files(self) -> tuple[str, str, str]:
+        """The part that is about the source's own files."""
+        return self.place, self.outline, self.version
 
 
 @dataclass(slots=True, kw_only=True)
@@ -12,68 +43,45 @@ class Shard:
     name: str  # Output files are named after it.
     number: int = -1  # A source may propose one; the plan decides.
     size: int  # Input bytes.
-    fingerprint: str  # Of its input: the place, the names and sizes, and the versions.
+    fingerprint: Fingerprint  # Of its input.
     part: Any  # What the source needs to read it, as JSON.
     split: str = "train"  # Such as train or test.
     ordinal: int = 1  # Its place among the shards of its split.
     absent: bool = False  # Planned once, and not in the input now.
-    moved_from: list[str] = field(default_factory=list)  # Earlier fingerprints of the same input.
+    moved_from: list[Fingerprint] = field(default_factory=list)  # Earlier ones, whose content was found to be the same.
+    skips_checked: str = ""  # For a receipt that lists no obstacles: the limits under which its skips were tried.
 
-    def matches(self, encoded_from: str) -> bool:
+    def matches(self, encoded_from: Fingerprint) -> bool:
         """Whether output made from the input with that fingerprint is current."""
         return encoded_from == self.fingerprint or encoded_from in self.moved_from
 
     def succeed(self, planned: "Shard") -> None:
-        """Take the place of the shard that was planned under this name. A move is trusted once, by sizes alone."""
         self.number, self.ordinal = planned.number, planned.ordinal
         if self.fingerprint == planned.fingerprint:
             self.moved_from = planned.moved_from
-        elif self.has_input_of(planned) and table_in(self.fingerprint) == table_in(planned.fingerprint):
-            self.moved_from = sorted({*planned.moved_from, planned.fingerprint})
+        elif self.has_input_of(planned) and self.fingerprint.table == planned.fingerprint.table:
+            self.moved_from = sorted({*planned.moved_from, planned.fingerprint}, key=str)
 
-    def looks_like(self, other: str) -> bool:
-        """The input with that fingerprint, by what survives a copy."""
-        return self.fingerprint.split("-")[1] == other.split("-")[1]
+    def looks_like(self, other: Fingerprint) -> bool:
+        return (self.fingerprint.outline, self.fingerprint.base) == (other.outline, other.base)
 
     def has_input_of(self, planned: "Shard") -> bool:
-        """Whether it has the same input as before, moved or not, apart from a joined table."""
-        is_unchanged = self.fingerprint.split("-")[2].split("_")[0] == planned.fingerprint.split("-")[2].split("_")[0]
+        is_unchanged = self.fingerprint.version == planned.fingerprint.version
         return self.looks_like(planned.fingerprint) and (is_unchanged or self.has_moved_since(planned))
 
-    def was_at(self, location: str) -> bool:
-        return _place(self.fingerprint) == _place(fingerprint(location, ""))
-
     def has_moved_since(self, planned: "Shard") -> bool:
-        return _place(self.fingerprint) != _place(planned.fingerprint)
+        return self.fingerprint.place != planned.fingerprint.place
+
+    def was_at(self, location: str) -> bool:
+        return self.fingerprint.place == digest(location, 3)
+
+    def stamped(self, **parts: Any) -> "Shard":
+        """With other parts in its fingerprint, so that no earlier one matches."""
+        return replace(self, fingerprint=replace(self.fingerprint, **parts), moved_from=[])
 
 
-def fingerprint(location: str, content: object, versions: object = "") -> str:
-    """`content` is what survives a copy, such as names and sizes; `versions` (ETags, mtimes) does not."""
-    return f"{digest(location, 3)}-{digest(content)}-{digest(versions)}"
-
-
-def stamped(fingerprint: str, *, base: str | None = None, table: str | None = None) -> str:
-    """With what else a shard is made from: the shard that it extends, and the version of a joined table.
-
-    The first counts as content, so a change is certain. The second is a version, so the joined rows decide.
-    """
-    place, *parts = fingerprint.split("-")
-    for at, stamp in enumerate((base, table)):
-        if stamp is not None:
-            parts[at] = f"{parts[at].partition('_')[0]}_{stamp}".rstrip("_")
-    return "-".join([place, *parts])
-
-
-def base_in(fingerprint: str) -> str:
-    return fingerprint.split("-")[1].partition("_")[2]
-
-
-def table_in(fingerprint: str) -> str:
-    return fingerprint.split("-")[2].partition("_")[2]
-
-
-def _place(fingerprint: str) -> str:
-    return fingerprint.partition("-")[0]
+def fingerprint(location: str, outline: object, versions: object = "") -> Fingerprint:
+    return Fingerprint(digest(location, 3), digest(outline), digest(versions))
 
 
 def digest(value: object, size: int = 6) -> str:

@@ -6,10 +6,10 @@ from operator import attrgetter
 
 from shardencode.ledger.records import Plan
 from shardencode.ledger.state import Ledger
-from shardencode.shard import Shard
+from shardencode.shard import Fingerprint, Shard
 from shardencode.wording import some
 
-_COLUMNS = ("number", "name", "size", "fingerprint", "split", "ordinal", "absent", "part", "moved_from")
+_COLUMNS = ("number", "name", "size", "split", "ordinal", "absent", "part", "skips_checked")
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,18 @@ class Range:
 
 def read_plan(ledger: Ledger) -> list[Shard]:
     state = ledger.read("plan", Plan) or Plan(columns=[], shards=[])
-    return [Shard(**dict(zip(state["columns"], row, strict=True))) for row in state["shards"]]
+    shards = []
+    for row in state["shards"]:
+        cells = dict(zip(state["columns"], row, strict=True))
+        now, *earlier = map(Fingerprint.parse, [cells.pop("fingerprint"), *cells.pop("moved_from", ())])
+        shards.append(Shard(**cells, fingerprint=now, moved_from=earlier))
+    return shards
 
 
 def write_plan(ledger: Ledger, shards: list[Shard]) -> None:
-    ledger.write("plan", {"columns": _COLUMNS, "shards": list(map(attrgetter(*_COLUMNS), shards))})
+    plain = attrgetter(*_COLUMNS)
+    rows = [(*plain(shard), str(shard.fingerprint), list(map(str, shard.moved_from))) for shard in shards]
+    ledger.write("plan", {"columns": (*_COLUMNS, "fingerprint", "moved_from"), "shards": rows})
 
 
 def number_ranges(numbers: Iterable[int]) -> str:

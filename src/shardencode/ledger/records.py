@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, NotRequired, Required, TypedDict
 
-from shardencode.shard import Shard
+from shardencode.shard import Fingerprint, Shard, digest
 from shardencode.storage import Staged, StoredFile
 from shardencode.storage.base import STATE_FOLDER
 
@@ -51,7 +51,11 @@ class ReceiptInput(TypedDict):
 
     size: int  # In bytes.
     fingerprint: str  # Of its location, its names and sizes, and its ETags or mtimes.
-    checksum: NotRequired[str]  # Of its samples, as the source read them.
+    keys: NotRequired[str]  # A checksum of its samples' keys, in order.
+    fields: NotRequired[dict[str, str]]  # For each field that the job reads, a checksum of its values.
+    first: NotRequired[str]  # A checksum of its first sample, by which that is known in another file.
+    glimpse: NotRequired[str]  # A checksum of a few ranges of its files, by which it is known after a move.
+    checksum: NotRequired[str]  # Format 2 has this in place of those four: one checksum of all fields.
     joined: NotRequired[dict[str, str]]  # For each column of the joined table, a checksum of their values.
 
 
@@ -89,6 +93,7 @@ class Receipt(Details):
     read: int  # Samples, which is `written` and those in `skipped` and `filtered`.
     written: int  # Samples in the files.
     skipped: list[Any]  # A key and a reason for each.
+    obstacles: NotRequired[list[Any]]  # With skips, their causes outside the data: a kind, a name and a limit's value.
     filtered: NotRequired[dict[str, int]]  # By the filter's name. The keys are in the shard's `Accounts`.
     notes: dict[str, int]  # Counts of what was odd, and kept.
     files: list[StoredFile]  # Exactly the data files that are there.
@@ -161,16 +166,17 @@ class ReceiptName(NamedTuple):
     """All that a listing tells of a receipt, which is enough to plan and to count."""
 
     number: int  # The shard's.
-    fingerprint: str  # Of the input that it was made from.
+    fingerprint: Fingerprint  # Of the input that it was made from.
     written: int  # Samples.
     skipped: int  # Samples.
     modified: float = 0.0  # By the storage's clock.
     filtered: int = 0  # Samples.
+    obstacles: str = ""  # If it has skips, a hash of its list. Then one receipt tells of all that have this hash.
 
     @property
     def path(self) -> str:
         counts = f"{self.written}-{self.skipped}" + (f"-{self.filtered}" if self.filtered else "")
-        return f"receipts/{self.number:05d}.{self.fingerprint}.{counts}"
+        return f"receipts/{self.number:05d}.{self.fingerprint}.{counts}" + (self.obstacles and f".{self.obstacles}")
 
 
 def is_state(name: str) -> bool:
@@ -184,7 +190,9 @@ def all_files(receipt: Receipt) -> list[StoredFile]:
 def name_of(receipt: Receipt) -> ReceiptName:
     counts = receipt["written"], len(receipt["skipped"])
     filtered = sum(receipt.get("filtered", {}).values())
-    return ReceiptName(receipt["number"], receipt["input"]["fingerprint"], *counts, filtered=filtered)
+    obstacles = digest(receipt["obstacles"], 4) if "obstacles" in receipt else ""
+    made_from = Fingerprint.parse(receipt["input"]["fingerprint"])
+    return ReceiptName(receipt["number"], made_from, *counts, filtered=filtered, obstacles=obstacles)
 
 
 def build_receipt(
@@ -204,7 +212,7 @@ def build_receipt(
     receipt: Receipt = {
         "shard": shard.name,
         "number": shard.number,
-        "input": {"size": shard.size, "fingerprint": shard.fingerprint, "checksum": checksum},
+        "input": {"size": shard.size, "fingerprint": str(shard.fingerprint), "checksum": checksum},
         "manifest": manifest["created"],
         "finished": time.time(),
         "host": socket.gethostname(),

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from shardencode.errors import Error, UsageError
 from shardencode.ledger.records import Accounts, Manifest, ReceiptName, flaw_in
-from shardencode.shard import Shard
+from shardencode.shard import Fingerprint, Shard
 from shardencode.storage import Entry, Store, in_parallel
 from shardencode.storage.base import STATE_FOLDER
 
@@ -21,7 +21,7 @@ EMPTY_PROMPT = f"{STATE_FOLDER}/empty_prompt.safetensors"
 State = Mapping[str, Any]
 R = TypeVar("R", bound=State)
 
-_RECEIPT = re.compile(r"(?:receipts/)?(\d+)\.(\w+-\w+-\w+)\.(\d+)-(\d+)(?:-(\d+))?")
+_RECEIPT = re.compile(r"(?:receipts/)?(\d+)\.(\w+-\w+-\w+)\.(\d+)-(\d+)(?:-(\d+))?(?:\.([0-9a-f]{8}))?")
 
 
 class DamagedState(Error):
@@ -65,7 +65,9 @@ def receipt_name(path: str, modified: float = 0.0) -> ReceiptName | None:
     found = _RECEIPT.fullmatch(path)
     if not found:
         return None
-    return ReceiptName(int(found[1]), found[2], int(found[3]), int(found[4]), modified, int(found[5] or 0))
+    number, made_from, written, skipped, filtered, obstacles = found.groups("")
+    counts = int(written), int(skipped)
+    return ReceiptName(int(number), Fingerprint.parse(made_from), *counts, modified, int(filtered or 0), obstacles)
 
 
 def encoded(state: State, indent: int | None = None) -> bytes:

@@ -16,7 +16,7 @@ from shardencode.options import build
 from shardencode.output.completeness import Completeness
 from shardencode.output.reader import ChainReader, Part
 from shardencode.output.single import NoOutput, Output
-from shardencode.shard import Shard, base_in, digest, stamped
+from shardencode.shard import Shard, digest
 from shardencode.sinks.base import Row
 from shardencode.storage import Location
 from shardencode.wording import suggest
@@ -111,7 +111,7 @@ class Chain:
     def outdated(self, shards: list[Shard], receipts: Receipts) -> list[int]:
         """Those shards of an extension that were made from what this chain no longer holds."""
         names = (name for shard in shards for name in receipts.of(shard))
-        return [name.number for name in names if base_in(name.fingerprint) != self.stamp(name.number)]
+        return [name.number for name in names if name.fingerprint.base != self.stamp(name.number)]
 
     def restamped(self, plan: list[Shard]) -> list[Shard]:
         """The plan of an extension, as it stands beside this chain now."""
@@ -119,9 +119,7 @@ class Chain:
         shards = [shard for shard in self.plan if shard.number not in self.completeness.excused]
         for at, extended in enumerate(shards):
             shard, stamp = own.get(extended.number) or replace(extended, absent=False), self.stamp(extended.number)
-            if base_in(shard.fingerprint) != stamp:
-                shard = replace(shard, fingerprint=stamped(shard.fingerprint, base=stamp), moved_from=[])
-            shards[at] = shard
+            shards[at] = shard if shard.fingerprint.base == stamp else shard.stamped(base=stamp)
         return shards
 
     def parts(self, finished: Finished) -> list[Part]:

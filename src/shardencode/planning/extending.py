@@ -11,7 +11,7 @@ from shardencode.job import Job
 from shardencode.ledger.plan import number_ranges
 from shardencode.output import UNFINISHED, Chain, NoOutput, beside
 from shardencode.sample import Record, new_checksum
-from shardencode.shard import Shard, base_in, stamped
+from shardencode.shard import Shard
 from shardencode.sources.base import Listing, Restart, Sieve, Source
 from shardencode.storage import Location
 from shardencode.storage.local import explained
@@ -51,9 +51,9 @@ def listing_beside(base: Chain, source: Source, without_outputs: Sieve) -> Listi
         if extended.number in base.completeness.excused:
             continue
         shard = found.get(extended.name, extended)
-        if not shard.looks_like(stamped(extended.fingerprint, base="")) and shard is not extended:
+        if not shard.looks_like(replace(extended.fingerprint, base="")) and shard is not extended:
             differing.append(extended.number)
-        fingerprint = stamped(shard.fingerprint, base=base.stamp(extended.number), table="")
+        fingerprint = replace(shard.fingerprint, base=base.stamp(extended.number), table="")
         own = replace(extended, size=shard.size, part=shard.part, fingerprint=fingerprint, absent=False, moved_from=[])
         (listing.missing if shard is extended else listing.shards).append(own)
     if not listing.shards and not listing.unreachable:
@@ -72,7 +72,7 @@ def listing_beside(base: Chain, source: Source, without_outputs: Sieve) -> Listi
 
 
 def require_extensible(base: Chain, shards: list[Shard]) -> None:
-    if numbers := [shard.number for shard in shards if base_in(shard.fingerprint) == UNFINISHED]:
+    if numbers := [shard.number for shard in shards if shard.fingerprint.base == UNFINISHED]:
         raise UsageError(
             f"{base.root} has not finished the shards {number_ranges(numbers)}, so they cannot be extended.\n"
             "Run its job first, or choose finished shards with --start-shard and --end-shard."
@@ -81,7 +81,7 @@ def require_extensible(base: Chain, shards: list[Shard]) -> None:
 
 def records_beside(base: Chain, source: Source, shard: Shard, records: _Records) -> Iterator[Record | Restart]:
     """One for each sample of the extended shard. An adopted tar may hold them in another order than the input."""
-    if shard.number not in base.done or base_in(shard.fingerprint) != base.stamp(shard.number):
+    if shard.number not in base.done or shard.fingerprint.base != base.stamp(shard.number):
         raise ShardFailed(f"{base.root} is encoding it again. Run again when that has ended.")
     keys = [key for key, _ in base.samples(base.done[shard.number], ())]
     if any(source.is_row_number(shard, key) for key in keys):
@@ -118,7 +118,7 @@ def records_beside(base: Chain, source: Source, shard: Shard, records: _Records)
 def _if_unchanged(base: Chain, shard: Shard, records: _Records) -> Iterator[Record | Restart]:
     """Row numbers pair samples rightly only in the very input that the first output was made from."""
     first, checksum = base.parts(base.done[shard.number])[0], new_checksum()
-    if replace(shard, fingerprint=stamped(shard.fingerprint, base="")).has_input_of(first.shard):
+    if shard.stamped(base="").has_input_of(first.shard):
         yield from records
         return
     for record in records:

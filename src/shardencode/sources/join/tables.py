@@ -6,7 +6,7 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,7 +16,7 @@ from filelock import FileLock
 from shardencode.errors import Error, ShardFailed, UsageError, first_line
 from shardencode.options import Options, build, option
 from shardencode.sample import IMAGE_NAMES, TEXT_NAMES, Record, new_checksum
-from shardencode.shard import Shard, digest, stamped, table_in
+from shardencode.shard import Shard, digest
 from shardencode.sources.base import Listing, Restart, Source
 from shardencode.sources.files import FileSource
 from shardencode.sources.join.index import Index, write_index
@@ -97,11 +97,11 @@ class Join:
             if is_per_shard and not own:
                 listing.unreachable.setdefault(shard.name, f"the table for {shard.name} in {self._path}")
             stamp = _OWN + digest([own[:3]] if own else []) if is_per_shard else whole
-            shard.fingerprint = stamped(shard.fingerprint, table=stamp)
+            shard.fingerprint = replace(shard.fingerprint, table=stamp)
 
     def check(self, shard: Shard) -> None:
         """Raise what is wrong with the table of the first shard to do, before a GPU is asked for."""
-        if table_in(shard.fingerprint).startswith(_WHOLE) or self._own_table(shard):
+        if shard.fingerprint.table.startswith(_WHOLE) or self._own_table(shard):
             self._index(shard).close()
 
     def joined(
@@ -172,7 +172,7 @@ class Join:
 
     def _index(self, shard: Shard) -> Index:
         with _explained(self._path):
-            if table_in(shard.fingerprint).startswith(_WHOLE):
+            if shard.fingerprint.table.startswith(_WHOLE):
                 return Index(_connect(f"{self._shared_index.as_uri()}?immutable=1"), self._path)
             if not (own := self._own_table(shard)):
                 raise ShardFailed(f"{self._path} has no table named {_stem(shard.name)} for it. Supply one.")
