@@ -5,7 +5,7 @@ import torch
 import transformers
 from support import models
 from support.commands import cli
-from support.encoding import encoded, job
+from support.encoding import IN_PROCESS, encoded, job
 
 from shardencode.encoders import offload
 from shardencode.encoders.offload import layers_that_fit, onto_device
@@ -78,3 +78,11 @@ def test_auto_passes_the_layers_that_do_not_fit_through_one_at_a_time(monkeypatc
     with torch.inference_mode():
         assert model(ids).last_hidden_state.equal(expected)
     assert present == [[0, 1], [0, 1], [0, 1, 2], [0, 1, 3], [0, 1, 4]]
+
+
+@pytest.mark.parametrize(("precision", "each"), [("auto", 4), ("bf16", 2)])
+def test_a_dry_run_on_a_cpu_calculates_what_the_weights_take(tmp_path, precision, each):
+    keys = {"type": "text", "model": models.t5(tmp_path / "model"), "max_length": 8, "precision": precision}
+    weights = transformers.T5EncoderModel.from_pretrained("model").num_parameters()
+    report = cli("run", *job(tmp_path, ["states"], **keys), *IN_PROCESS, "--skip-upload").out
+    assert f"GPU memory {weights * each / 1000:.3g} kB for the weights, calculated" in report

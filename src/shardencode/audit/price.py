@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from shardencode.audit.buckets import bucket_use
+from shardencode.encoders.offload import BATCH_BYTES
 from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
 from shardencode.pipeline.outcome import Committed, Outcome
 from shardencode.planning.setup import Setup
@@ -38,6 +39,7 @@ def price_lines(setup: Setup, outcome: Outcome, runs: list[Committed], nodes: in
         yield f"    {size_text(rest * scale):>9}  headers, padding and formatting"
 
     yield from _time_lines(setup, outcome, runs)
+    yield from _memory_lines(setup, outcome)
     yield from _bucket_lines(setup, outcome, runs)
     yield from _compact_lines(setup, outcome, runs, by_field, scale)
     unmeasured = ["uploading", "many ranks sharing the network and the disk", "time in the queue", "loading the models"]
@@ -62,6 +64,17 @@ def _time_lines(setup: Setup, outcome: Outcome, runs: list[Committed]) -> Iterat
         for name in setup.encoders
     }
     yield "  kernels    " + ", ".join(f"{name} {' and '.join(ran)}" for name, ran in paths.items())
+
+
+def _memory_lines(setup: Setup, outcome: Outcome) -> Iterator[str]:
+    if outcome.device_bytes is not None:
+        yield f"  GPU memory {size_text(outcome.device_bytes)} at most, measured, for weights and batches"
+    elif weights := sum(facts.gpu_weight_bytes() for facts in setup.encoders.values()):
+        own = [name for name, facts in setup.encoders.items() if facts.settings.is_opaque]
+        unknown = " and ".join(["batches", *own])
+        yield f"  GPU memory {size_text(weights)} for the weights, calculated, and more for {unknown}"
+        if weights > BATCH_BYTES:
+            yield f"             a card of under {size_text(weights + BATCH_BYTES)} needs offload, which is the default"
 
 
 def _bucket_lines(setup: Setup, outcome: Outcome, runs: list[Committed]) -> Iterator[str]:

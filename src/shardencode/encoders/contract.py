@@ -112,6 +112,7 @@ class Facts:
     reads_image: bool = True  # Without `pixels`, that is at full size.
     has_empty_prompt: bool = False  # Its outputs for an empty caption are stored once, for guidance.
     gpu_precision: Precision = "tf32"  # What `auto` means on a GPU. Recipes hold "auto", so it must never change.
+    has_weights_in_precision: bool = False  # Or else they are fp32, and autocast converts them.
     cpu_batch_size: int | None = None  # Where a small batch is faster on a CPU.
     savings: Mapping[str, Saving] = field(default_factory=dict)  # By output.
     is_fusable: bool = False  # `load` gives a `FusableEncoder`.
@@ -128,7 +129,14 @@ class Facts:
 
     def shared(self, changes: Hashable, device: "torch.device", load: Callable[[], Any]) -> Any:
         """What `load` gives, unless an encoder of this type has loaded the same files with the same `changes`."""
-        return self.networks.get((type(self.settings).__name__, self.files["model"].sha256, changes, device), load)
+        key = (type(self.settings).__name__, self.files["model"].sha256, changes, device)
+        return self.networks.get(self.name, key, load)
+
+    def gpu_weight_bytes(self) -> int:
+        """What the weights that `shared` has loaded, on any device, would take on a GPU that has bf16."""
+        precision = self.gpu_precision if self.settings.precision == "auto" else self.settings.precision
+        is_half = self.has_weights_in_precision and precision in ("fp16", "bf16")
+        return self.networks.weight_counts[self.name] * (2 if is_half else 4)
 
     def needed(self) -> set[str]:
         """The stored outputs, and those that count their rows."""

@@ -85,6 +85,7 @@ class TextSettings(TokenSettings):
             decided=decided,
             reads_image=False,
             has_empty_prompt=True,
+            has_weights_in_precision=True,
             gpu_precision=gpu_precision(facts),
             savings=self._savings(is_masked),
         )

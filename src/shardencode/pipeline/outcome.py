@@ -41,6 +41,7 @@ class Outcome:
     seconds: float = 0.0  # From the first read to the last commit.
     steady_rate: float | None = None  # Samples a second after the first batch.
     device: str = ""  # Its name.
+    device_bytes: int | None = None  # The most of a GPU's memory that was in use.
     workers: int = 0  # How many processes prepared samples.
 
 

@@ -122,7 +122,7 @@ def _run(work: Work, progress: Progress, on_done: Callable[[Committed], None]) -
         except Stopped:
             assert halt.cause
             raise halt.cause from None
-    outcome.seconds = time.monotonic() - started
+    outcome.seconds, outcome.device_bytes = time.monotonic() - started, device.peak_bytes()
     if progress.first_batch and outcome.written > progress.first_batch[1]:
         first, count = progress.first_batch
         outcome.steady_rate = (outcome.written - count) / (progress.last_batch - first)

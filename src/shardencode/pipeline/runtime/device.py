@@ -60,6 +60,10 @@ class Device:
     def free_memory(self) -> None:
         pass
 
+    def peak_bytes(self) -> int | None:
+        """The most that this process's tensors have taken at once, if the device counts that."""
+        return None
+
     def raise_if_lost(self, error: Exception) -> None:
         """After an error of CUDA's, such as an illegal address, this process cannot use the card again."""
         cause = first_line(error)
@@ -139,6 +143,9 @@ class _Cuda(Device):
 
     def free_memory(self) -> None:
         torch.cuda.empty_cache()
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated(self.torch)
 
     def _responds(self) -> bool:
         """Triton, cuDNN and cuBLAS each have their own words for a lost card."""
