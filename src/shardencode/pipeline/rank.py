@@ -16,6 +16,7 @@ from shardencode.ledger.records import Details
 from shardencode.pipeline.events import Batch, Begin, End, Repeats
 from shardencode.pipeline.outcome import Committed, Outcome, Totals
 from shardencode.pipeline.progress import Display, Progress, terminal_or_log
+from shardencode.pipeline.runtime.cpus import usable_cpus
 from shardencode.pipeline.runtime.memory import keep_freed_memory
 from shardencode.pipeline.runtime.queues import Halt, Stopped, Waits, ahead, no_more_processes
 from shardencode.pipeline.stages.filtering import FilterCheck
@@ -74,8 +75,7 @@ def _run(work: Work, progress: Progress, on_done: Callable[[Committed], None]) -
     from shardencode.pipeline.stages.preparing import Preparer
 
     setup, job, place = work.setup, work.setup.job, work.place
-    if job.run.threads:
-        torch.set_num_threads(job.run.threads)
+    torch.set_num_threads(job.run.threads or min(torch.get_num_threads(), usable_cpus()))
     encode = open_encoding(setup, place.local_rank, place.was_given_gpu, progress.beat)
     device, room = encode.device, job.run.queue_mb << 20
     outcome = Outcome(device=device.name, workers=_worker_count(work, device.torch.type))
@@ -165,6 +165,5 @@ def _worker_count(work: Work, device_type: str) -> int:
         return asked
     if sys.platform != "linux":  # Elsewhere a fork is not safe.
         return 0
-    cpus = len(os.sched_getaffinity(0))
-    cpus = min(cpus, work.place.cpus or cpus)
+    cpus = min(usable_cpus(), work.place.cpus or sys.maxsize)
     return max(min(cpus if device_type == "cpu" else cpus - 2, _MAX_WORKERS), 1)
