@@ -37,6 +37,7 @@ def lengths(out):
         ("t.parquet", {"key": float}),
         ("t.jsonl", {"key": int}),
         ("t.csv", {}),
+        ("t.tsv.gz", {"sep": "\t"}),
         ("t.csv", {"key": float, "sep": ";", "encoding": "utf-8-sig", "lineterminator": "\r\n"}),
         ("t.TSV", {"key": int, "sep": "\t", "encoding": "utf-16", "header": ["Key", "Better", "Score"]}),
     ],
@@ -96,8 +97,8 @@ def test_keys_that_differ_only_in_their_zeros_stay_apart_or_are_refused(tmp_path
         ("t.csv", "key,better\n1.png,a\n", "keys like '000000', '000001', '000002', and the table like '1.png'"),
         ("t.jsonl", '{"name": 1, "better": "a"}', "its columns are name, better"),
         ("t.jsonl", '{"key": 1e17}', "as a float, which has lost digits"),
-        ("t.jsonl", '{"key": 1}\n[1]', "t.jsonl, line 2, is no JSON object"),
-        ("t.parquet", "junk", "t.parquet cannot be read as Parquet"),
+        ("t.jsonl", '{"key": 1}\n[1]', "t.jsonl lists [1], and not objects"),
+        ("t.parquet", "junk", "t.parquet is damaged or not Parquet"),
         ("absent.csv", None, "input.join finds no table"),
     ],
 )

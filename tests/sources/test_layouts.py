@@ -92,7 +92,8 @@ def test_metadata_can_name_another_image_and_need_not_be_about_images():
     ("folders", "splits"),
     [
         (["train/cat", "Val/cat", "test/test tube"], ["train", "validation", "test"]),
-        (["train2017", "val2017"], ["train", "validation"]),
+        (["train2017", "val2017", "Test_2015", "cat"], ["train", "validation", "test", "train"]),
+        (["4_test", "10_val kilmer"], ["train"] * 2),
         (["bullet train", "test tube", "cat"], ["train"] * 3),
     ],
 )
@@ -148,7 +149,7 @@ def test_caption_files_as_editors_leave_them(kind):
     write(files if kind == "folder" else {"0.tar": tar_of(files)})
     log = run(kind)
     assert [text for _, text in written().values()][:3] == ['["a", "b"]', "\ngreen \rsecond", "red"]
-    assert "looks like a list" in log and "set input.encoding" in log
+    assert "looks like a list" in log and "input.encoding" in log
     run(kind, "in", "first", input__text="txt.0")
     assert [text for _, text in written("first").values()][:3] == ["a", "green", "red"]
 
@@ -169,6 +170,17 @@ def test_compressed_fields_are_unpacked(kind, text):
     run(kind, run__max_sample_mb=1, **({"input__text": text} if text else {}))
     assert list(written().values()) == [(RED, "red")] * 4
     assert [reason.partition(":")[0] for reason in skipped().values()] == ["damaged compression", "sample too large"]
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+@pytest.mark.parametrize("form", ["csv", "jsonl"])
+def test_a_compressed_list_is_read_and_a_cut_one_is_damaged(form, suffix):
+    packed = COMPRESSORS[suffix](TABLES[form]([{"image": name, "text": name} for name in PICTURES]).encode())
+    write(PICTURES | {(name := f"set.{form}.{suffix}"): packed[:-4]})
+    assert f"{name} is damaged" in run(TYPES[form], f"in/{name}", code=2)
+    write({name: packed})
+    run(TYPES[form], f"in/{name}")
+    assert list(written().values()) == [(RED, "r.png"), (GREEN, "g.png"), (BLUE, "b.png")]
 
 
 def test_compressed_members_by_their_whole_names():
@@ -276,7 +288,7 @@ ZIP = zip_of({"a.png": flat(RED), "a.txt": "red"})
         ("webdataset", "in", {"train.tar": tar_of({"a.zip": ZIP})}, "unpack"),
         *((kind, "in/set.zip", {"set.zip": ZIP}, "unpack") for kind in ("webdataset", "folder", "parquet", "csv")),
         *((kind, "in", {"set.ZIP": ZIP}, "unpack") for kind in ("webdataset", "folder", "parquet")),
-        ("manifest", "in/a.jsonl.zst", {"a.jsonl.zst": zstandard.compress(b"{}")}, "unpack"),
+        ("numeric_csv", "in/a.csv.zst", {"a.csv.zst": zstandard.compress(b"1,2")}, "unpack"),
         ("webdataset", "in", {"0.tar": POINTER}, "git lfs"),
         ("parquet", "in", {"train-00000-of-00001.parquet": POINTER}, "git lfs"),
         ("parquet", "in", {"0.arrow": POINTER}, "git lfs"),

@@ -25,7 +25,8 @@ def table_text(rows=TABLE, **dialect):
     ("kind", "data", "problem"),
     [
         ("csv", table_text().encode("utf-8-sig"), None),
-        ("csv", table_text(delimiter=";").encode("cp1252"), None),
+        ("csv", table_text(delimiter=";").encode(), None),
+        ("csv", table_text(delimiter=";").encode("cp1252"), "line 2, is not UTF-8; name its encoding"),
         ("csv", table_text(delimiter="\t").encode("utf-16"), None),
         ("csv", table_text(quoting=csv.QUOTE_ALL, lineterminator="\r").encode(), None),
         ("csv", ("sep=|\n" + table_text(delimiter="|")).encode(), None),
@@ -45,7 +46,7 @@ def table_text(rows=TABLE, **dialect):
         ("csv", b"PK\3\4....", "workbook"),
         ("manifest", json.dumps(OBJECTS, indent=1).replace("\n", "\r\n").encode("utf-8-sig"), None),
         ("manifest", "\n\n".join(json.dumps(o, ensure_ascii=False) for o in OBJECTS).encode("utf-16"), None),
-        ("manifest", json.dumps(COCO, ensure_ascii=False).encode("cp1252"), None),
+        ("manifest", json.dumps(COCO, ensure_ascii=False).encode(), None),
         ("manifest", json.dumps(OBJECTS).encode()[:-1] + b",]", "is not valid JSON"),
         ("manifest", b'[{"file_name": "a.png", "file_name": "b.png"}]', "has two values"),
         ("manifest", b'[{"file_name": "val/a.png"}]', "Set input.root"),
@@ -56,6 +57,12 @@ def test_lists_as_people_save_them(tmp_path, out, kind, data, problem):
     (tmp_path / "LIST.CSV").write_bytes(data)
     result = captions_of("LIST.CSV", out, code=2 if problem else 0, input__type=kind)
     assert problem in result and "LIST.CSV" in result if problem else result == CLEAN
+
+
+def test_a_table_is_read_in_the_encoding_that_the_job_names(tmp_path, out):
+    write_loose(tmp_path, ["a.png"])
+    (tmp_path / "list.csv").write_text("image;caption\na.png;żółw\n", "cp1250")
+    assert captions_of("list.csv", out, input__type="csv", input__encoding="cp1250") == [("a.png", 0, "żółw")]
 
 
 def texts_of(path, out, *more, code=0):

@@ -56,8 +56,6 @@ def theirs(folder="in", config=None):
         "test/train-0 training/test-0 evaluation/0 loose",
         "train2017/0 val2017/0 pretrain/0 contest/0",
         "my_dev_set x.train.0 valid1",
-        "train_test/0 train/1",
-        "Train/0 Test/0",
         "00000 00001 __pycache__/2 .hidden",
     ],
 )
@@ -68,23 +66,42 @@ def test_splits_by_layout(names):
 
 
 @pytest.mark.slow
-def test_splits_of_random_layouts():
+def test_a_file_that_datasets_finds_in_one_split_is_in_that_one_in_any_letter_case():
     from datasets.data_files import DataFilesDict, get_data_patterns
 
-    words = ["train", "test", "val", "valid", "dev", "eval", "evaluation", "training", "Test", "data", "part", "x", "7"]
-    chance = random.Random(0)
+    words = ["train", "test", "val", "valid", "dev", "eval", "evaluation", "training"]
+    chance, compared = random.Random(0), 0
 
     def name():
-        return chance.choice(["-", "_", ".", " ", "", "0"]).join(chance.sample(words, chance.choice([1, 1, 2])))
+        parts = [chance.choice(["set", "part", "x", "7"]), chance.choice(words)][: chance.choice([1, 2])]
+        return chance.choice(["-", "_", ".", " ", "0"]).join(chance.sample(parts, len(parts)))
 
-    for number in range(40):
-        tail = chance.choice(["", "", "-00000-of-00001"])
-        names = {"/".join(name() for _ in range(chance.choice([1, 2, 3]))) + tail for _ in range(3)}
-        if not any(each.startswith("data/") and tail and not each[5:-15].isalnum() for each in names):
-            root = os.path.abspath(str(number))
-            write(dict.fromkeys((f"{each}.parquet" for each in names), ""), root)
-            found = DataFilesDict.from_patterns(get_data_patterns(root), root)
-            assert ours(root) == {str(s): {os.path.relpath(p, root) for p in paths} for s, paths in found.items()}
+    for number in range(20):
+        names = {"/".join(name() for _ in range(chance.choice([1, 2]))) for _ in range(3)}
+        write(dict.fromkeys((f"{each}.parquet" for each in names), ""), root := os.path.abspath(str(number)))
+        write(dict.fromkeys((f"{each.title()}.parquet" for each in names), ""), f"{root}x")
+        found = {split: {name.lower() for name in files} for split, files in ours(f"{root}x").items()}
+        for split, paths in DataFilesDict.from_patterns(get_data_patterns(root), root).items():
+            assert found[split] == {os.path.relpath(path, root) for path in paths}
+            compared += len(paths)
+    assert compared > 20
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        {"Train": "train", "Test": "test"},
+        {"00000": "train", "Test": "test"},
+        {"data/Train-00000-of-00001": "train", "data/TEST-00000-of-00001": "test"},
+        {"train_test_split/train": "train", "train_test_split/test": "test"},
+        {"train/0": "train", "Test": "test", "train": None},
+        {"split=train/0": "train", "split=test/0": "test"},
+    ],
+)
+def test_no_file_is_in_two_splits_and_none_that_is_held_out_is_in_train(splits):
+    write_dataset(splits)
+    found = {(name.removesuffix(".parquet"), split) for split, names in ours().items() for name in names}
+    assert found == {(name, split) for name, split in splits.items() if split}
 
 
 FILES = ["en/train-0", "en/test-0", "en/deep/more", "de/a", "de/b", "extra"]
@@ -116,7 +133,7 @@ def test_splits_by_the_cards_configs(configs, chosen):
         (card(EN, DE), None, "has the configs en, de, and no default. Set input.config"),
         (card(EN, DE), "dee", "Did you mean de"),
         (card(DE | {"data_files": "fr/*"}), None, "names none of the files"),
-        (card(DE | {"data_files": [{"path": "de/*"}]}), None, "data_files"),
+        (card(DE | {"data_files": [{"path": "de/*"}]}), None, "missing required field `split`"),
         ("---\nconfigs: [\n---\n", None, "YAML is not valid"),
     ],
 )
@@ -130,23 +147,27 @@ def keys(split):
     return [sample["__key__"] for sample in shardencode.Dataset("out", split=split)]
 
 
-def test_a_run_stores_each_split_and_says_what_is_surprising():
-    write_dataset(["train/part-00000-of-00001", "test/part-00000-of-00001", "train_test/0", "loose"])
-    log = texts("parquet")
-    assert keys("train") == ["train/part-00000-of-00001", "train_test/0"]
-    assert keys("test") == ["test/part-00000-of-00001", "train_test/0"]
-    assert "in no split of this config: loose.parquet" in log and "in the splits train and test" in log
-    write_dataset(["Train/0", "Test/0"], folder="capitals")
-    assert "finds Test/0.parquet in the split train" in texts("parquet", "capitals", "second")
-    assert ours("capitals/*/*.parquet") == {"train": {"Train/0.parquet"}, "test": {"Test/0.parquet"}}
+def test_a_run_stores_each_split_and_says_what_it_leaves_out():
+    write_dataset(["train/part-00000-of-00001", "Test/part-00000-of-00001", "loose"])
+    assert "in no split of this config: loose.parquet" in texts("parquet")
+    assert (keys("train"), keys("test")) == (["train/part-00000-of-00001"], ["Test/part-00000-of-00001"])
 
 
 def test_a_new_file_takes_no_finished_shard_out_of_its_split():
     write_dataset(["00000"])
     texts("parquet")
-    write_dataset(["test"])
+    write_dataset(["train"])
     assert "keeps those that it had for 00000" in texts("parquet")
-    assert (keys("train"), keys("test"), status("out")["shards"]["done"]) == (["00000"], ["test"], 2)
+    assert (keys("train"), status("out")["shards"]["done"]) == (["00000", "train"], 2)
+
+
+def test_a_new_picture_joins_the_split_that_its_folder_was_planned_in():
+    config = {"config_name": "default", "data_files": listed(test="4_test/*")}
+    write({"4_test/a.png": "", "4_test/a.txt": "a", "README.md": card(config)})
+    texts("folder")
+    write({"4_test/0.png": "", "4_test/0.txt": "b", "README.md": ""})
+    texts("folder")
+    assert keys("test") == ["4_test/a.png", "4_test/0.png"]
 
 
 @pytest.mark.slow
@@ -160,7 +181,12 @@ def test_a_saved_dataset_keeps_the_names_of_its_splits():
 
 def test_tars_go_by_their_folder_their_name_or_the_card():
     names = {"train/part-00000-of-00001": "train", "test/train-0": "test", "data/hard-00000-of-00001": "hard"}
-    names |= {"imagenet-val-0007": "validation", "00042": "train", "Evaluation/0": "test"}
+    names |= {
+        "imagenet-val-0007": "validation",
+        "00042": "train",
+        "Evaluation/0": "test",
+        "Test-00000-of-00001": "test",
+    }
     assert {name: split_by_name(name) for name in names} == names
     write({f"{name}.tar": tar_of({f"{name}.txt": name}) for name in "ab"})
     write({"README.md": card({"config_name": "default", "data_files": listed(test="b.tar")})})

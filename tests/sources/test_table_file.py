@@ -1,5 +1,6 @@
 """What reading a Parquet or Feather file costs in memory and in downloads."""
 
+import gzip
 import hashlib
 import json
 import os
@@ -47,6 +48,38 @@ def test_cells_that_unpack_to_a_great_size_stay_under_a_cap_on_memory():
     assert all(f"{name} is refused" in log for name in ("huge.parquet", "huge_too.arrow")) and "max_expansion" in log
     assert list(written(allow_unfinished=True).values()) == [(RED, "red")]
     assert [reason[:16] for reason in skipped().values()] == ["sample too large"] * 32
+
+
+def one_cell_for_all_rows(name, **options):
+    text = pa.DictionaryArray.from_arrays(np.zeros(1024, "int32"), ["x" * (4 << 20)])
+    table = pa.table({name: ["a.png", *map(str, range(1023))], "text": text})
+    pq.write_table(table, buffer := pa.BufferOutputStream(), compression="zstd", write_statistics=False, **options)
+    return buffer.getvalue().to_pybytes()
+
+
+def nested_aliases(last):
+    lines = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else 'x'] * 9)}]" for n in range(10)]
+    return "\n".join(["---", *lines, last, "---"])
+
+
+BOMBS = {
+    "join": lambda: {"t.parquet": one_cell_for_all_rows("key", store_schema=False)},
+    "join of a dictionary": lambda: {"t.parquet": one_cell_for_all_rows("key")},
+    "join of one line": lambda: {"t.jsonl.gz": gzip.compress(b" " * (1 << 24)) * 100},
+    "metadata": lambda: {"metadata.parquet": one_cell_for_all_rows("file_name", store_schema=False)},
+    "card": lambda: {"README.md": nested_aliases("configs:\n- config_name: *a9")},
+}
+
+
+@pytest.mark.parametrize("case", BOMBS)
+@pytest.mark.slow
+def test_a_small_table_or_card_that_would_take_all_memory_is_refused(case):
+    [name] = files = BOMBS[case]()
+    write({"a.png": flat(RED)} | files)
+    arguments = job("folder", **{"input__join": f"in/{name}"} if "join" in case else {})
+    assert finish(start("run", *arguments, log="log", before=cap_memory)) == 2
+    log = Path("log").read_text()
+    assert name in log and ("aliases" if case == "card" else "run.max_expansion") in log
 
 
 def test_a_row_over_the_limit_is_skipped_by_its_key():

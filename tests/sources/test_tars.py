@@ -16,6 +16,7 @@ from support.odd_tars import GOOD, encoded
 CASES = cases()
 REASONS = {"image-400-megapixels": "too large", "image-empty": "empty", "json-invalid": "invalid JSON"}
 REASONS |= {"image-missing": "missing image", "caption-missing": "missing caption"}
+REASONS |= {"caption-windows-1252": "input.encoding"}
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import zstandard
@@ -60,15 +60,22 @@ def decompressor(start: bytes) -> Callable[[Any], Any] | None:
     return next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
 
 
+def unpacked_pieces(data: bytes, opener: Callable[[Any], Any]) -> Iterator[bytes]:
+    """Raises one of DECOMPRESSION_ERRORS."""
+    file = opener(io.BytesIO(data))
+    while piece := file.read(1 << 20):
+        yield piece
+    if opener is _zstd_reader:  # That takes a frame which is cut short for a shorter one.
+        _check_zstd_ends(data)
+
+
 def decompressed(data: bytes, opener: Callable[[Any], Any], max_bytes: int) -> bytes:
+    pieces, size = [], 0
     try:
-        file, pieces, size = opener(io.BytesIO(data)), [], 0
-        while piece := file.read(1 << 20):
+        for piece in unpacked_pieces(data, opener):
             pieces.append(piece)
             if (size := size + len(piece)) > max_bytes:
                 raise BadSample(over_limit("max_sample_mb", "sample too large: a field of it unpacks to more than"))
-        if opener is _zstd_reader:  # That takes a frame which is cut short for a shorter one.
-            _check_zstd_ends(data)
     except DECOMPRESSION_ERRORS as error:
         raise BadSample(f"damaged compression: {error}") from None
     return b"".join(pieces)

@@ -51,8 +51,9 @@ class Source(Location):
 
     unique_keys: ClassVar[bool] = True  # No key is in two shards.
     location_keys: ClassVar[tuple[str, ...]] = ("path",)  # The keys that hold paths.
-    # This is no key. `reading` sets it.
+    # These are no keys. `reading` sets them.
     named_fields: ClassVar[frozenset[str]] = frozenset()  # Those that the rest of the job reads, such as `cls`.
+    run: ClassVar[RunOptions] = RunOptions()  # For its limits.
 
     def reading(self, named_fields: frozenset[str]) -> Self:
         source = copy.copy(self)

@@ -8,12 +8,13 @@ from functools import cached_property
 from typing import Any
 
 from shardencode.errors import UsageError
+from shardencode.media.containers import without_compression
 from shardencode.sources.base import Source
-from shardencode.sources.documents import read_json
+from shardencode.sources.documents import parse_json, read_lines
 from shardencode.sources.files import extension
 from shardencode.storage import split
 
-LIST_TYPES = {"jsonl": "manifest", "csv": "csv", "tsv": "csv"}
+_LIST_TYPES = {"jsonl": "manifest", "ndjson": "manifest", "csv": "csv", "tsv": "csv", "parquet": "parquet"}
 
 
 class CaptionMap:
@@ -21,10 +22,9 @@ class CaptionMap:
 
     def __init__(self, source: Source, path: str) -> None:
         self._source, self._path = source, path
-        folder, name = split(path)
-        if extension(name) in LIST_TYPES:
+        if list_type(path):
             raise UsageError(f"input.captions takes a JSON map of paths to captions.\nInstead, {as_list(path)}.")
-        document = read_json(source.open_store(folder), name, source.encoding, "input.captions")
+        document = parse_json("".join(read_lines(source, path, "input.captions")), path)
         if not isinstance(document, dict) or isinstance(document.get("images"), list):
             raise UsageError(
                 f'{path} is not a map of paths to captions, as in {{"a.jpg": "a cat"}}.\n'
@@ -76,8 +76,13 @@ class CaptionMap:
         return found
 
 
+def list_type(path: str) -> str | None:
+    """The `input.type` that reads such a file."""
+    return _LIST_TYPES.get(extension(without_compression(path)))
+
+
 def as_list(path: str) -> str:
-    return f"give --input {path} --set input.type={LIST_TYPES[extension(path)]}"
+    return f"give --input {path} --set input.type={list_type(path)}"
 
 
 def tidy(path: str) -> str:

@@ -24,6 +24,8 @@ _LINES_TO_SNIFF = 50
 class NoHeader(UsageError):
     """No line at the table's start names an image or a caption."""
 
+    first_line = ""  # The first that is not blank.
+
 
 class CsvSource(JsonListSource):
     """`type = "csv"`."""
@@ -37,10 +39,10 @@ class CsvSource(JsonListSource):
         if self.separator is not None and len(self.separator) != 1:
             raise UsageError(f'{self.where}.separator must be one character, such as ";" or "\\t".')
 
-    def entries(self) -> Iterator[tuple[dict[str, Any], str | None]]:
+    def entries(self, known: Iterable[str] = ()) -> Iterator[tuple[dict[str, Any], str | None]]:
         lines = self.lines()
         start = list(itertools.islice(lines, _LINES_TO_SNIFF))
-        separator, skipped, header = self._dialect(start)
+        separator, skipped, header = self._dialect(start, known)
         names = self.columns or header
         twice = [name for name, count in Counter(name.lower() for name in names if name).items() if count > 1]
         if twice:
@@ -73,10 +75,10 @@ class CsvSource(JsonListSource):
             return fields, f"too many cells: line {line} has more than {named}; put text with {separator!r} in quotes"
         return fields, None
 
-    def _dialect(self, start: list[str]) -> tuple[str, int, list[str]]:
+    def _dialect(self, start: list[str], further: Iterable[str]) -> tuple[str, int, list[str]]:
         """The separator, how many lines stand before the data, and the header's cells."""
         separators = (self.separator,) if self.separator else SEPARATORS
-        names = (*path_spellings(None), *TEXT_NAMES, *(self.columns or ()), self.image, self.text)
+        names = (*path_spellings(None), *TEXT_NAMES, *(self.columns or ()), self.image, self.text, *further)
         known = {_name_in(name) for name in names if name}
         candidates = []
         for number, line in enumerate(start):
@@ -94,10 +96,12 @@ class CsvSource(JsonListSource):
                 return separator, number + 1, cells
         if not self.columns:
             first = next((line.strip() for line in start if line.strip()), "")
-            raise NoHeader(
+            error = NoHeader(
                 f"{self.path} has no header that names an image or a caption; it starts with {first[:80]!r}.\n"
                 'Set input.image and input.text to its columns, or input.columns = ["image", "caption"] if it has none.'
             )
+            error.first_line = first
+            raise error
         width = len(self.columns)
         return max(separators, key=lambda s: sum(len(cells) == width for cells in self._reader(start, s))), 0, []
 

@@ -6,7 +6,7 @@ import logging
 import os
 import posixpath
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache, cached_property
 from typing import ClassVar
@@ -17,7 +17,8 @@ from shardencode.errors import ShardFailed, UsageError
 from shardencode.media.containers import ARCHIVE_EXTENSIONS
 from shardencode.shard import Shard, fingerprint
 from shardencode.sources.base import Listing, Sieve, Source
-from shardencode.sources.splits import Splits, card_splits, split_by_name
+from shardencode.sources.card import read_config
+from shardencode.sources.splits import Splits, split_by_name
 from shardencode.storage import AccessDenied, Entry, Store, absolute, in_parallel, split
 from shardencode.storage.base import STATE_FOLDER
 from shardencode.wording import some
@@ -30,8 +31,8 @@ _NUMBER = re.compile(r"(\d{1,15})(?:-of-\d+[^/]*|[^\d/]*)$")
 
 
 def visible(entries: Iterable[Entry]) -> list[Entry]:
-    """In path order, less hidden files."""
-    hidden = re.compile(rf"(?:^|/)(?:\._|(?:\.[^/]*|__MACOSX|@eaDir|{STATE_FOLDER})/)")
+    """In path order, less hidden files, and what an aborted Spark job leaves."""
+    hidden = re.compile(rf"(?:^|/)(?:\._|(?:\.[^/]*|__MACOSX|@eaDir|_temporary|{STATE_FOLDER})/)")
     return sorted(
         (entry for entry in entries if not hidden.search(entry.name)), key=lambda entry: entry.name.split("/")
     )
@@ -106,8 +107,9 @@ class FileSource(Source):
     def splits_of(self, entries: list[Entry], listed: list[Entry]) -> Splits:
         """A file that is in none is left out. `listed` has the other files of the input's folder too."""
         names = [entry.name for entry in entries]
-        in_card = card_splits(self.store, names, {entry.name for entry in listed}) if self.is_folder else {}
-        return {name: [in_card.get(name) or split_by_name(self.stem(name))] for name in names}
+        config = read_config(self.store, {e.name for e in listed if self.is_folder}, None, must_choose=False)
+        in_card = config.splits(names)
+        return {n: in_card[n] if len(in_card.get(n, ())) == 1 else [split_by_name(self.stem(n))] for n in names}
 
     def stem(self, name: str) -> str:
         suffix = next((suffix for suffix in self.suffixes if name.lower().endswith(suffix)), "")
@@ -207,15 +209,15 @@ class FileSource(Source):
 
     def _shards(self, entries: list[Entry], listed: list[Entry], planned: list[Shard]) -> list[Shard]:
         """One for each file and split. A planned shard keeps its split, which its output may be named after."""
-        splits, before = self.splits_of(entries, listed), {shard.name: shard.split for shard in planned}
+        splits, before = self.splits_of(entries, listed), defaultdict[str, dict[str, str]](dict)
+        for shard in planned:
+            before[shard.part[0]][shard.name] = shard.split
         shards, kept = [], []
         for entry in entries:
-            stem = self.stem(entry.name)
+            stem, had = self.stem(entry.name), before.get(entry.name, {})
             now = {f"{stem}.{its}" if at else stem: its for at, its in enumerate(splits.get(entry.name, ()))}
-            if not now and stem in before and extension(entry.name) != "feather":
-                now = {stem: ""}
-            shards += [self._shard(entry, name, before.get(name, its)) for name, its in now.items()]
-            kept += [name for name, its in now.items() if before.get(name, its) != its]
+            shards += [self._shard(entry, name, its) for name, its in (had or now).items()]
+            kept += [stem] if had and set(had.values()) != set(now.values()) else []
         if kept:
             log.warning("the input's splits have changed. This output keeps those that it had for %s", some(kept, 3))
         return shards

@@ -13,12 +13,13 @@ from shardencode.media.images import EXTENSIONS
 from shardencode.options import RunOptions, option
 from shardencode.sample import TEXT_NAMES, Decoding
 from shardencode.sources.base import NoInput, Sieve
-from shardencode.sources.caption_map import LIST_TYPES, CaptionMap, as_list, composed
+from shardencode.sources.caption_map import CaptionMap, as_list, composed, list_type
+from shardencode.sources.card import read_config
 from shardencode.sources.files import contents_text, extension, mention_broken_links, visible
 from shardencode.sources.loose import LooseSource, Row
 from shardencode.sources.metadata import METADATA_NAMES, Metadata, read_metadata
 from shardencode.sources.rows import FAILED_DOWNLOAD, is_failed_download
-from shardencode.sources.splits import card_splits, split_of_folder
+from shardencode.sources.splits import split_of_pictures
 from shardencode.storage import Entry, split
 from shardencode.wording import some
 
@@ -122,14 +123,9 @@ class FolderSource(LooseSource):
         return read_metadata(self, files, set(map(composed, images)))
 
     def _splits(self, images: list[str], entries: list[Entry]) -> dict[str, str]:
-        """A class may be called `test tube`, so such a name is a split only if every image has one."""
-        folders = {posixpath.dirname(name) for name in images}
-        exactly = not all(map(split_of_folder, folders))
-        by_folder = {folder: split_of_folder(folder, exactly=exactly) or "train" for folder in folders}
-        splits = {name: by_folder[posixpath.dirname(name)] for name in images}
-        splits |= card_splits(self.store, images, {entry.name for entry in entries})
-        has_splits = set(splits.values()) != {"train"}
-        return splits if has_splits else {}
+        in_card = read_config(self.store, {entry.name for entry in entries}, None, must_choose=False).splits(images)
+        by_folder = {folder: split_of_pictures(folder) for folder in set(map(posixpath.dirname, images))}
+        return {n: in_card[n][0] if len(in_card.get(n, ())) == 1 else by_folder[posixpath.dirname(n)] for n in images}
 
     def _no_image(self, entries: list[Entry]) -> UsageError:
         folder, name = split(self.path)
@@ -147,7 +143,7 @@ class FolderSource(LooseSource):
     def _mention_others(self, names: list[str], read: set[str], has_metadata: bool) -> None:
         others = [n for n in names if extension(n) not in (*EXTENSIONS, *_COMPANIONS, *_LITTER) and n not in read]
         others = [name for name in others if not has_metadata or posixpath.basename(name).lower() not in METADATA_NAMES]
-        lists = [name for name in others if extension(name) in LIST_TYPES]
+        lists = [name for name in others if list_type(name)]
         if lists and not (self.captions or has_metadata or any(extension(name) in _CAPTIONS for name in names)):
             log.warning("%s is not read. If it holds the captions, %s", lists[0], as_list(self.store.url(lists[0])))
         elif others:

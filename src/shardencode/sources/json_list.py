@@ -5,7 +5,7 @@ import json
 import posixpath
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, ClassVar
@@ -17,6 +17,7 @@ from shardencode.options import RunOptions, option
 from shardencode.sample import Decoding
 from shardencode.shard import Shard
 from shardencode.sources.base import NoInput, Sieve
+from shardencode.sources.caption_map import list_type
 from shardencode.sources.documents import parse_json, read_lines
 from shardencode.sources.files import extension, finder
 from shardencode.sources.loose import LooseSource, Row
@@ -96,12 +97,12 @@ class JsonListSource(LooseSource):
                 "Set input.root to the folder that its paths start from. If they are in a zip file, unpack it first."
             )
 
-    def entries(self) -> Iterator[tuple[dict[str, Any], str | None]]:
-        """Each row's fields, and what is wrong with it."""
+    def entries(self, known: Iterable[str] = ()) -> Iterator[tuple[dict[str, Any], str | None]]:
+        """Each row's fields, and what is wrong with it. `known` has further names of columns."""
         lines = enumerate(self.lines(), 1)
         filled = ((number, line) for number, line in lines if line.strip())
         start = list(itertools.islice(filled, 2))
-        if len(start) == 2 and _is_object(start[0][1]):
+        if len(start) >= (1 if list_type(self.path) else 2) and _is_object(start[0][1]):
             items: Any = (parse_json(line, self.path, number) for number, line in itertools.chain(start, filled))
         else:
             items = self._items(parse_json("".join(self.lines()), self.path))
@@ -111,13 +112,13 @@ class JsonListSource(LooseSource):
             yield {"file_name": item} if isinstance(item, str) else item, None
 
     def lines(self) -> Iterator[str]:
-        return read_lines(self.store, split(self.path)[1], self.encoding, "--input")
+        return read_lines(self, self.path, "--input")
 
     def _items(self, document: Any) -> list[Any]:
         if isinstance(document, list):
             return document
         if not isinstance(document, dict) or not isinstance(document.get("images"), list):
-            if isinstance(document, dict) and self._is_row({name.lower(): value for name, value in document.items()}):
+            if isinstance(document, dict) and self._is_row({n.lower(): value for n, value in document.items()}):
                 return [document]
             holds = f"an object with {some(document, 5)}" if isinstance(document, dict) else "a single value"
             raise UsageError(

@@ -1,6 +1,7 @@
 """Inputs whose samples are separate files. The plan fixes which of them make a shard."""
 
 import json
+import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -68,6 +69,7 @@ class LooseSource(Source):
         before, kept, sizes = len(homes), 0, Counter[str]()
         splits, filling = {shard.name: shard.split for shard in planned}, dict[str, str]()  # A shard has one split.
         links, lacking, nothing_there = set[str](), set[str](), None
+        added, kept_splits = list[tuple[str, str, str]](), dict[tuple[str, str], str]()
         try:
             for row in self.rows(without_outputs):
                 if isinstance(row, Entry):
@@ -77,15 +79,21 @@ class LooseSource(Source):
                     kept += not has_moved or not row.traits().isdisjoint(traits.get(row.key, ()))
                     if row.lacks_image:
                         lacking.add(row.key)
+                    members[homes[row.key]].append(row.packed())
+                    kept_splits[posixpath.dirname(row.key), row.split] = splits[homes[row.key]]
                 else:
-                    if sizes[row.split] % self.shard_size == 0:
-                        filling[row.split] = f"{len(splits):05d}"
-                        splits[filling[row.split]] = row.split
-                    homes[row.key] = filling[row.split]
-                    sizes[row.split] += 1
-                members[homes[row.key]].append(row.packed())
+                    added.append((row.key, row.split, row.packed()))
         except NoInput as error:
             nothing_there = error
+        for key, its_split, packed in added:
+            its_split = kept_splits.get((posixpath.dirname(key), its_split), its_split)  # That of its neighbours.
+            if key not in homes:
+                if sizes[its_split] % self.shard_size == 0:
+                    filling[its_split] = f"{len(splits):05d}"
+                    splits[filling[its_split]] = its_split
+                homes[key] = filling[its_split]
+                sizes[its_split] += 1
+            members[homes[key]].append(packed)
         unreachable = self._unreachable(planned, links, lacking) if links or lacking else {}
         if nothing_there and (has_moved or not unreachable):
             raise nothing_there

@@ -1,5 +1,6 @@
 """The metadata files of a Hugging Face image folder. Each has rows for the images in and below its own folder."""
 
+import contextlib
 import json
 import logging
 import posixpath
@@ -8,14 +9,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardencode.errors import ShardFailed, UsageError, need_extra
-from shardencode.options import RunOptions, build
+from shardencode.sources.any_table import table_rows
 from shardencode.sources.base import Source
 from shardencode.sources.caption_map import composed, tidy
-from shardencode.sources.csv import CsvSource, NoHeader
-from shardencode.sources.files import extension
-from shardencode.sources.json_list import JsonListSource, path_column
-from shardencode.sources.table_file import open_table
+from shardencode.sources.csv import NoHeader
+from shardencode.sources.json_list import path_column
 from shardencode.storage import Entry
 
 log = logging.getLogger(__name__)
@@ -66,26 +64,8 @@ def _image_path(source: Source, folder: str, fields: dict[str, Any], images: Col
 
 
 def _rows(source: Source, entry: Entry) -> Iterator[Described]:
-    kind, url = extension(entry.name), source.store.url(entry.name)
-    if entry.is_broken_link:
-        raise UsageError(f"{url} is a link to nothing. Mount its disk, or remove the link.")
-    if kind == "parquet":
-        yield from ((row, None) for row in _parquet_rows(source, entry))
-        return
-    keys = source.access() | {"path": url, "encoding": source.encoding, "image": source.image, "text": source.text}
-    try:
-        yield from build(CsvSource if kind == "csv" else JsonListSource, keys, source.where).entries()
-    except NoHeader:
-        return
-
-
-def _parquet_rows(source: Source, entry: Entry) -> Iterator[dict[str, Any]]:
     """As JSON holds them, because the plan does."""
-    need_extra("pyarrow", "parquet", source.store.url(entry.name))
-    try:
-        with open_table(source.store, entry, RunOptions.max_expansion) as table:
-            plain = [column.name for column in table.schema if "binary" not in str(column.type)]
-            for batch in table.batches(plain):
-                yield from json.loads(json.dumps(batch.select(plain).to_pylist(), default=str))
-    except ShardFailed as failure:
-        raise UsageError(str(failure)) from None
+    known = [name for name in (source.image, source.text) if name]
+    with contextlib.suppress(NoHeader):
+        for row, problem in table_rows(source, entry, known, lambda _, kind: "binary" not in kind):
+            yield json.loads(json.dumps(row, default=str)), problem

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from shardencode.errors import UsageError
+from shardencode.media.containers import without_compression
 from shardencode.options import RunOptions, option
 from shardencode.sample import Record
 from shardencode.shard import Shard, fingerprint
@@ -91,13 +92,13 @@ class NumericCsvSource(Source):
 
     @property
     def _is_one_file(self) -> bool:
-        return extension(self.path) in ("csv", "tsv", "txt") and not os.path.isdir(self.path)
+        return extension(without_compression(self.path)) in ("csv", "tsv", "txt") and not os.path.isdir(self.path)
 
     def _entries(self) -> dict[str, Entry]:
         if self._is_one_file:
             name = split(self.path)[1]
             known = {file.lower(): key for key, file in (self.files or {}).items()}
-            return {known.get(name.lower(), name.rpartition(".")[0]): find(self.store, name, "--input")}
+            return {known.get(name.lower(), name.rpartition(".")[0]): self._find(name, "--input")}
         if not self.files:
             raise UsageError(f'{self.path} is a folder. Give one file, or input.files = {{train = "train.csv"}}.')
         listed = visible(self.store.list(recursive=False))
@@ -108,7 +109,13 @@ class NumericCsvSource(Source):
                     f"{name} is not in {self.store.root}. {contents_text(listed)}\nCorrect --input or input.files."
                 )
         names = {key: name if self.store.stat(name) else spelled[name.lower()] for key, name in self.files.items()}
-        return {key: find(self.store, name, "input.files") for key, name in names.items()}
+        return {key: self._find(name, "input.files") for key, name in names.items()}
+
+    def _find(self, name: str, key: str) -> Entry:
+        entry, opener = find(self.store, name, key)
+        if opener:  # A shard starts at a byte's offset.
+            raise UsageError(f"{self.store.url(name)} is gzipped or otherwise compressed, so unpack it first.")
+        return entry
 
     def _scan(self, entry: Entry) -> list[dict[str, Any]]:
         file = self.store.stream(entry)

@@ -18,15 +18,14 @@ from shardencode.shard import Shard, fingerprint
 from shardencode.sources.base import Listing, Sieve
 from shardencode.sources.files import FileSource, extension, finder
 from shardencode.sources.rows import FAILED_DOWNLOAD, RepeatedKeys, is_failed_download, squashed
-from shardencode.sources.splits import Splits, dataset_splits, split_by_name
-from shardencode.sources.table_file import TableFile, open_table
+from shardencode.sources.splits import Splits, dataset_splits
+from shardencode.sources.table_file import TableFile, open_table, shares_cells
 from shardencode.storage import Entry, Store
 from shardencode.wording import some, suggest
 
 log = logging.getLogger(__name__)
 
 _ROWS_TO_SNIFF = 32
-_HELD_OUT = ("validation", "test")
 _PATH_NAMES = ("filename", "filepath", "imagepath", "imagename", "path")
 
 
@@ -69,7 +68,9 @@ class ParquetSource(FileSource):
             return {name: by_name[name] for name in names}
         others = {entry.name for entry in listed}
         splits, has_card = dataset_splits(self.store, names, others, self.config)
-        _mention_surprises(names, splits, has_card)
+        if left := [name for name in names if name not in splits]:
+            level = logging.INFO if has_card else logging.WARNING
+            log.log(level, "left out, as in no split of this config: %s. A glob as --input reads all", some(left, 3))
         return splits
 
     def covers(self, shard: Shard) -> bool:
@@ -191,16 +192,11 @@ def _rows(table: TableFile, key: str | None, run: RunOptions) -> Iterator[tuple[
             yield from ((row, None) for row in batch.to_pylist())
             continue
         for one in (batch.slice(at, 1) for at in range(len(batch))):
-            if one.nbytes <= most or (key and one[key].nbytes > most) or _has_dictionary(one):
+            if one.nbytes <= most or (key and one[key].nbytes > most) or shares_cells(one):
                 yield one.to_pylist()[0], None
             else:
                 problem = f"sample too large: its {one.nbytes:,} bytes are over run.max_sample_mb"
                 yield {key: one[key][0].as_py()} if key else {}, problem
-
-
-def _has_dictionary(batch: Any) -> bool:
-    """Then `nbytes` counts all values of a column, and not those of the batch."""
-    return any("dictionary<" in str(column.type) or "_view" in str(column.type) for column in batch.schema)
 
 
 def _is_base64(cell: Any) -> bool:
@@ -211,20 +207,3 @@ def _identity(cell: Any) -> Hashable:
     """The same for the same image."""
     value = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
     return (len(value), zlib.crc32(value)) if isinstance(value, bytes) else hash(str(value))
-
-
-def _mention_surprises(names: list[str], splits: Splits, has_card: bool) -> None:
-    glob = "Give a glob as --input to go by each file's own name"
-    if left := [name for name in names if name not in splits]:
-        level = logging.INFO if has_card else logging.WARNING
-        log.log(
-            level, "left out, because `datasets` finds them in no split of this config: %s. %s", some(left, 3), glob
-        )
-    if twice := [name for name, found in splits.items() if len(found) > 1]:
-        log.warning(
-            "`datasets` finds %s in the splits %s, so each is encoded for all of them. input.splits can choose",
-            some(twice, 3),
-            " and ".join(splits[twice[0]]),
-        )
-    if not has_card and (odd := [n for n in splits if splits[n] == ["train"] and split_by_name(n) in _HELD_OUT]):
-        log.warning("`datasets` finds %s in the split train, and so does this run. %s", some(odd, 3), glob)

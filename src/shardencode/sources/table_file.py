@@ -8,12 +8,13 @@ from typing import Any
 
 from shardencode.errors import ShardFailed
 from shardencode.media.containers import other_kind
+from shardencode.sample import weigh
 from shardencode.storage import Entry, Store
 from shardencode.storage.base import stream_of
 
-_ROWS_AT_ONCE = 32
 _BATCH_BYTES = 64 << 20
 _FREE_EXPANSION = 256 << 20
+_FREE_WHEN_KEPT = 64 << 20  # For a table that goes into the plan or an index, as a whole.
 _FETCHED_AT_ONCE = 8 << 20  # Small row groups, and all their columns, share a request up to this size.
 _MOST_HELD = 64 << 20  # A larger row group is fetched piece by piece.
 _STREAM_START, _STREAM_END = b"\xff\xff\xff\xff", b"\xff\xff\xff\xff\0\0\0\0"
@@ -35,6 +36,14 @@ def open_table(store: Store, entry: Entry, max_expansion: int) -> Iterator["Tabl
         raise ShardFailed(f"{store.url(entry.name)} is damaged or not Parquet: {error}\nReplace the file.") from None
 
 
+def refuse_expansion(url: str, packed: int, unpacked: int, max_expansion: int, free: int = _FREE_WHEN_KEPT) -> None:
+    if unpacked > max(packed * max_expansion, free):
+        raise ShardFailed(
+            f"{url} is refused: {packed:,} bytes of it unpack to {unpacked:,} or more, which is more than "
+            "run.max_expansion allows.\nRemove its very large cells or, if that is its true size, raise that limit."
+        )
+
+
 class TableFile:
     """An open one."""
 
@@ -42,22 +51,38 @@ class TableFile:
     row_count: int | None = None  # If the file states it.
 
     def __init__(self, store: Store, entry: Entry, max_expansion: int) -> None:
-        self._url, self._max_expansion = store.url(entry.name), max_expansion
+        self._url, self._size, self._max_expansion = store.url(entry.name), entry.size, max_expansion
 
-    def batches(self, columns: list[str] | None = None) -> Iterator[Any]:
-        """Each has at least these columns."""
+    def batches(self, columns: list[str] | None = None, groups: range | None = None, most: int = 32) -> Iterator[Any]:
+        """Each has at least these columns, and at `most` so many rows."""
         raise NotImplementedError
+
+    def rows(self, columns: list[str], groups: range | None = None) -> Iterator[dict[str, Any]]:
+        """For a caller that keeps them, and so needs a bound on all together. Many rows may share one stored cell."""
+        unpacked = 0
+        for batch in self.batches(columns, groups, 1024):
+            batch = batch.select(columns)
+            for part in (batch.slice(at, 1) for at in range(len(batch))) if shares_cells(batch) else [batch]:
+                rows = part.to_pylist()
+                unpacked += 64 * len(rows) + (part.nbytes if part is batch else weigh(rows))
+                refuse_expansion(self._url, self._size, unpacked, self._max_expansion)
+                yield from rows
+
+    def row_groups(self) -> list[tuple[int, int]]:
+        """The rows and the bytes of each part that can be read by itself. None, if the file has no such parts."""
+        return []
 
     def embeds_images(self, column: str) -> bool:
         """Whether the file is known, without reading a row, to start with images in that column, and not paths."""
         return False
 
     def _refuse_expansion(self, packed: int, unpacked: int) -> None:
-        if unpacked > max(packed * self._max_expansion, _FREE_EXPANSION):
-            raise ShardFailed(
-                f"{self._url} is refused: {packed:,} bytes of it unpack to {unpacked:,}, which is more than "
-                "run.max_expansion allows.\nRemove its cells that are over run.max_sample_mb, or raise that limit."
-            )
+        refuse_expansion(self._url, packed, unpacked, self._max_expansion, _FREE_EXPANSION)
+
+
+def shares_cells(batch: Any) -> bool:
+    """Then `nbytes` counts all values of a column, and not those of the batch."""
+    return any("dictionary<" in str(column.type) or "_view" in str(column.type) for column in batch.schema)
 
 
 class _Parquet(TableFile):
@@ -77,20 +102,25 @@ class _Parquet(TableFile):
         )
         self.schema, self.row_count = self._reader.schema_arrow, footer.num_rows
 
-    def batches(self, columns: list[str] | None = None) -> Iterator[Any]:
-        groups = [self._chunks(number, columns) for number in range(self._footer.num_row_groups)]
-        rows = [self._footer.row_group(number).num_rows for number in range(len(groups))]
-        for chunks, count in zip(groups, rows, strict=True):
-            self._refuse_expansion(sum(c.total_compressed_size for c in chunks), _unpacked(chunks, count))
-        for number, (chunks, count) in enumerate(zip(groups, rows, strict=True)):
-            if not count:
-                continue
-            if self._is_remote and columns is None:
-                self._fetch_ahead(groups, number)
+    def batches(self, columns: list[str] | None = None, groups: range | None = None, most: int = 32) -> Iterator[Any]:
+        numbers = range(self._footer.num_row_groups) if groups is None else groups
+        chunks = {n: self._chunks(n, columns) for n in numbers if self._footer.row_group(n).num_rows}
+        rows = {number: self._footer.row_group(number).num_rows for number in chunks}
+        for number, its in chunks.items():
+            self._refuse_expansion(_packed(its), _unpacked(its, rows[number]))
+        for number, its in chunks.items():
+            if self._is_remote and its:
+                self._fetch_ahead(chunks, number)
             # One cell may be as large as its column's dictionary, and every row may repeat it.
-            largest_row = _unpacked(chunks, count) // count + sum(map(_dictionary_size, chunks))
-            size = max(1, min(_ROWS_AT_ONCE, _BATCH_BYTES // (largest_row + 1)))
+            largest_row = _unpacked(its, rows[number]) // rows[number] + sum(map(_dictionary_size, its))
+            size = max(1, min(most, _BATCH_BYTES // (largest_row + 1)))
             yield from self._reader.iter_batches(size, [number], columns, use_threads=False)
+
+    def row_groups(self) -> list[tuple[int, int]]:
+        return [
+            (self._footer.row_group(number).num_rows, _packed(self._chunks(number, None)))
+            for number in range(self._footer.num_row_groups)
+        ]
 
     def embeds_images(self, column: str) -> bool:
         for chunk in self._chunks(0, [column]) if self._footer.num_row_groups else ():
@@ -107,13 +137,14 @@ class _Parquet(TableFile):
         starts = tuple(f"{column}." for column in columns or ())
         return [chunk for chunk in chunks if columns is None or f"{chunk.path_in_schema}.".startswith(starts)]
 
-    def _fetch_ahead(self, groups: list[list[Any]], number: int) -> None:
-        start, end = _span(groups[number])
-        if self._file.holds(start, end) or end - start > _MOST_HELD:
+    def _fetch_ahead(self, groups: dict[int, list[Any]], number: int) -> None:
+        """Unless much of what lies between the chunks is not wanted."""
+        (start, end), wanted = _span(groups[number]), _packed(groups[number])
+        if self._file.holds(start, end) or end - start > min(_MOST_HELD, 1.1 * wanted + 1024):
             return
-        for later in range(number + 1, len(groups)):
-            its_end = _span(groups[later])[1]
-            if not end <= its_end <= start + _FETCHED_AT_ONCE:
+        while (number := number + 1) in groups:
+            its_end, wanted = _span(groups[number])[1], wanted + _packed(groups[number])
+            if not end <= its_end <= start + min(_FETCHED_AT_ONCE, 1.1 * wanted + 1024):
                 break
             end = its_end
         self._file.hold(start, end)
@@ -141,12 +172,12 @@ class _Arrow(TableFile):
         file.seek(self._start)
         self.schema = pa.ipc.open_stream(file).schema
 
-    def batches(self, columns: list[str] | None = None) -> Iterator[Any]:
+    def batches(self, columns: list[str] | None = None, groups: range | None = None, most: int = 32) -> Iterator[Any]:
         import pyarrow as pa
 
         self._file.seek(self._start)
         for batch in pa.ipc.open_stream(self._checked_messages()):
-            yield from (batch.slice(at, _ROWS_AT_ONCE) for at in range(0, len(batch), _ROWS_AT_ONCE))
+            yield from (batch.slice(at, most) for at in range(0, len(batch), most))
 
     def _checked_messages(self) -> io.BufferedReader:
         """The stream again. Each message is looked at before Arrow unpacks it."""
@@ -162,7 +193,7 @@ class _Arrow(TableFile):
 
 
 def _unpacked_message(message: Any) -> int:
-    """pyarrow does not tell this, so it is read from the message's FlatBuffers header. Each buffer states its size."""
+    """pyarrow neither tells nor limits this, so it is read from the FlatBuffers header. Each buffer states its size."""
     header, body = memoryview(message.metadata).cast("B"), memoryview(message.body).cast("B")
 
     def number(at: int, size: int = 4, data: memoryview = header) -> int:
@@ -204,6 +235,10 @@ def _first_byte(chunk: Any) -> int:
 def _span(chunks: list[Any]) -> tuple[int, int]:
     ends = (_first_byte(chunk) + chunk.total_compressed_size for chunk in chunks)
     return min(map(_first_byte, chunks), default=0), max(ends, default=0)
+
+
+def _packed(chunks: list[Any]) -> int:
+    return sum(chunk.total_compressed_size for chunk in chunks)
 
 
 def _unpacked(chunks: list[Any], rows: int) -> int:

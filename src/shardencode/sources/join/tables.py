@@ -17,10 +17,11 @@ from shardencode.errors import Error, ShardFailed, UsageError, first_line
 from shardencode.options import Options, build, option
 from shardencode.sample import IMAGE_NAMES, TEXT_NAMES, Record, new_checksum
 from shardencode.shard import Shard, digest
+from shardencode.sources.any_table import SUFFIXES
 from shardencode.sources.base import Listing, Restart, Source
 from shardencode.sources.files import FileSource
 from shardencode.sources.join.index import Index, write_index
-from shardencode.sources.join.rows import SUFFIXES, Columns, keyed_rows
+from shardencode.sources.join.rows import Columns, keyed_rows
 from shardencode.storage import Entry, absolute
 from shardencode.storage.cache import node_cache
 from shardencode.wording import size_text, some
@@ -73,7 +74,7 @@ class JoinedRows:
 class _TableFiles(FileSource):
     """Tables are found as an input's shards are."""
 
-    suffixes: ClassVar = SUFFIXES
+    suffixes: ClassVar = tuple(suffix for suffix in SUFFIXES if ".json." not in f"{suffix}.")  # Those are statistics.
 
 
 class Join:
@@ -177,7 +178,7 @@ class Join:
             if not (own := self._own_table(shard)):
                 raise ShardFailed(f"{self._path} has no table named {_stem(shard.name)} for it. Supply one.")
             url = self._files.store.url(own.name)
-            write_index(database := _connect(""), keyed_rows(self._files, own, self._key), url)  # "" is temporary.
+            write_index(database := _connect(""), keyed_rows(self._files, own, self._key, bool), url)
             return Index(database, url)
 
     @cached_property
@@ -190,7 +191,7 @@ class Join:
                 log.info("indexing %s (%s) in %s", self._path, size_text(sum(e.size for e in entries)), folder)
                 for old in (*folder.glob(f"{table}.*.sqlite"), partial := folder / f"{table}.partial"):
                     old.unlink(missing_ok=True)
-                rows = (row for entry in entries for row in keyed_rows(self._files, entry, self._key))
+                rows = (row for entry in entries for row in keyed_rows(self._files, entry, self._key, bool))
                 try:
                     with closing(_connect(partial.as_uri())) as database:
                         write_index(database, rows, self._path)
