@@ -20,7 +20,7 @@ from shardencode import encoders, sinks, sources
 from shardencode.cli.parser import build_parser
 from shardencode.job.fields import FieldOptions
 from shardencode.job.filters import Filter
-from shardencode.options import RunOptions
+from shardencode.options import RunOptions, keys_of
 from shardencode.sources.join.tables import JoinOptions
 
 SEER = """
@@ -40,7 +40,7 @@ class Seer(shardencode.Encoder):
 
 
 def keys_and_defaults(options):
-    return {f.name: "required" if f.default is dataclasses.MISSING else f.default for f in dataclasses.fields(options)}
+    return {f.name: "required" if f.default is dataclasses.MISSING else f.default for f in keys_of(options).values()}
 
 
 def surface():

@@ -4,6 +4,7 @@ import importlib.util
 import traceback
 
 from shardencode.reasons import Reason
+from shardencode.secrecy import without_credentials
 
 
 class _LeftOut(Exception):
@@ -11,7 +12,9 @@ class _LeftOut(Exception):
 
     @property
     def reason(self) -> Reason:
-        return self.args[0] if self.args and isinstance(self.args[0], Reason) else Reason(str(self))
+        return (
+            self.args[0] if self.args and isinstance(self.args[0], Reason) else Reason(without_credentials(str(self)))
+        )
 
 
 class BadSample(_LeftOut):
@@ -36,6 +39,9 @@ class Error(Exception):
     """A fault whose message names the thing, the cause and the way out. It stops the rank."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return without_credentials(super().__str__())
 
 
 class UsageError(Error):

@@ -8,11 +8,12 @@ import types
 import typing
 from collections.abc import Collection, Mapping
 from pathlib import PurePath
-from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
+from typing import Any, Literal, TypeVar, dataclass_transform
 
 import msgspec
 
 from shardencode.errors import UsageError
+from shardencode.secrecy import texts_in
 from shardencode.wording import suggest
 
 _SECRETS = {"hf_token", "password", "secret", "api_key", "secret_key", "access_key", "aws_access_key_id"}
@@ -33,11 +34,17 @@ def option(
     return dataclasses.field(default=default, metadata={"recipe": recipe, "minimum": minimum, "synonyms": synonyms})
 
 
-@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(option, dataclasses.field))
+def attached(*, default: Any = None) -> Any:
+    """An attribute that the program gives, and that is no key."""
+    return dataclasses.field(default=default, metadata={"is_key": False})
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(option, attached, dataclasses.field))
+@dataclasses.dataclass(kw_only=True, eq=False, frozen=True)
 class Options:
     """A table of a job file. The annotated attributes of a subclass are its keys, and cannot be changed."""
 
-    where: ClassVar[str] = ""  # The table's name, such as `encoders.f16`. `build` sets it for each instance.
+    where: str = attached(default="")  # The table's name, such as `encoders.f16`.
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(kw_only=True, eq=False, frozen=True)(cls)
@@ -50,13 +57,13 @@ T = TypeVar("T", bound=Options)
 
 
 def keys_of(options: Any) -> dict[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(options) if field.init}
+    return {
+        field.name: field for field in dataclasses.fields(options) if field.init and field.metadata.get("is_key", True)
+    }
 
 
-def build(cls: type[T], table: Any, where: str, droppable: Collection[str] = (), **attached: Any) -> T:
-    """`attached` are attributes that are no keys."""
-    built = cls(**validated(cls, table, where, droppable))
-    vars(built).update(attached, where=where)
+def build(cls: type[T], table: Any, where: str, droppable: Collection[str] = ()) -> T:
+    built = cls(**validated(cls, table, where, droppable), where=where)
     built.check()
     return built
 
@@ -71,7 +78,7 @@ def validated(cls: type, table: Any, where: str, droppable: Collection[str] = ()
         if is_token or key.lower() in _SECRETS:
             raise UsageError(f"{where}.{key}: credentials do not belong in a job. Put them in the environment.")
         if key in known:
-            values[key] = _checked(value, hints[key], known[key].metadata, f"{where}.{key}")
+            values[key] = _checked(value, hints[key], known[key].metadata, f"{where}.{key}", issubclass(cls, Options))
         elif key not in droppable:
             if not key.startswith("_") and key not in hints and key in vars(cls) and type(vars(cls)[key]) in _NOUNS:
                 kind = type(vars(cls)[key]).__name__
@@ -106,13 +113,14 @@ def show(value: Any) -> str:
     return "unset" if value is None else json.dumps(value, default=str, ensure_ascii=False)
 
 
-def _checked(value: Any, hint: Any, rules: Mapping[str, Any], name: str) -> Any:
+def _checked(value: Any, hint: Any, rules: Mapping[str, Any], name: str, shows_text: bool) -> Any:
     if isinstance(value, str):
         value = (rules.get("synonyms") or {}).get(value, value)
     try:
         converted = _convert(value, hint)
     except msgspec.ValidationError:
-        raise UsageError(f"{name} must be {_describe(hint)}, not {show(value)}.") from None
+        given = show(value) if shows_text or not texts_in(value) else "the text that it has"
+        raise UsageError(f"{name} must be {_describe(hint)}, not {given}.") from None
     if (minimum := rules.get("minimum")) is None or converted is None:
         return converted
     if not converted >= minimum:

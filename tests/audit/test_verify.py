@@ -36,7 +36,7 @@ def test_a_receipt_that_lacks_a_key_is_named_and_repaired(source, out, key):
     path = min(out.glob("_shardencode/receipts/*"))
     path.write_text(json.dumps({name: value for name, value in json.loads(path.read_text()).items() if name != key}))
     for command in (["status", out, "--skipped"], ["export", out, "arrays"]):
-        assert f"{path} is damaged: it lacks the key {key}" in cli(*command, code=1).err
+        assert f"{path} is damaged: Object missing required field `{key}`" in cli(*command, code=1).err
     assert status(out)["shards"]["done"] == 3 and cli("report", out).out
     assert "shard 0 is damaged" in cli("verify", out, "--repair", code=1).out
     assert "Encoded 1 shard" in cli("run", *probe(source, out)).out

@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -141,13 +140,10 @@ def test_a_value_that_is_no_number_is_bad_and_not_filtered(tmp_path, out):
     assert "'2,5', which has a decimal comma" in cli("status", out, "--skipped").out and keys_in(out) == ["b"]
 
 
-def test_an_own_encoder_may_filter_and_the_output_then_states_format_2(source, out):
+def test_an_own_encoder_may_filter(source, out):
     Path("picky.py").write_text(PICKY)
     Path("job.toml").write_text('[encoders.e]\ntype = "picky.py:Picky"')
-    cli("prepare", "job.toml", "--input", source, "--output", out)
-    assert json.loads((out / "_shardencode/manifest.json").read_text())["format"] == 1
     cli("run", "job.toml", "--input", source, "--output", out, *sets(run__max_bad_samples=0))
-    assert json.loads((out / "_shardencode/manifest.json").read_text())["format"] == 2
     assert status(out)["samples"]["filtered_by_name"] == {"blurry": 6, "encoders.e": 6}
     assert keys_in(out) == ["000000", "000005", "000010"]
 

@@ -1,4 +1,3 @@
-import json
 import shutil
 import signal
 import tarfile
@@ -241,22 +240,3 @@ def test_wrong_outputs_to_extend_are_named(source, out):
     write_tar(Path("other/a.tar"), members("a", 1))
     assert "has none of the shards" in cli("run", *extension(out, "more", "--input", "other"), code=2).err
     assert status(*extension(out, "more"))["shards"]["pending"] == 3
-
-
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({}, 1),
-        ({"run__kernels": "plain"}, 1),
-        ({"filters__a__field": "key", "filters__a__exclude": "x"}, 2),
-        ({"encoders__f8__flip": True}, 2),
-        ({"encoders__f8__fit": "bucket"}, 2),
-        ({"encoders__clip__dtype": "bfloat16"}, 2),
-        ({"input__join": "t.csv"}, 2),
-    ],
-)
-@pytest.mark.slow
-def test_only_an_output_that_uses_something_new_states_format_2(out, settings, expected):
-    write_table("t.csv", [1])
-    cli("prepare", "coyo", "--input", GOLDEN / "input", "--output", out, *MODELS, *sets(**settings))
-    assert json.loads((out / "_shardencode/manifest.json").read_text())["format"] == expected

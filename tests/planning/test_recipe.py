@@ -14,9 +14,9 @@ def test_an_older_recipe_takes_defaults_and_a_newer_format_is_refused(source, ou
     path.write_text(json.dumps(manifest))
     assert "input.apply_exif = true" in cli("run", *probe(source, out, input__apply_exif=False), code=2).err
     cli("run", *probe(source, out))
-    path.write_text(json.dumps(manifest | {"format": 3}))
+    path.write_text(json.dumps(manifest | {"format": 4}))
     for command in (["run", *probe(source, out)], ["status", out]):
-        assert "has format 3" in cli(*command, code=2).err
+        assert "has format 4" in cli(*command, code=2).err
 
 
 def test_an_edited_encoder_is_another_recipe_unless_vouched_for(tmp_path, source, out):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardencode.errors import first_line
-from shardencode.ledger.commit import for_each, standing
+from shardencode.ledger.commit import basis_of, for_each
 from shardencode.ledger.heartbeats import at_work
 from shardencode.ledger.marks import delete_mark, read_marks
 from shardencode.ledger.records import Failure, Receipt, ReceiptName, all_files, name_of
@@ -76,7 +76,7 @@ def repair(survey: Survey, findings: Findings) -> tuple[int, int]:
     released = 0
     for shard in shards:
         examined = survey.receipts.of(shard)
-        now = standing(ledger, shard.number, examined)
+        now = basis_of(ledger, shard.number, examined)
         # A run may have replaced the shard since.
         if {name.path for name in now.receipts} <= {name.path for name in examined}:
             released += now.change(files={*now.owned(), *sink.names_of(shard)})
@@ -94,7 +94,7 @@ def _abort_abandoned(survey: Survey) -> int:
     unpublished, marks = list(ledger.store.all_unpublished(names)), read_marks(ledger)
     for mark in marks:
         while (
-            now := standing(ledger, mark.number, survey.receipts.by_number.get(mark.number, []))
+            now := basis_of(ledger, mark.number, survey.receipts.by_number.get(mark.number, []))
         ).generation < mark.generation:
             now.change(files=now.owned(), keep_receipts=True)
         delete_mark(ledger, mark)

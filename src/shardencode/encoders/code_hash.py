@@ -7,17 +7,12 @@ from shardencode.shard import digest
 _QUOTES = ("'", '"', '"""', "'''")
 
 
-def code_hashes(source: str) -> list[str]:
-    """The hash to store, and then the others that the first release gave for this file, by its version of Python."""
-    trees = [_Requoted(avoids_expressions).visit(ast.parse(source)) for avoids_expressions in (True, False)]
-    return ["v" + digest(ast.unparse(tree)) for tree in (*trees, ast.parse(source))]
+def code_hash(source: str) -> str:
+    return "v" + digest(ast.unparse(_Requoted().visit(ast.parse(source))))
 
 
 class _Requoted(ast.NodeTransformer):
     """Fixes each f-string's quotes. Python 3.11 avoids those in its expressions, and later versions may not."""
-
-    def __init__(self, avoids_expressions: bool) -> None:
-        self._avoids_expressions = avoids_expressions
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
         self._visit_expressions(node)
@@ -25,8 +20,7 @@ class _Requoted(ast.NodeTransformer):
         quote = text[1:4] if text[1:4] in _QUOTES else text[1]
         body = text[1 + len(quote) : -len(quote)]
         constants = [str(part.value) for part in node.values if isinstance(part, ast.Constant)]
-        avoided = body if self._avoids_expressions else " ".join(constants)
-        fitting = [other for other in _QUOTES if other not in avoided] or [quote]
+        fitting = [other for other in _QUOTES if other not in body] or [quote]
         # Like Python, prefer a quote that the constants do not end in, and of those the later ones above all.
         quote = min(fitting, key=lambda other: [constant.endswith(other[0]) for constant in reversed(constants)])
         return ast.Name(f"f{quote}{body}{quote}")

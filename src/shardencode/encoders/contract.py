@@ -48,11 +48,11 @@ class EncoderSettings(Options):
         return self
 
     def recipe(self, *, defaults: bool = False) -> dict[str, Any]:
-        """The keys that change values; with `defaults`, what an older release that lacked them would have meant."""
+        """The keys that change values; with `defaults`, what a recipe that lacks them means."""
         return recipe_of(self.table, self.where, defaults=defaults)
 
-    def also_matches(self) -> dict[str, list[Any]]:
-        """By key of the recipe, other values that an output may have stored for the same settings."""
+    def downloaded(self) -> dict[str, str]:
+        """Once it is loaded, the hashes of the weights that it has fetched for itself, by file name."""
         return {}
 
     def usual_outputs(self) -> tuple[str, ...]:
@@ -111,7 +111,7 @@ class Facts:
     pixels: Pixels | None = None  # How it has images resized, if it leaves that to `Sample.pixels`.
     reads_image: bool = True  # Without `pixels`, that is at full size.
     has_empty_prompt: bool = False  # Its outputs for an empty caption are stored once, for guidance.
-    gpu_precision: Precision = "tf32"  # What `auto` means on a GPU. Recipes hold "auto", so it must never change.
+    gpu_precision: Precision = "tf32"  # What `auto` means on a GPU.
     has_weights_in_precision: bool = False  # Or else they are fp32, and autocast converts them.
     cpu_batch_size: int | None = None  # Where a small batch is faster on a CPU.
     savings: Mapping[str, Saving] = field(default_factory=dict)  # By output.

@@ -89,7 +89,7 @@ def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> ModelF
             raise UsageError(
                 f'{key} = "{request.name}" is not a file on this machine. Correct it, or download the file.'
             )
-        return ModelFiles(request, root.parent, (root.name,), None, _sha256(root))
+        return ModelFiles(request, root.parent, (root.name,), None, sha256_of(root))
     if root.is_dir():
         return _take(request, key, _in_folder(request, root / (request.subfolder or "")))
     if root.exists() or not _HUB_ID.fullmatch(request.name):
@@ -117,7 +117,7 @@ def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> ModelF
 def _take(request: ModelRequest, key: str, checkpoint: _Checkpoint) -> ModelFiles:
     names = choose(request, key, checkpoint.names, checkpoint.get)
     paths = {name: checkpoint.get(name) for name in names}
-    digest = hashlib.sha256("".join(f"{name} {_sha256(paths[name])}\n" for name in names).encode()).hexdigest()
+    digest = hashlib.sha256("".join(f"{name} {sha256_of(paths[name])}\n" for name in names).encode()).hexdigest()
     return ModelFiles(request, paths[names[0]].parents[names[0].count("/")], names, checkpoint.revision, digest)
 
 
@@ -169,7 +169,7 @@ def _on_hub(request: ModelRequest, revision: str | None) -> _Checkpoint:
     return _at_commit(request, str(info.sha), names)
 
 
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     """A model's own folder in the Hub's cache names a large file by its SHA-256.
 
     That entry may be a link into the blobs that all models share. Their names are another hash.

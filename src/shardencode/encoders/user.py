@@ -4,17 +4,25 @@ import copy
 import importlib
 import inspect
 import os
+import re
 import sys
 import traceback
 import types
-from collections.abc import Collection, Mapping
+import typing
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from enum import Enum
+from functools import partial
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from shardencode.encoders.code_hash import code_hashes
+from shardencode.encoders.code_hash import code_hash
 from shardencode.encoders.contract import EncoderSettings, Facts, LoadedEncoder
 from shardencode.encoders.public import Encoder
-from shardencode.errors import Error, UsageError
-from shardencode.options import as_json, build, keys_of, validated
+from shardencode.encoders.user_files import cached_weights, hash_of
+from shardencode.errors import BadSample, Error, Filtered, UsageError
+from shardencode.options import as_json, attached, build, keys_of, validated
+from shardencode.secrecy import NAMING_KEYS, hashed, leaves, texts_in, without_credentials
 from shardencode.shard import digest
 from shardencode.wording import suggest
 
@@ -26,9 +34,13 @@ class UserSettings(EncoderSettings):
     """A user's `Encoder`, behind the contract."""
 
     is_opaque: ClassVar = True
-    encoder: ClassVar[Encoder]  # Never loaded. `load` works on a copy.
-    written: ClassVar[dict[str, Any]]  # The keys whose values are not JSON's, such as a Path, as they were written.
-    hashes: ClassVar[list[str]]  # Of its code. The first is the one to store.
+    encoder: Encoder = attached()  # Never loaded. `load` works on a copy.
+    written: Mapping[str, Any] = attached()  # Its table, as the job has it.
+    code_hash: str = attached()  # Of its module, or the one that the job vouches for.
+
+    @property
+    def outputs(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.encoder.outputs
 
     @property
     def table(self) -> Encoder:
@@ -38,23 +50,81 @@ class UserSettings(EncoderSettings):
         recipe = super().recipe(defaults=defaults)
         if defaults:
             return recipe
-        written = {f"{self.where}.{key}": value for key, value in self.written.items()}
-        return {key: written.get(key, value) for key, value in recipe.items()} | {self._hash_key: self.hashes[0]}
-
-    def also_matches(self) -> dict[str, list[Any]]:
-        return {self._hash_key: self.hashes}
+        for key in keys_of(self.encoder):
+            if (dotted := f"{self.where}.{key}") in recipe:
+                is_converted = key in self.written and recipe[dotted] != getattr(self.encoder, key)
+                value = as_json(self.written[key]) if is_converted else recipe[dotted]
+                recipe[dotted] = hashed(dotted, value) if self._secrets_in(key) else value
+        return recipe | {f"{self.where}.code_hash": self.code_hash}
 
     def usual_outputs(self) -> tuple[str, ...]:
         return self.outputs
 
+    def examine(self, facts: Facts) -> Facts:
+        keys = (key for key, field in keys_of(self.encoder).items() if field.metadata.get("recipe", True))
+        hashes = {f"{key}.sha256": hash_of(self._paths_in(key)) for key in keys}
+        return replace(facts, decided={key: value for key, value in hashes.items() if value})
+
     def load(self, facts: Facts, device: "torch.device") -> LoadedEncoder:
         loaded: Any = copy.copy(self.encoder)
-        loaded.load(device)
+        self._discreet(loaded.load)(device)
+        loaded.prepare, loaded.encode = self._discreet(loaded.prepare), self._discreet(loaded.encode)
         return loaded
 
-    @property
-    def _hash_key(self) -> str:
-        return f"{self.where}.code_hash"
+    def downloaded(self) -> dict[str, str]:
+        model, subfolder, revision = (getattr(self.encoder, key, None) for key in NAMING_KEYS)
+        if not isinstance(model, str) or os.path.exists(os.path.expanduser(model)):
+            return {}
+        return cached_weights(model, subfolder and str(subfolder), revision and str(revision))
+
+    def check(self) -> None:
+        self._discreet(self.encoder.check)(self.where)
+
+    def _paths_in(self, key: str) -> list[Any]:
+        """Text counts where it may be a path, as in `model` and in `str | Path`."""
+        may_be_path = key == "model" or Path in self._declared(key)
+        return [
+            x for x in leaves(getattr(self.encoder, key)) if isinstance(x, (PurePath, str) if may_be_path else PurePath)
+        ]
+
+    def _secrets_in(self, key: str) -> list[str]:
+        """No list of names could be complete, so any text may be one, unless it is a path, a choice or the model."""
+        value, declared = getattr(self.encoder, key), self._declared(key)
+
+        def is_public(leaf: Any) -> bool:
+            if isinstance(leaf, str):
+                return leaf in declared or (Path in declared and os.path.exists(leaf))
+            return isinstance(leaf, PurePath | Enum | int | float | None)
+
+        are_public = key in NAMING_KEYS or all(map(is_public, leaves(value)))
+        texts = texts_in(as_json(self.written.get(key, value)))
+        return [text for text in texts if not are_public or without_credentials(text) != text]
+
+    def _declared(self, key: str) -> list[Any]:
+        """The types and the literals in a key's annotation."""
+        parts = [typing.get_type_hints(type(self.encoder))[key]]
+        for part in parts:
+            parts += typing.get_args(part)
+        return parts
+
+    def _discreet(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        secrets = {text: key for key in keys_of(self.encoder) for text in self._secrets_in(key) if len(text) > 3}
+        return partial(_without_secrets, secrets, function) if secrets else function
+
+
+def _without_secrets(secrets: dict[str, str], function: Callable[[Any], Any], argument: Any) -> Any:
+    """A library's error often quotes its arguments, and we print and store it."""
+    try:
+        return function(argument)
+    except Exception as error:
+        message = str(error)
+        for text in sorted(secrets, key=len, reverse=True):
+            message = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", f"<{secrets[text]}>", message)
+        if message == str(error):
+            raise
+        if isinstance(error, Error | BadSample | Filtered):
+            raise type(error)(message) from None
+        raise RuntimeError(f"{type(error).__name__}: {message}").with_traceback(error.__traceback__) from None
 
 
 def user_settings(
@@ -64,17 +134,11 @@ def user_settings(
     keys = {key: value for key, value in table.items() if key not in ("type", "code_hash")}
     if issubclass(found, EncoderSettings):  # Not public: for trying out a new built-in type, and for benchmarks.
         return build(found, keys, where, droppable)
-    values = validated(found, keys, where, droppable)
-    encoder = found(**values)
-    encoder.check(where)
-    settings = UserSettings(**{key: getattr(encoder, key) for key in keys_of(UserSettings)})
-    vars(settings).update(
-        where=where,
-        encoder=encoder,
-        outputs=encoder.outputs,
-        written={key: as_json(keys[key]) for key, value in values.items() if as_json(value) != value},
-        hashes=[str(table["code_hash"])] if "code_hash" in table else code_hashes(source),
-    )
+    encoder = found(**validated(found, keys, where, droppable))
+    common = {key: getattr(encoder, key) for key in keys_of(UserSettings)}
+    vouched = str(table.get("code_hash") or code_hash(source))
+    settings = UserSettings(**common, where=where, encoder=encoder, written=keys, code_hash=vouched)
+    settings.check()
     return settings
 
 

@@ -10,10 +10,10 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import TypedDict, TypeVar
+from typing import TypeVar
 
 from shardencode.ledger.records import Commit, Failure, Receipt, ReceiptName, all_files
-from shardencode.ledger.state import DamagedState, Ledger, commit_path, failure_path, old_mark_path, receipt_name
+from shardencode.ledger.state import DamagedState, Ledger, commit_path, failure_path, receipt_name
 from shardencode.shard import Shard
 from shardencode.storage import NameClash, Staged, Store, Unpublished, in_parallel
 
@@ -23,15 +23,9 @@ R = TypeVar("R")
 _PAUSES = (0.0, 0.2, 1.0, 4.0)  # For a file that another process is publishing at this moment.
 
 
-class _OldMark(TypedDict):
-    """What release 1.0 wrote when it began a shard."""
-
-    files: list[str]  # Those that it may have written.
-
-
 @dataclass(frozen=True)
-class Standing:
-    """A shard after its latest commit. It is the basis of exactly one more."""
+class Basis:
+    """A shard after its latest commit, on which exactly one more can build."""
 
     ledger: Ledger  # Its output's.
     number: int  # The shard's.
@@ -43,10 +37,7 @@ class Standing:
         """The files that are the shard's, or may be."""
         receipts = [self.ledger.read_if_sound(name.path, Receipt) for name in self.receipts]
         names = {file["name"] for receipt in receipts if receipt for file in all_files(receipt)}
-        if self.latest:
-            return names.union(self.latest["files"])
-        mark = None if names else self.ledger.read_if_sound(old_mark_path(self.number), _OldMark)
-        return names.union(mark["files"] if mark else ())
+        return names.union(self.latest["files"] if self.latest else ())
 
     def is_outdated(self) -> bool:
         return self.ledger.exists(commit_path(self.number, self.generation + 1))
@@ -71,7 +62,7 @@ def new_commit(files: Collection[str], receipts: list[str], retire: list[str], r
     return Commit(token=token, files=sorted(files), receipts=receipts, retire=retire, publish=[], remove=sorted(remove))
 
 
-def standing(ledger: Ledger, number: int, listed: Iterable[ReceiptName] = ()) -> Standing:
+def basis_of(ledger: Ledger, number: int, listed: Iterable[ReceiptName] = ()) -> Basis:
     """This finishes the latest commit, if it was cut off. `listed` receipts may be older than any commit."""
     generation, latest = 0, None
     while True:
@@ -86,7 +77,7 @@ def standing(ledger: Ledger, number: int, listed: Iterable[ReceiptName] = ()) ->
         latest = latest if is_done else _abandon(ledger, number, generation, latest)
     paths = sorted({*(name.path for name in listed), *(latest["receipts"] + latest["retire"] if latest else ())})
     receipts = [name for path in paths if (name := receipt_name(path)) and ledger.exists(path)]
-    return Standing(ledger, number, generation, latest, receipts)
+    return Basis(ledger, number, generation, latest, receipts)
 
 
 def record_failure(ledger: Ledger, shard: Shard, cause: str, **more: str) -> None:

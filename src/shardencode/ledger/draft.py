@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from shardencode.errors import Error, ShardFailed, UsageError
-from shardencode.ledger.commit import Standing, for_each, new_commit, standing
+from shardencode.ledger.commit import Basis, basis_of, for_each, new_commit
 from shardencode.ledger.marks import Mark, delete_mark
 from shardencode.ledger.records import Receipt, ReceiptName, all_files, is_state, name_of
 from shardencode.ledger.state import Ledger, current_of, encoded
@@ -98,12 +98,12 @@ class Draft:
         self.shard, self.turn = shard, 1
         self.rivals: Collection[Mark] = ()  # Marks of the shard that others have left.
         self._ledger, self._listed, self._who = ledger, listed, (attempt, rank)
-        self._begun: tuple[Standing, Mark] | None = None
+        self._begun: tuple[Basis, Mark] | None = None
         self._may_have_won = False
 
-    def begin(self) -> Standing:
+    def begin(self) -> Basis:
         if not self._begun:
-            basis = self._standing()
+            basis = self._basis()
             mark = Mark(self.shard.number, basis.generation + 1, *self._who, self.turn, uuid.uuid4().hex[:6])
             self._ledger.write_new(mark.path, {}, durable=False)
             self._begun = basis, mark
@@ -118,11 +118,9 @@ class Draft:
         """`receipt_for` is given the staged files. Adoption has none, and lists one that has its name already."""
         ledger, basis, staged = self._ledger, self.begin(), files.stage()
         if basis.latest:  # A commit that seemed beyond finishing at the start may have been finished after all.
-            basis = replace(basis, receipts=self._standing().receipts)
+            basis = replace(basis, receipts=self._basis().receipts)
         receipt = receipt_for([each["file"] for each in staged])
         path = name_of(receipt).path
-        if "filtered" in receipt:  # A user's encoder may filter, which no recipe shows.
-            ledger.raise_format()
         names, owned = {file["name"] for file in all_files(receipt)}, basis.owned()
         self._refuse_existing([name for name in (each["file"]["name"] for each in staged) if name not in owned])
         commit = new_commit(names, [path], [old.path for old in basis.receipts], owned - names)
@@ -153,14 +151,14 @@ class Draft:
         if self._begun and not self._may_have_won:
             delete_mark(self._ledger, self._begun[1])
 
-    def _standing(self) -> Standing:
-        now = standing(self._ledger, self.shard.number, self._listed)
+    def _basis(self) -> Basis:
+        now = basis_of(self._ledger, self.shard.number, self._listed)
         if current_of(now.receipts, self.shard):
             raise Overtaken
         return now
 
     def _loss(self) -> ShardFailed:
-        self._standing()
+        self._basis()
         return ShardFailed("another run has repaired it meanwhile, or encoded it from a changed input. Run again.")
 
     def _refuse_existing(self, names: list[str]) -> None:

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from shardencode.errors import ShardFailed
-from shardencode.ledger.commit import for_each, standing
+from shardencode.ledger.commit import basis_of, for_each
 from shardencode.ledger.state import Ledger
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def finish_commits(ledger: Ledger) -> None:
 
     def finish(mark: Mark) -> None:
         try:
-            standing(ledger, mark.number)
+            basis_of(ledger, mark.number)
         except ShardFailed as failure:
             log.warning("the commit of shard %d cannot be finished: %s", mark.number, failure)
         else:

@@ -2,9 +2,7 @@
 
 import socket
 import time
-import typing
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple, NotRequired, Required, TypedDict
 
 from shardencode.shard import Fingerprint, Shard, digest
@@ -23,12 +21,11 @@ class Extended(TypedDict):
 class Manifest(TypedDict):
     """An output's recipe, and what is needed to open the output without its job file."""
 
-    format: NotRequired[int]  # The oldest that can describe the output. The ledger writes 1 where it is left out.
+    format: int  # Of the state.
     created: str  # When, which also tells this output from any other.
     job: str  # The job file's name.
     version: str  # Of the release that began the output.
     recipe: dict[str, Any]  # The settings that change values, by dotted key.
-    corrections: NotRequired[list[str]]  # Of an earlier release's faults, those that this job would have met.
     encoders: dict[str, Any]  # What each encoder records for the output's users.
     models: dict[str, Any]  # The revision and hash of each model, by the key that names it.
     fields: list[dict[str, Any]]  # What is stored for a sample.
@@ -37,6 +34,12 @@ class Manifest(TypedDict):
     input: dict[str, Any]  # The [input] of the latest run.
     output: dict[str, Any]  # Its [output], less the keys that say how to reach it.
     extends: NotRequired[Extended]  # From `output.extends`.
+
+
+class Decision(TypedDict):
+    """What the first rank found, for all others."""
+
+    recipe: dict[str, Any]  # These keys of it.
 
 
 class Plan(TypedDict):
@@ -224,7 +227,7 @@ def build_receipt(
         "fields": fields,
         **details,
     }
-    for file in files:  # Apart from the data, which release 1.0 would export them with.
+    for file in files:
         if file["name"].startswith(f"{STATE_FOLDER}/accounts/"):
             receipt["accounts"] = file
         elif is_state(file["name"]):
@@ -234,24 +237,3 @@ def build_receipt(
     if joined:
         receipt["input"]["joined"] = joined
     return receipt
-
-
-def flaw_in(value: Any, kind: Any, where: str = "it") -> str | None:
-    """How a value from JSON fails to be of that type, down to the records in its lists."""
-    if typing.is_typeddict(kind):
-        if not isinstance(value, dict):
-            return f"{where} is no object"
-        if lacking := kind.__required_keys__ - value.keys():
-            return f"{where} lacks the key {min(lacking)}"
-        flaws = (flaw_in(value[key], hint, key) for key, hint in _hints(kind).items() if key in value)
-        return next(filter(None, flaws), None)
-    origin = typing.get_origin(kind)
-    expected: Any = origin if origin in (list, dict) else int | float if kind is float else kind
-    if not isinstance(value, expected):
-        return f"{where} has a value of the wrong type"
-    if origin is list and typing.is_typeddict(item := typing.get_args(kind)[0]):
-        return next(filter(None, (flaw_in(each, item, f"an entry of {where}") for each in value)), None)
-    return None
-
-
-_hints = cache(typing.get_type_hints)

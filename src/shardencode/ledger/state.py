@@ -8,14 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+import msgspec
+
 from shardencode.errors import Error, UsageError
-from shardencode.ledger.records import Accounts, Manifest, ReceiptName, flaw_in
+from shardencode.ledger.records import Accounts, Manifest, ReceiptName
 from shardencode.shard import Fingerprint, Shard
 from shardencode.storage import Entry, Store, in_parallel
 from shardencode.storage.base import STATE_FOLDER
 
-FORMAT = 1  # What state says unless it needs more.
-NEWEST_FORMAT = 2
+FORMAT = 3
 EMPTY_PROMPT = f"{STATE_FOLDER}/empty_prompt.safetensors"
 
 State = Mapping[str, Any]
@@ -56,9 +57,8 @@ def claim_path(name: str) -> str:
     return f"claims/{name}"
 
 
-def old_mark_path(number: int) -> str:
-    """Where release 1.0 listed a shard's files before it wrote them."""
-    return f"started/{number:05d}"
+def decision_path(topic: str) -> str:
+    return f"decided/{topic}"
 
 
 def receipt_name(path: str, modified: float = 0.0) -> ReceiptName | None:
@@ -95,13 +95,15 @@ class Ledger:
             version = int(state["format"])
         except (ValueError, KeyError, TypeError):
             raise self._damaged(path, "it is not JSON with a format") from None
-        if version > NEWEST_FORMAT:
+        if version > FORMAT:
             raise UsageError(
-                f"{self.url(path)} has format {version}, and this release reads {NEWEST_FORMAT}. Upgrade shardencode."
+                f"{self.url(path)} has format {version}, and this release reads {FORMAT}. Upgrade shardencode."
             )
-        if flaw := flaw_in(state, kind):
-            raise self._damaged(path, flaw)
-        return state
+        try:
+            msgspec.convert(state, kind)
+        except msgspec.ValidationError as flaw:
+            raise self._damaged(path, str(flaw)) from None
+        return state  # With the keys that the record does not declare.
 
     def read_if_sound(self, path: str, kind: type[R]) -> R | None:
         """For state that one can do without. A damaged receipt is for `verify` to report."""
@@ -116,11 +118,6 @@ class Ledger:
 
     def manifest(self) -> Manifest | None:
         return self.read("manifest", Manifest)
-
-    def raise_format(self) -> None:
-        """Make release 1.0 refuse the output, which it would misread from now on."""
-        if (manifest := self.manifest()) and manifest["format"] < NEWEST_FORMAT:
-            self.write("manifest", manifest | {"format": NEWEST_FORMAT})
 
     def accounts(self, number: int) -> Accounts:
         """For a shard whose receipt says that it has some."""
@@ -165,10 +162,13 @@ class Ledger:
 
     def owners(self) -> set[int]:
         """The shards that may have files, with or without a receipt."""
-        return self._numbers("commits") | self._numbers("started")
+        return self._numbers("commits")
 
     def claims(self) -> list[str]:
         return list(self.entries("claims"))
+
+    def decisions(self) -> list[str]:
+        return list(self.entries("decided"))
 
     def generations(self) -> dict[int, int]:
         """By shard, the number of its latest commit."""
@@ -197,7 +197,7 @@ class Ledger:
 
 
 def current_of(receipts: list[ReceiptName], shard: Shard) -> ReceiptName | None:
-    """The receipt that makes the shard done. Of two, which a race in release 1.0 could leave, neither is trusted."""
+    """The receipt that makes the shard done. Of two, which a race can leave, neither is trusted."""
     return receipts[0] if len(receipts) == 1 and shard.matches(receipts[0].fingerprint) else None
 
 
@@ -216,6 +216,9 @@ class Receipts:
     def has_samples(self, shard: Shard) -> bool:
         """Whether any are stored, be they stale or not."""
         return any(name.written for name in self.of(shard))
+
+    def has_any_sample(self) -> bool:
+        return any(name.written for names in self.by_number.values() for name in names)
 
     def all_bad(self) -> bool:
         names = [name for names in self.by_number.values() for name in names]

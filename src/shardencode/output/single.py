@@ -7,16 +7,16 @@ from pkgutil import resolve_name
 from shardencode import sinks
 from shardencode.errors import Error, UsageError
 from shardencode.ledger.plan import read_plan
-from shardencode.ledger.records import Receipt, ReceiptName
+from shardencode.ledger.records import Receipt, ReceiptName, is_state
 from shardencode.ledger.state import Ledger
 from shardencode.options import build
+from shardencode.output.migration import read_manifest
 from shardencode.shard import Shard
 from shardencode.sinks.base import Row, Schema, Sink, Stored
 from shardencode.sinks.fields import Field
 from shardencode.sinks.index import INDEX_FOLDER, Index, read_index
 from shardencode.sinks.readers import KeyReader, Reader, Scanner
 from shardencode.storage import Location
-from shardencode.storage.base import STATE_FOLDER
 
 
 class NoOutput(UsageError):
@@ -29,7 +29,7 @@ class Output:
     def __init__(self, location: Location) -> None:
         self.ledger = Ledger(location.store)
         self.root = location.store.root
-        manifest = self.ledger.manifest()
+        manifest = read_manifest(self.ledger)
         if manifest is None:
             raise NoOutput(f"{self.root} is not an output of shardencode. Check the location, or run the job first.")
         self.manifest = manifest
@@ -76,6 +76,6 @@ class Output:
 
 
 def stored(shard: Shard, receipt: Receipt) -> Stored:
-    files = {file["name"]: file for file in receipt["files"] if not file["name"].startswith(f"{STATE_FOLDER}/")}
+    files = {file["name"]: file for file in receipt["files"] if not is_state(file["name"])}
     kinds = receipt.get("other_kinds", {})
     return Stored(shard, files, receipt.get("index"), receipt["fields"], kinds, receipt["written"])

@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 from shardencode.encoders.contract import Facts
 from shardencode.errors import UsageError
 from shardencode.job import Job
-from shardencode.ledger.commit import standing
+from shardencode.ledger.commit import basis_of
 from shardencode.ledger.heartbeats import at_work, read_heartbeats
 from shardencode.ledger.marks import finish_commits
 from shardencode.ledger.plan import Range, number_ranges, read_plan, write_plan
 from shardencode.ledger.records import Manifest
 from shardencode.ledger.state import EMPTY_PROMPT, Ledger, Receipts
 from shardencode.options import RunOptions
+from shardencode.output.migration import read_manifest
 from shardencode.planning.changes import Change, Comparison, compare
 from shardencode.planning.contents import compare_contents, has_only_a_new_table
+from shardencode.planning.decisions import without_idle_decisions
 from shardencode.planning.examining import examine_encoders
 from shardencode.planning.input import Input
 from shardencode.planning.overwriting import check_names, refuse_foreign_files
@@ -65,11 +67,11 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
     ledger = Ledger(job.sink.store)
     if not ledger.store.remote and ledger.store.stat(""):
         raise UsageError(f"{ledger.store.root} is a file, and an output is a folder. Use another --output.")
-    if stored := ledger.manifest():
+    if stored := read_manifest(ledger):
         finish_commits(ledger)
     planned, receipts = read_plan(ledger), ledger.receipts()
     # Another run may have made the output between those reads.
-    if stored is None and receipts.by_number and (stored := ledger.manifest()) is None:
+    if stored is None and receipts.by_number and (stored := read_manifest(ledger)) is None:
         raise UsageError(
             f"{ledger.url('manifest')} is gone, and with it the recipe. Restore it, or use another --output."
         )
@@ -108,10 +110,12 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
 
     encoders = examine_encoders(job, stored)
     ours = describe(job, encoders, input.base)
+    if stored and not receipts.has_any_sample():
+        stored = without_idle_decisions(ledger, stored, ours)
     if starts_over and stored and any(ours.get(key) != stored.get(key) for key in _SETTINGS):
         log.info("no sample was written with the earlier settings, so these replace them")
         for number in ledger.owners() | receipts.by_number.keys():
-            now = standing(ledger, number, receipts.by_number.pop(number, []))
+            now = basis_of(ledger, number, receipts.by_number.pop(number, []))
             now.change(files=(), remove=now.owned())
         ledger.store.delete(EMPTY_PROMPT)
         ledger.write("manifest", stored := ours)
@@ -186,6 +190,6 @@ def _plans_alike(stored: Manifest, job: Job, input: Input) -> bool:
 
 def _nothing_came_of_it(ledger: Ledger, receipts: Receipts) -> bool:
     """Whether runs have ended without one sample. A wrong setting in a first try must not spoil the output."""
-    if any(receipt.written for names in receipts.by_number.values() for receipt in names):
+    if receipts.has_any_sample():
         return False
     return any(beat["state"] == "failed" for beat in read_heartbeats(ledger)) and not at_work(ledger)

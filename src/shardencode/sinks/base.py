@@ -1,15 +1,14 @@
 """What a sink provides."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
 from shardencode.media.arrays import dtype_named
-from shardencode.options import option
+from shardencode.options import attached, option
 from shardencode.shard import Shard
 from shardencode.sinks.checked import entry_of
 from shardencode.sinks.fields import Field
@@ -74,12 +73,11 @@ class Sink(Location):
     takes_shapes: ClassVar[bool] = True  # It can hold a field whose shape differs from sample to sample.
     has_file_formats: ClassVar[bool] = False  # Each value is a file, in the format that the field's name gives.
     seeks_rows: ClassVar[bool] = False  # With an index, any few rows can be read without their neighbours.
-    schema: ClassVar[Schema]  # `bound_to` sets it for each instance.
+    schema: Schema = attached()  # See `bound_to`.
 
     def bound_to(self, schema: Schema) -> Self:
         """A copy that stores these fields."""
-        bound = copy.copy(self)
-        vars(bound)["schema"] = schema
+        bound = replace(self, schema=schema)
         bound.check_fields()
         return bound
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from shardencode.errors import UsageError
 from shardencode.options import Options, keys_of, option
+from shardencode.secrecy import texts_in, without_credentials
 from shardencode.storage.base import Store
-
-_CREDENTIALS = re.compile(r"://[^/]*:[^/]*@|https?://[^/]*@|https?://.*\?.*=")
 
 
 class Location(Options):
@@ -25,10 +24,11 @@ class Location(Options):
     timeout_seconds: float = option(default=60.0, recipe=False, minimum=0.1)  # Of silence.
 
     def check(self) -> None:
-        for key, value in vars(self).items():
-            if isinstance(value, str) and _CREDENTIALS.search(value):
+        for key in keys_of(self):
+            texts = texts_in(getattr(self, key))
+            if any(without_credentials(text) != text or (key == "endpoint_url" and "@" in text) for text in texts):
                 raise UsageError(
-                    f"{self.where}.{key} holds a password, token or signature, which would be stored with the output.\n"
+                    f"{self.where}.{key} holds a password, token or user name, which would be stored with the output.\n"
                     "Give credentials through the environment or a profile."
                 )
         if not self.path or re.search(r"[\x00-\x1f]", self.path) or self.path.startswith("pipe:"):

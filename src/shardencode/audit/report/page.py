@@ -16,6 +16,7 @@ from shardencode.ledger.records import Receipt
 from shardencode.output import Output
 from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
 from shardencode.planning.survey import STATES, Survey, spread
+from shardencode.secrecy import shown
 from shardencode.wording import count_text, size_text, time_text
 
 _MOST_RECEIPTS = 1000
@@ -68,7 +69,7 @@ def report(survey: Survey, label: str | None = None, *, decode: bool = False) ->
             for _, own in chained
             for name, use in bucket_use((r.get("buckets", {}), r.get("cropped", {})) for r in own).items()
         ],
-        recipes={output.root: output.manifest["recipe"] for output in reversed(survey.chain.outputs)},
+        recipes={output.root: shown(output.manifest["recipe"]) for output in reversed(survey.chain.outputs)},
         **_speed(survey, receipts),
     )
 

@@ -16,6 +16,7 @@ from shardencode.pipeline.runner import Runner, load, piece_size
 from shardencode.pipeline.runtime.device import Device, find_device, open_device
 from shardencode.pipeline.runtime.halving import Halving
 from shardencode.pipeline.stages.preparing import SameAs
+from shardencode.planning.decisions import decide
 from shardencode.planning.setup import Setup
 
 
@@ -23,13 +24,20 @@ def open_encoding(setup: Setup, local_rank: int, was_given_gpu: bool, beat: Call
     """The self-check runs before this process takes the GPU, because some are set to admit only one."""
     job = setup.job
     found = find_device(job.run.device if job.needs_gpu else "cpu", local_rank, was_given_gpu)
+    encoders = {facts.settings.where: facts for facts in setup.encoders.values()}
+    precisions = {f"{where}.precision": facts.precision_on(found.type) for where, facts in encoders.items()}
+    decide(setup.ledger, setup.manifest, "precision", precisions)
     limits, withdrawal = choose_fused(setup, found, beat)
     device = open_device(found, bool(limits) if job.run.copy_stream is None else job.run.copy_stream)
     if limits and withdrawal:
         device.on_loss = withdrawal.record
         if found.type == "cuda":
             withdrawal.record_an_abort()
-    return Encoding(setup, device, beat, limits)
+    encoding = Encoding(setup, device, beat, limits)
+    for where, facts in encoders.items():
+        weights = {f"{where}.model/{name}": sha256 for name, sha256 in facts.settings.downloaded().items()}
+        decide(setup.ledger, setup.manifest, where, weights)
+    return encoding
 
 
 class Encoding:
