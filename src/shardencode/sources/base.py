@@ -5,13 +5,13 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from shardencode.errors import UsageError
 from shardencode.options import RunOptions, option
 from shardencode.sample import Decoding, Record
 from shardencode.shard import Shard
-from shardencode.storage import Entry, Location
+from shardencode.storage import Entry, Location, Store
 
 Sieve = Callable[[list[Entry]], list[Entry]]
 
@@ -33,6 +33,15 @@ class Listing:
     # By the name of a planned shard: a file that it had, that a link or a list still names, and that is not there.
     unreachable: dict[str, str] = field(default_factory=dict)
     nothing_there: UsageError | None = None  # To raise, unless finished shards are merely out of reach.
+
+
+class InputFile(NamedTuple):
+    """A file that holds a shard's samples, or one field of one of them."""
+
+    store: Store
+    entry: Entry
+    key: str = ""  # The sample's, if it holds one field.
+    field: str = ""  # That field.
 
 
 class Source(Location):
@@ -66,6 +75,15 @@ class Source(Location):
         `without_outputs` takes what shardencode wrote out of a listing of the store.
         """
         raise NotImplementedError
+
+    def look(self, planned: list[Shard]) -> Listing:
+        """These very shards, with their files as they are now. No sample is added. One that is gone is left out."""
+        names = {shard.name for shard in planned}
+        return Listing([shard for shard in self.plan(planned, list).shards if shard.name in names])
+
+    def files_of(self, shard: Shard) -> list[InputFile]:
+        """The files that `read` takes bytes from, unless the outline of the shard's fingerprint covers every byte."""
+        return []
 
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record | Restart]:
         """Every sample of the shard, bad ones included, or ShardFailed. `notes` go into the receipt."""

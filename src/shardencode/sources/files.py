@@ -16,7 +16,7 @@ from braceexpand import braceexpand
 from shardencode.errors import ShardFailed, UsageError
 from shardencode.media.containers import ARCHIVE_EXTENSIONS
 from shardencode.shard import Shard, fingerprint
-from shardencode.sources.base import Listing, Sieve, Source
+from shardencode.sources.base import InputFile, Listing, Sieve, Source
 from shardencode.sources.card import read_config
 from shardencode.sources.splits import Splits, split_by_name
 from shardencode.storage import AccessDenied, Entry, Store, absolute, in_parallel, split
@@ -103,6 +103,15 @@ class FileSource(Source):
         absent = set(missing)
         present, lacking = ([s for s in shards if (s.part[0] in absent) == lacks] for lacks in (False, True))
         return Listing(present, lacking, unreachable, nothing_there)
+
+    def look(self, planned: list[Shard]) -> Listing:
+        root = self.store.root
+        asked = [shard for shard in planned if self.covers(shard) or shard.was_at(root)]
+        found = {e.name: e for e in self._named([shard.part[0] for shard in asked]) if not e.is_broken_link}
+        return Listing([self._shard(found[s.part[0]], s.name, s.split) for s in asked if s.part[0] in found])
+
+    def files_of(self, shard: Shard) -> list[InputFile]:
+        return [InputFile(self.store, self.entry(shard))]
 
     def splits_of(self, entries: list[Entry], listed: list[Entry]) -> Splits:
         """A file that is in none is left out. `listed` has the other files of the input's folder too."""

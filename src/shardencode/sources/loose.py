@@ -1,10 +1,11 @@
 """Inputs whose samples are separate files. The plan fixes which of them make a shard."""
 
+import contextlib
 import json
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardencode.errors import UsageError
@@ -12,8 +13,8 @@ from shardencode.media.containers import is_base64_image, without_compression
 from shardencode.options import RunOptions, option
 from shardencode.sample import META_NAMES, Record
 from shardencode.shard import Shard, digest, fingerprint
-from shardencode.sources.base import Listing, NoInput, Sieve, Source
-from shardencode.sources.files import is_behind
+from shardencode.sources.base import InputFile, Listing, NoInput, Sieve, Source
+from shardencode.sources.files import finder, is_behind
 from shardencode.storage import Entry, Store, absolute, in_parallel
 
 
@@ -105,6 +106,32 @@ class LooseSource(Source):
             )
         shards = [self._shard(name, "\n".join(members.pop(name)), splits[name]) for name in list(members)]
         return Listing(shards, [], unreachable, nothing_there)
+
+    def look(self, planned: list[Shard]) -> Listing:
+        """Another release may have planned other rows and fields than `rows` gives, so only the planned ones count."""
+        listed: dict[str, dict[str, Any]] = {}
+        with contextlib.suppress(UsageError):
+            listed = {row.key: row.fields for row in self.rows(list) if isinstance(row, Row)}
+        find, listing = finder(self.files), Listing([])
+        for shard in planned:
+            rows, had, has = [], 0, 0
+            for row in _unpack(shard.part):
+                files = {name: entry for name, old in row.files.items() if (entry := find(old.name))}
+                fields = {name: listed.get(row.key, {}).get(name, value) for name, value in row.fields.items()}
+                rows.append(replace(row, fields=fields, files=files).packed())
+                had += sum(not entry.is_broken_link for entry in row.files.values())
+                has += sum(not entry.is_broken_link for entry in files.values())
+                if lost := [e.name for name, e in row.files.items() if name not in files or files[name].is_broken_link]:
+                    is_named = row.key in listed and "image" not in files
+                    if not row.problem and (is_named or any(entry.is_broken_link for entry in files.values())):
+                        listing.unreachable.setdefault(shard.name, self.files.url(lost[0]))
+            if has or not had:
+                listing.shards.append(self._shard(shard.name, "\n".join(rows), shard.split))
+        return listing
+
+    def files_of(self, shard: Shard) -> list[InputFile]:
+        rows = (row for row in _unpack(shard.part) if not row.problem and not row.filtered)
+        return [InputFile(self.files, entry, row.key, name) for row in rows for name, entry in row.files.items()]
 
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record]:
         rows = list(_unpack(shard.part))

@@ -15,7 +15,7 @@ from shardencode.media.containers import is_base64_image
 from shardencode.options import RunOptions, option
 from shardencode.sample import IMAGE_NAMES, META_NAMES, Record
 from shardencode.shard import Shard, fingerprint
-from shardencode.sources.base import Listing, Sieve
+from shardencode.sources.base import InputFile, Listing, Sieve
 from shardencode.sources.files import FileSource, extension, finder
 from shardencode.sources.rows import FAILED_DOWNLOAD, RepeatedKeys, is_failed_download, squashed
 from shardencode.sources.splits import Splits, dataset_splits
@@ -55,6 +55,22 @@ class ParquetSource(FileSource):
         listing.shards = [shard for shard in listing.shards if self.covers(shard)]
         self._add_named_images(listing, {shard.name: shard for shard in planned})
         return listing
+
+    def look(self, planned: list[Shard]) -> Listing:
+        listing, with_images = super().look(planned), {shard.name: shard for shard in planned if len(shard.part) > 2}
+        self._add_named_images(
+            replace(listing, shards=[s for s in listing.shards if s.name in with_images]), with_images
+        )
+        return listing
+
+    def files_of(self, shard: Shard) -> list[InputFile]:
+        """Of the images that rows name by path, a few stand for all."""
+        paths = list(filter(None, self._image_paths(shard) or ())) if len(shard.part) > 2 else []
+        named = (
+            self.files.stat(path) for path in paths[:: len(paths) // 8 + 1] if "://" not in path and "\0" not in path
+        )
+        images = [InputFile(self.files, e, e.name, self.image or "image") for e in named if e and not e.is_broken_link]
+        return super().files_of(shard) + images
 
     def splits_of(self, entries: list[Entry], listed: list[Entry]) -> Splits:
         # `datasets` leaves the results of map() beside a saved dataset.
@@ -126,15 +142,13 @@ class ParquetSource(FileSource):
                 continue
             entries = [entry if path and (entry := find(path)) and not entry.is_broken_link else None for path in paths]
             lacking = [row for row, path in enumerate(paths) if path and not entries[row]]
-            bare = replace(shard)
+            bare = shard.fingerprint
             content = [shard.name, shard.size, [entry and entry.size for entry in entries]]
             versions = [shard.part[1], [entry and entry.version for entry in entries]]
             place = f"{self.store.root} {self.files.root}" if self.root else self.store.root
             shard.fingerprint, shard.part = fingerprint(place, content, versions), [*shard.part, lacking]
-            if old and not had_images:  # Release 1.0 planned it by the file alone.
-                bare.succeed(old)
-                if bare.matches(old.fingerprint):
-                    shard.moved_from = [old.fingerprint, *old.moved_from]
+            if old and not had_images:  # Format 1 planned it by the file alone.
+                shard.moved_from = [old.fingerprint, *old.moved_from] if old.matches(bare) else []
             elif old and old.size == shard.size and (lost := set(lacking).difference(old.part[2])):
                 listing.unreachable[shard.name] = self.files.url(str(paths[min(lost)]))
 
