@@ -1,4 +1,4 @@
-"""Measure the main job on this card, beside the script's method. Offline, within eight minutes."""
+"""Measure the main job and a FLUX cache on this card, beside their baselines. Offline, within eight minutes."""
 
 import argparse
 import importlib.metadata
@@ -13,16 +13,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from benchmarks import inputs, models_alone, plain
+from benchmarks import caches, inputs, models_alone, plain
 from benchmarks.harness import hardware, in_child, run_job
 from benchmarks.main_job import plain_rate
 from benchmarks.models_alone import Measured, Values
 from shardencode.demo.untrained import write_small_models
+from shardencode.wording import size_text
 
 BUDGET_SECONDS = 450
-GFLOP_A_SAMPLE = 217 + 22 + 12
+FLUX_SECONDS = 180  # Of those. What FLUX does not need is left to the main job.
+GFLOP_A_SAMPLE, FLUX_GFLOP_A_SAMPLE = 217 + 22 + 12, 4895 + 4845 + 12
 SHARD = 10_000  # As COYO's and LAION's are, at most.
 # The least share of equal codes and the largest error of the states that are still rounding.
 LEAST_EQUAL, LARGEST_ERROR = 0.5, 0.05
@@ -33,7 +36,8 @@ class Tuning:
     """The steps of the measurement. One that fails or is out of time leaves a gap in the table, and says why."""
 
     def __init__(self, folder: Path, is_small: bool, batch: int) -> None:
-        self._folder, self._deadline = folder, time.monotonic() + BUDGET_SECONDS
+        self._folder, self._start, self._budget = folder, time.monotonic(), BUDGET_SECONDS
+        self._is_small = is_small
         self._device, self._batch = "cuda" if torch.cuda.is_available() else "cpu", batch
         self._seconds = 0.01 if is_small else 2.0  # Of a round with the models alone.
         self._models = write_small_models(folder) if is_small else inputs.full_size_models(folder)
@@ -41,10 +45,34 @@ class Tuning:
         self._exact = self._step("fp32", models_alone.in_fp32, self._models, batch, self._device)
         self._peak = self._step("the matrix rate", models_alone.matrix_tflops) if self._device == "cuda" else None
         self.lines = [
-            "| What | samples/s | Times the script's | Of the matrix rate | f16 and f8 codes as in fp32 | Text error |",
+            "| What | samples/s | Times the baseline | Of the matrix rate | Pictures beside fp32 | Text error |",
             "|---|---|---|---|---|---|",
         ]
-        self.notes = [f"The matrix rate is {self._peak:.0f} TFLOP/s in fp16."] if self._peak else []
+        self.notes = ["Pictures have the shares of f16 and f8 codes that are as in fp32, or the latents' error."]
+        self.notes += [f"The matrix rate is {self._peak:.0f} TFLOP/s in fp16."] if self._peak else []
+
+    def flux(self) -> None:
+        """Both sides are timed from the first read to the last closed file, with the models loaded."""
+        self._budget, folder = FLUX_SECONDS, self._folder / "flux"
+        count, side = (5, 64) if self._is_small else (192, 1024)
+        small = (caches.SMALL_VAE, caches.SMALL_T5, caches.SMALL_CLIP)
+        sizes = small if self._is_small else (caches.FLUX_VAE, caches.T5_XXL, inputs.config("clip"))
+        pictures = caches.write_pictures(folder / "pictures", count, side)
+        model = self._step("FLUX, for writing its models", caches.write_flux, folder / "model", *sizes, self._device)
+        arguments = (model, pictures, folder / "loop", side, self._device)
+        if model and (loop := self._step("FLUX, the trainers' loop", caches.flux_loop, *arguments)):
+            base, values, exact = loop
+            theirs = self._flux_row("FLUX cache, the trainers' loop", base, base, values, exact)
+            job = caches.cache_job("flux", pictures, folder / "out", model, side)
+            if outcome := self._step("FLUX, the defaults", run_job, job):
+                rate, values = outcome.written / outcome.seconds, caches.stored_values(folder / "out")
+                ours = self._flux_row("FLUX cache, the defaults", rate, base, values, exact)
+                if not (ours <= 2 * theirs + 1e-4).all():
+                    self.problems.append("WRONG VALUES: FLUX cache, the defaults.")
+                memory = f", and took {size_text(outcome.device_bytes)} of the card" if outcome.device_bytes else ""
+                self.notes.append(f"The FLUX cache had {count} pictures in buckets of {side} px{memory}.")
+        shutil.rmtree(folder)
+        self._budget = BUDGET_SECONDS
 
     def models(self) -> Measured | None:
         """Returns the run with the defaults."""
@@ -88,19 +116,30 @@ class Tuning:
     def _step(self, label: str, function: Callable[..., Any], *arguments: Any) -> Any:
         print(f"measuring {label}", file=sys.stderr, flush=True)
         try:
-            return in_child(function, *arguments, seconds=self._deadline - time.monotonic())
+            return in_child(function, *arguments, seconds=self._start + self._budget - time.monotonic())
         except Exception as error:
             cause = "out of time" if isinstance(error, TimeoutError) else str(error).partition("\n")[0]
             self.problems.append(f"Not measured: {label} ({cause}).")
             return None
 
-    def _row(self, label: str, rates: list[float], base: float | None, values: Values) -> None:
+    def _speed_cells(self, label: str, rates: list[float], base: float | None, gflop: float) -> list[str]:
         rate = statistics.median(rates)
-        cells = [label, f"{rate:,.0f}" + (f" ({min(rates):,.0f} to {max(rates):,.0f})" if rates[1:] else "")]
-        cells += [
+        return [
+            label,
+            f"{rate:,.{int(rate < 100)}f}" + (f" ({min(rates):,.0f} to {max(rates):,.0f})" if rates[1:] else ""),
             f"{rate / base:.2f}" if base else "",
-            f"{rate * GFLOP_A_SAMPLE / 1e3 / self._peak:.0%}" if self._peak else "",
+            f"{rate * gflop / 1e3 / self._peak:.0%}" if self._peak else "",
         ]
+
+    def _flux_row(self, label: str, rate: float, base: float, values: caches.Values, exact: caches.Values) -> Any:
+        """Returns the relative errors of the latents and the text."""
+        errors = np.array([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(values, exact, strict=True)])
+        cells = [*self._speed_cells(label, [rate], base, FLUX_GFLOP_A_SAMPLE), *(f"{error:.0e}" for error in errors)]
+        self.lines.append(f"| {' | '.join(cells)} |")
+        return errors
+
+    def _row(self, label: str, rates: list[float], base: float | None, values: Values) -> None:
+        cells = self._speed_cells(label, rates, base, GFLOP_A_SAMPLE)
         if self._exact:
             pairs = [(ours[: len(exact)], exact[: len(ours)]) for ours, exact in zip(values, self._exact, strict=True)]
             f16, f8 = ((ours == exact).mean() for ours, exact in pairs[:2])
@@ -134,6 +173,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"TMPDIR": folder, "HF_HUB_OFFLINE": "1"}  # So that no earlier self-check's verdict is used.
         tuning = Tuning(Path(folder), asked.small, asked.batch_size)
+        tuning.flux()
         ours = tuning.models()
         tuning.whole_job(statistics.median(ours.rates) if ours else 100)
     versions = ", ".join(

@@ -178,3 +178,4 @@ def test_tuning_needs_neither_s3_nor_slurm_packages(tmp_path):
     shown = call(sys.executable, "-m", "benchmarks.tune", "--small", "--batch-size", 1, cwd=ROOT, env=env)
     rows = [line for line in shown.splitlines() if line.startswith(("| Models alone", "| Whole job"))]
     assert len(rows) == 6 and all("100.0%, 100.0%" in row for row in rows) and "Not measured" not in shown
+    assert shown.count("| FLUX cache") == 2
