@@ -12,9 +12,10 @@ class _LeftOut(Exception):
 
     @property
     def reason(self) -> Reason:
-        return (
-            self.args[0] if self.args and isinstance(self.args[0], Reason) else Reason(without_credentials(str(self)))
-        )
+        return self.args[0] if self.args and isinstance(self.args[0], Reason) else Reason(str(self))
+
+    def __str__(self) -> str:
+        return without_credentials(super().__str__())
 
 
 class BadSample(_LeftOut):

@@ -70,6 +70,16 @@ class Output:
     def index(self, shard: Shard, receipt: Receipt, fields: Collection[str]) -> Index | None:
         return read_index(self.sink.store, stored(shard, receipt), fields)
 
+    def zeroed_fields(self) -> set[str]:
+        """Those whose empty prompt is zeros, whatever the file holds: an older one has the encoding of no text."""
+        outputs = {field.name: field.value.partition(".") for field in self.fields}
+        return {
+            name
+            for name, (encoder, _, out) in outputs.items()
+            if self.manifest["recipe"].get(f"encoders.{encoder}.empty_prompt") == "zeros"
+            and out in ("states", "pooled", "projected")
+        }
+
     def indexed(self) -> set[str]:
         """The names of the shards' indexes, from a listing."""
         return {entry.name for entry in self.sink.store.list(INDEX_FOLDER, recursive=False)}
