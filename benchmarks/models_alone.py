@@ -18,7 +18,7 @@ from shardencode.cli.arguments import job_of
 from shardencode.cli.parser import parse
 from shardencode.ledger.plan import Range
 from shardencode.pipeline.stages.encoding import open_encoding
-from shardencode.pipeline.stages.filling import Fillings
+from shardencode.pipeline.stages.filling import OpenBatches
 from shardencode.pipeline.stages.preparing import Preparer
 from shardencode.planning.setup import set_up_dry_run
 from shardencode.sample import Record
@@ -70,9 +70,9 @@ def ours(arguments: list[Any], seconds: float) -> Measured:
     setup = set_up_dry_run(job, Range())
     start, size = time.perf_counter(), job.run.batch_size
     encode = open_encoding(setup, 0, False, lambda: None)
-    fillings = Fillings(size, encode.device)
+    batches = OpenBatches(size, encode.device)
     records = [Record("key", {"jpg": photo, "txt": text}) for photo, text in samples(size)]
-    (batch,) = (batch for sample in Preparer(setup, encode.encoders)(records)[0] for batch in fillings.add(sample))
+    (batch,) = (batch for sample in Preparer(setup, encode.encoders)(records)[0] for batch in batches.add(sample))
     shard = encode.begin_shard()
     (first,) = encode(batch)
     encode.end_shard()

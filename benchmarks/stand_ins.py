@@ -10,6 +10,7 @@ import torch
 
 from shardencode.encoders.contract import EncoderSettings, Facts, LoadedEncoder
 from shardencode.media.pixels import Pixels
+from shardencode.media.reads import Read
 from shardencode.pipeline.runtime.device import Device
 
 PIXELS = Pixels(256, 256, "crop", "float_bilinear")
@@ -75,5 +76,5 @@ class States(_StandIn):
     def encode(self, batch: torch.Tensor) -> dict[str, torch.Tensor]:
         return {"states": _states(len(batch)), "length": batch}
 
-    def examine(self, facts: Facts) -> Facts:
-        return replace(facts, reads_image=False)
+    def reads(self) -> tuple[Read, ...]:
+        return (Read("text"),)

@@ -20,8 +20,8 @@ from shardencode.media.buckets import default_buckets
 from shardencode.media.images import Decoded
 from shardencode.media.pixels import Pixels
 from shardencode.pipeline.runtime.device import Device
-from shardencode.pipeline.stages.filling import Fillings
-from shardencode.pipeline.stages.preparing import Bucketed, Ready
+from shardencode.pipeline.stages.filling import OpenBatches
+from shardencode.pipeline.stages.preparing import Ready
 
 pytestmark = pytest.mark.slow
 
@@ -179,11 +179,11 @@ def test_every_kind_of_resize_reaches_a_bucket(resample, size):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_no_sample_waits_longer_than_the_window(seed):
-    chance, fillings, sent = random.Random(seed), Fillings(4, Device(torch.device("cpu"))), set()
+    chance, batches, sent = random.Random(seed), OpenBatches(4, Device(torch.device("cpu"))), set()
     shapes = chance.choices([(1, n) for n in range(1, 9)], [2**n for n in range(8)], k=1000)
     for number, shape in enumerate(shapes):
-        sample = Ready(str(number), 0, {("e", None): np.full(shape, number)}, {}, None, 0, (Bucketed("e", shape, 0),))
-        for batch in [*fillings.add(sample), *(fillings.rest() if number == 999 else ())]:
+        sample = Ready(str(number), 0, {("e", None): np.full(shape, number)}, {}, None, 0, (), str(shape))
+        for batch in [*batches.add(sample), *(batches.rest() if number == 999 else ())]:
             assert batch.inputs["e", None][:, 0, 0].tolist() == batch.numbers and len(batch.numbers) <= 4
             sent.update(batch.numbers)
         assert sent >= set(range(number - 80))

@@ -190,7 +190,8 @@ class _Judge:
                 if facts.settings.is_opaque:
                     self._prepare(facts, sample)
                 else:
-                    getattr(sample, "image" if facts.reads_image else "text")
+                    for kind, fields in facts.settings.reads():
+                        _ = kind and sample.decoder(kind, fields).value
             for stored in job.fields:
                 if stored.value.startswith("input."):
                     passed_through(sample, stored.value, stored.dtype, stored.default)

@@ -8,6 +8,8 @@ import numpy as np
 from shardencode.encoders.contract import Facts, LoadedEncoder, Results
 from shardencode.encoders.pretrained import PretrainedSettings
 from shardencode.errors import BadSample, UsageError
+from shardencode.media.fields import as_names
+from shardencode.media.reads import Read
 from shardencode.sample import Sample
 
 if TYPE_CHECKING:
@@ -19,10 +21,13 @@ _MOST_CAPTIONS = 100  # Of one sample. A batch is padded to the most that any of
 class CaptionSettings(PretrainedSettings):
     """The keys of `text` and `sentence`."""
 
-    caption: str | None = None  # The input's field, in place of `input.text`.
+    caption: str | list[str] | None = None  # The input's field, in place of `input.text`.
     all_captions: bool = False  # Encode every caption of a list, or every line, along a leading axis.
     prefix: str = ""  # Put before each caption.
     normalize: bool = False  # Scale the caption's one vector to length 1.
+
+    def reads(self) -> tuple[Read, ...]:
+        return (Read("text", as_names(self.caption)),)
 
     def row_counts(self) -> dict[str, str]:
         return {out: "count" for out in self.outputs if out != "count"} if self.all_captions else {}
@@ -43,10 +48,10 @@ class LoadedCaptionEncoder(LoadedEncoder):
     """It encodes one caption of each sample."""
 
     def __init__(self, settings: CaptionSettings) -> None:
-        self.field = settings.caption
+        self.fields = as_names(settings.caption)
 
     def prepare(self, sample: Sample) -> dict[str, Any]:
-        return self.prepare_caption(sample.caption(self.field) if self.field else sample.text, sample)
+        return self.prepare_caption(sample.decoder("text", self.fields).value, sample)
 
     def prepare_caption(self, caption: str, sample: Sample) -> dict[str, Any]:
         raise NotImplementedError
@@ -59,7 +64,7 @@ class EveryCaption(LoadedEncoder):
         self._encoder, self._device, self._needed = encoder, device, needed - {"count"}
 
     def prepare(self, sample: Sample) -> dict[str, Any]:
-        captions = sample.captions(self._encoder.field)
+        captions = sample.decoder("text", self._encoder.fields).every
         if len(captions) > _MOST_CAPTIONS:
             raise BadSample(f"too many captions: it has {len(captions):,}, and all_captions takes {_MOST_CAPTIONS}")
         return _counted([self._encoder.prepare_caption(caption, sample) for caption in captions])

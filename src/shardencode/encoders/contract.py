@@ -15,6 +15,7 @@ from shardencode.encoders.file_choice import ModelRequest
 from shardencode.encoders.model_files import ModelFiles
 from shardencode.encoders.sharing import Networks
 from shardencode.media.pixels import Pixels
+from shardencode.media.reads import ANYTHING, Read
 from shardencode.options import Options, option, recipe_of
 from shardencode.sample import Dtype, Sample
 
@@ -45,6 +46,19 @@ class EncoderSettings(Options):
     @property
     def table(self) -> Any:
         """The dataclass whose fields are the table's keys."""
+        return self
+
+    def reads(self) -> tuple[Read, ...]:
+        """All that `prepare` takes from a sample, besides its key."""
+        return (ANYTHING,)
+
+    @property
+    def leader(self) -> str | None:
+        """The encoder whose view this one takes. That is built and examined first."""
+        return None
+
+    def led_by(self, leader: "EncoderSettings") -> "EncoderSettings":
+        """These settings, with what they take from that one's."""
         return self
 
     def recipe(self, *, defaults: bool = False) -> dict[str, Any]:
@@ -103,13 +117,13 @@ class Facts:
     settings: EncoderSettings  # As they were written.
     stored: frozenset[str]  # The outputs that the job stores.
     files: Mapping[str, ModelFiles]  # What `model_requests` asked for.
+    leader: "Facts | None" = None  # Those of `settings.leader`.
     networks: Networks = field(default_factory=Networks)  # The job's, for `shared`.
 
     details: Mapping[str, Any] = field(default_factory=dict)  # What `examine` found for its own `load`.
     decided: Mapping[str, Any] = field(default_factory=dict)  # Keys that the model settles, for the recipe.
     published: Mapping[str, Any] = field(default_factory=dict)  # For the manifest, where a trainer finds it.
-    pixels: Pixels | None = None  # How it has images resized, if it leaves that to `Sample.pixels`.
-    reads_image: bool = True  # Without `pixels`, that is at full size.
+    pixels: Pixels | None = None  # Its view, if it leaves resizing to `Sample.pixels`.
     has_empty_prompt: bool = False  # Its outputs for an empty caption are stored once, for guidance.
     gpu_precision: Precision = "tf32"  # What `auto` means on a GPU.
     has_weights_in_precision: bool = False  # Or else they are fp32, and autocast converts them.

@@ -29,14 +29,16 @@ class FeatureSettings(PixelSettings):
     outputs: ClassVar = ("pooled", "grid", "tokens", "dim")
     integer_outputs: ClassVar = ("dim",)
 
-    def examined(self, facts: Facts, own: Pixels, *, resizes_otherwise: bool = False, **details: Any) -> Facts:
+    def examined(
+        self, facts: Facts, own: Pixels, patch: int = 1, *, resizes_otherwise: bool = False, **details: Any
+    ) -> Facts:
         """`own` is the model's way to resize, unless it pads its images or takes no square."""
-        if resizes_otherwise and not self.fit:
+        if resizes_otherwise and not (self.fit or self.same_view_as):
             raise UsageError(
                 f"{self.where}.model pads its images, or takes no square, and this encoder does neither. "
                 f'Set {self.where}.fit to "crop" or "squash", or use your own encoder class.'
             )
-        facts = with_pixels(facts, self.pixels(own), details=details, gpu_precision="fp16")
+        facts = with_pixels(facts, self.pixels(own, patch), details=details, gpu_precision="fp16")
         # Naming the model's own `fit` takes its margin away, which no other key of the recipe shows.
         loses_margin = self.fit == own.fit and own.short_side > own.resolution
         return replace(facts, decided={**facts.decided, "margin": False}) if loses_margin else facts
@@ -73,10 +75,12 @@ class LoadedBackbone(LoadedPixelEncoder):
         if "dim" in self._stored:
             results["dim"] = torch.full((len(batch),), pooled.shape[-1], dtype=torch.int32, device=batch.device)
         if "grid" in self._stored:
-            side = math.isqrt(tokens.shape[1] - leading)
-            if side * side != tokens.shape[1] - leading:
-                raise UsageError(f"the patches of {settings.where}.model are no square grid. Store its tokens.")
-            results["grid"] = tokens[:, leading:].unflatten(1, (side, side))
+            count, (height, width) = tokens.shape[1] - leading, batch.shape[1:3]
+            rows = round(math.sqrt(count * height / width))
+            columns = rows * width // height
+            if rows * columns != count:
+                raise UsageError(f"the patches of {settings.where}.model are no grid. Store its tokens.")
+            results["grid"] = tokens[:, leading:].unflatten(1, (rows, columns))
         if "tokens" in self._stored and settings.tokens:
             results["tokens"] = F.adaptive_avg_pool1d(tokens.float().mT, settings.tokens).mT
         return results

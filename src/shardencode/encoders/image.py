@@ -1,5 +1,6 @@
 """Image features through transformers: CLIP, SigLIP, DINOv2 and ViT."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from shardencode.encoders.contract import Facts
@@ -30,6 +31,10 @@ class ImageSettings(FeatureSettings):
     """`type = "image"`."""
 
     configs: ClassVar = ("config.json", "preprocessor_config.json", "processor_config.json")
+    spatial_axes: ClassVar = {"grid": (0, 1), "tokens": (0,)}
+
+    def varying_axes(self) -> Mapping[str, tuple[int, ...]]:
+        return {out: axes for out, axes in super().varying_axes().items() if not (out == "tokens" and self.tokens)}
 
     def examine(self, facts: Facts) -> Facts:
         files = facts.files["model"]
@@ -50,13 +55,13 @@ class ImageSettings(FeatureSettings):
         if isinstance(patch, int) and (self.resolution or own.resolution) < patch:
             raise UsageError(f"{self.where}.resolution is under the model's patch of {patch} pixels. Raise it.")
         projects = _family(files) == "clip" and self.final_norm and "pooled" in facts.stored
-        return self.examined(facts, own, stores_projection=projects)
+        return self.examined(facts, own, patch if isinstance(patch, int) else 1, stores_projection=projects)
 
     def load(self, facts: Facts, device: "torch.device") -> LoadedBackbone:
         files = facts.files["model"]
         family, processing = _family(files), _processing(files)
         projects = family == "clip" and self.final_norm and bool(facts.stored & {"pooled", "dim"})
-        is_resized = family != "dinov2" and facts.decided["resolution"] != _own_size(files)
+        is_resized = family != "dinov2" and (self.fit == "bucket" or facts.decided["resolution"] != _own_size(files))
         network = self.shared(facts, device, projects, lambda: self._network(files, projects))
 
         def backbone(images: "torch.Tensor") -> Features:

@@ -1,13 +1,14 @@
 """Encoders without a model, for rows of numbers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from shardencode.encoders.contract import EncoderSettings, Facts, LoadedEncoder
 from shardencode.errors import BadSample, UsageError
+from shardencode.media.reads import Read, reads_of_reference
 from shardencode.options import option
 from shardencode.sample import Sample, passed_through
 
@@ -15,14 +16,16 @@ from shardencode.sample import Sample, passed_through
 class _NumericSettings(EncoderSettings):
     """All the work is in `values`, which runs in the workers."""
 
+    field: str  # Of the input.
+
     outputs: ClassVar = ("values",)
     needs_gpu: ClassVar = False
 
     def values(self, sample: Sample) -> np.ndarray:
         raise NotImplementedError
 
-    def examine(self, facts: Facts) -> Facts:
-        return replace(facts, reads_image=False)
+    def reads(self) -> tuple[Read, ...]:
+        return reads_of_reference(self.field)
 
     def load(self, facts: Facts, device: Any) -> LoadedEncoder:
         return _WithoutModel(self.values)

@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from shardencode.encoders.contract import Facts, LoadedEncoder
+from shardencode.encoders.contract import EncoderSettings, Facts, LoadedEncoder
 from shardencode.encoders.pretrained import PretrainedSettings
 from shardencode.errors import UsageError
 from shardencode.media.buckets import default_buckets
+from shardencode.media.fields import as_names
 from shardencode.media.pixels import Fit, Pixels, Resample
-from shardencode.options import as_json, option
+from shardencode.media.reads import Read
+from shardencode.options import as_json, attached, option
 from shardencode.sample import Sample
 
 if TYPE_CHECKING:
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 class PixelSettings(PretrainedSettings):
     """An encoder of images. A key that is not set takes the model's own value."""
 
+    image: str | None = None  # The input's field, in place of `input.image`.
+    same_view_as: str | None = None  # It sees the region that this encoder sees.
     resolution: int | None = option(default=None, minimum=1)  # The side of the square, or of one of the buckets' area.
     fit: Fit | None = None  # How an image gets that shape.
     resample: Resample | None = None  # The resize's filter.
@@ -28,11 +32,33 @@ class PixelSettings(PretrainedSettings):
     # For a type that takes buckets: the outputs whose shape follows the image's, each with the axes that do.
     spatial_axes: ClassVar[Mapping[str, tuple[int, ...]]] = {}
 
+    leaders_reads: tuple[Read, ...] = attached(default=())  # Its picture decides the bucket.
+
     def check(self) -> None:
+        if self.same_view_as and (self.fit or self.buckets or self.flip):
+            raise UsageError(f"{self.where} has same_view_as, which decides its fit, buckets and flip. Remove those.")
         if self.buckets is not None and (self.fit != "bucket" or not self.buckets):
             raise UsageError(f'{self.where}.buckets needs fit = "bucket", and at least one [height, width].')
         if self.fit == "bucket" and not self.spatial_axes:
             raise UsageError(f'{self.where} takes only squares. Set its fit to "crop" or "squash".')
+
+    def reads(self) -> tuple[Read, ...]:
+        return (Read("image", as_names(self.image)), *self.leaders_reads)
+
+    @property
+    def leader(self) -> str | None:
+        return self.same_view_as
+
+    def led_by(self, leader: EncoderSettings) -> EncoderSettings:
+        leader = with_view(leader, self.where)
+        has_buckets = leader.fit == "bucket"
+        if has_buckets and not self.spatial_axes:
+            raise UsageError(
+                f"{self.where} takes only squares, and {leader.where} has buckets. "
+                f'Use type = "image" for it, or set {leader.where}.fit = "crop".'
+            )
+        fit: Fit | None = "bucket" if has_buckets else None
+        return replace(self, image=self.image or leader.image, fit=fit, leaders_reads=leader.reads())
 
     def varying_axes(self) -> Mapping[str, tuple[int, ...]]:
         return self.spatial_axes if self.fit == "bucket" else {}
@@ -45,7 +71,8 @@ class PixelSettings(PretrainedSettings):
         pixels = Pixels(
             resolution, short_side, fit, self.resample or own.resample, own.crop_rounds_down, flip=self.flip
         )
-        if fit != "bucket":
+        pixels = replace(pixels, fields=as_names(self.image), multiple=multiple)
+        if fit != "bucket" or self.same_view_as:
             return pixels
         for key, shape in [("resolution", (resolution,)), *(("buckets", shape) for shape in self.buckets or ())]:
             if any(side < 1 or side % multiple for side in shape):
@@ -58,7 +85,15 @@ class PixelSettings(PretrainedSettings):
         return replace(pixels, buckets=buckets, short_side=max(map(max, buckets)))
 
 
+def with_view(leader: EncoderSettings, follower: str) -> PixelSettings:
+    if not isinstance(leader, PixelSettings):
+        raise UsageError(f"{follower}.same_view_as names {leader.where}, which is no built-in encoder of images.")
+    return leader
+
+
 def with_pixels(facts: Facts, pixels: Pixels, published: dict[str, Any] | None = None, **more: Any) -> Facts:
+    if facts.leader and facts.leader.pixels:
+        pixels = pixels.following(facts.leader.pixels)
     decided: dict[str, Any] = {"resolution": pixels.resolution, "fit": pixels.fit, "resample": pixels.resample}
     decided |= {"buckets": as_json(pixels.buckets)} if pixels.buckets else {}
     published = {"pixels": as_json(pixels.to_json())} | (published or {})

@@ -36,6 +36,7 @@ class Encoder(_Keys):
     batch_size: int | None = option(default=None, recipe=False, minimum=1)  # If smaller than the run's.
 
     outputs: ClassVar[tuple[str, ...]] = ("features",)  # The names of what `encode` returns.
+    reads: ClassVar[tuple[str, ...] | None] = None  # Kinds such as "image", and fields. Left out, it may read anything.
 
     def load(self, device: "torch.device") -> None:
         """Build the model on `device`. Called once, before the first `prepare`."""
@@ -48,5 +49,6 @@ class Encoder(_Keys):
         """A tensor with a row a sample, or a dict of them named as in `outputs`.
 
         In `batch`, the arrays that `prepare` returned are stacked on the device, and other values are lists.
+        Samples share a batch only if their arrays have the same shapes.
         """
         raise NotImplementedError(f"{type(self).__name__} needs an encode(batch) method")

@@ -44,7 +44,7 @@ class SentenceSettings(CaptionSettings):
                     f"{self.where}.model needs the code of {module['type']}, and a checkpoint's code is never run. "
                     "Load it in your own encoder class."
                 )
-        return replace(facts, reads_image=False, has_empty_prompt=True, has_weights_in_precision=True)
+        return replace(facts, has_empty_prompt=True, has_weights_in_precision=True)
 
     def load_for_one(self, facts: Facts, device: "torch.device") -> "LoadedSentence":
         build_masks_without_waiting()

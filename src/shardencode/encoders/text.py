@@ -83,7 +83,6 @@ class TextSettings(TokenSettings):
         return replace(
             facts,
             decided=decided,
-            reads_image=False,
             has_empty_prompt=True,
             has_weights_in_precision=True,
             gpu_precision=gpu_precision(facts),

@@ -18,10 +18,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from shardencode.encoders.code_hash import code_hash
 from shardencode.encoders.contract import EncoderSettings, Facts, LoadedEncoder
+from shardencode.encoders.pixel_input import with_view
 from shardencode.encoders.public import Encoder
 from shardencode.encoders.user_files import cached_weights, hash_of
 from shardencode.errors import BadSample, Error, Filtered, UsageError
+from shardencode.media.fields import as_names
+from shardencode.media.kinds import KINDS, MediaKeys
+from shardencode.media.reads import ANYTHING, Read
 from shardencode.options import as_json, attached, build, keys_of, validated
+from shardencode.sample import Access
 from shardencode.secrecy import NAMING_KEYS, hashed, leaves, texts_in, without_credentials
 from shardencode.shard import digest
 from shardencode.wording import suggest
@@ -37,6 +42,9 @@ class UserSettings(EncoderSettings):
     encoder: Encoder = attached()  # Never loaded. `load` works on a copy.
     written: Mapping[str, Any] = attached()  # Its table, as the job has it.
     code_hash: str = attached()  # Of its module, or the one that the job vouches for.
+    # Our keys that its class does not have itself: `same_view_as`, and its own field for a kind, as in `image`.
+    input_keys: Mapping[str, Any] = attached()
+    leaders_reads: tuple[Read, ...] = attached(default=())  # Its picture decides the view.
 
     @property
     def outputs(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -45,6 +53,22 @@ class UserSettings(EncoderSettings):
     @property
     def table(self) -> Encoder:
         return self.encoder
+
+    def reads(self) -> tuple[Read, ...]:
+        declared: Any = self.encoder.reads
+        is_declared = isinstance(declared, tuple | list)  # A class may have a `reads` of its own.
+        names = dict.fromkeys([*(declared if is_declared else ()), *(key for key in self.input_keys if key in KINDS)])
+        reads = (
+            Read(name, as_names(self.input_keys.get(name))) if name in KINDS else Read(None, (name,)) for name in names
+        )
+        return (*reads, *self.leaders_reads, *(() if is_declared else (ANYTHING,)))
+
+    @property
+    def leader(self) -> str | None:
+        return self.input_keys.get("same_view_as")
+
+    def led_by(self, leader: EncoderSettings) -> EncoderSettings:
+        return replace(self, leaders_reads=with_view(leader, self.where).reads())
 
     def recipe(self, *, defaults: bool = False) -> dict[str, Any]:
         recipe = super().recipe(defaults=defaults)
@@ -55,6 +79,7 @@ class UserSettings(EncoderSettings):
                 is_converted = key in self.written and recipe[dotted] != getattr(self.encoder, key)
                 value = as_json(self.written[key]) if is_converted else recipe[dotted]
                 recipe[dotted] = hashed(dotted, value) if self._secrets_in(key) else value
+        recipe |= {f"{self.where}.{key}": value for key, value in self.input_keys.items()}
         return recipe | {f"{self.where}.code_hash": self.code_hash}
 
     def usual_outputs(self) -> tuple[str, ...]:
@@ -63,12 +88,18 @@ class UserSettings(EncoderSettings):
     def examine(self, facts: Facts) -> Facts:
         keys = (key for key, field in keys_of(self.encoder).items() if field.metadata.get("recipe", True))
         hashes = {f"{key}.sha256": hash_of(self._paths_in(key)) for key in keys}
-        return replace(facts, decided={key: value for key, value in hashes.items() if value})
+        view = facts.leader.pixels if facts.leader else None
+        if view:
+            view = replace(view, fields=as_names(self.input_keys.get(view.kind)) or view.fields).following(view)
+        return replace(facts, decided={key: value for key, value in hashes.items() if value}, pixels=view)
 
     def load(self, facts: Facts, device: "torch.device") -> LoadedEncoder:
         loaded: Any = copy.copy(self.encoder)
         self._discreet(loaded.load)(device)
         loaded.prepare, loaded.encode = self._discreet(loaded.prepare), self._discreet(loaded.encode)
+        access, prepare = Access(self.where, self.reads(), facts.pixels), loaded.prepare
+        if access.reads != (ANYTHING,):
+            loaded.prepare = lambda sample: prepare(sample.limited_to(access))
         return loaded
 
     def downloaded(self) -> dict[str, str]:
@@ -134,10 +165,14 @@ def user_settings(
     keys = {key: value for key, value in table.items() if key not in ("type", "code_hash")}
     if issubclass(found, EncoderSettings):  # Not public: for trying out a new built-in type, and for benchmarks.
         return build(found, keys, where, droppable)
+    input_keys = {key: keys.pop(key) for key in ("same_view_as", *KINDS) if key in keys and key not in keys_of(found)}
+    validated(MediaKeys, {key: value for key, value in input_keys.items() if key in KINDS}, where)
     encoder = found(**validated(found, keys, where, droppable))
     common = {key: getattr(encoder, key) for key in keys_of(UserSettings)}
     vouched = str(table.get("code_hash") or code_hash(source))
-    settings = UserSettings(**common, where=where, encoder=encoder, written=keys, code_hash=vouched)
+    settings = UserSettings(
+        **common, where=where, encoder=encoder, written=keys, code_hash=vouched, input_keys=input_keys
+    )
     settings.check()
     return settings
 
@@ -171,6 +206,8 @@ def _load_class(reference: str, code: dict[str, str], where: str) -> tuple[Any, 
             raise UsageError(f"{reference} has no {method} method. Write one, as docs/encoders.md shows.")
     if isinstance(found.outputs, str) or "model" in found.outputs or not all(map(str.isidentifier, found.outputs)):
         raise UsageError(f'{reference}.outputs must be a tuple of names other than model, as in ("features",).')
+    if isinstance(found.reads, str) and "reads" not in keys_of(found):
+        raise UsageError(f'{reference}.reads must be a tuple of names, as in ("{found.reads}",).')
     return found, source
 
 

@@ -120,8 +120,7 @@ class LoadedVae(LoadedPixelEncoder, FusableEncoder):
         self._network, self._normalise, self._takes_frames = network, normalise, facts.details["takes_frames"]
 
     def prepare(self, sample: Sample) -> dict[str, Any]:
-        width, height = sample.decoded.size
-        _, _, left, top = self.pixels.geometry((width, height))
+        _, (width, height), left, top, _ = sample.placement(self.pixels)
         return {
             "pixels": super().prepare(sample),
             "original_size": np.array([height, width], np.int64),

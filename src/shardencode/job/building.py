@@ -17,6 +17,8 @@ from shardencode.job.fields import parse_fields
 from shardencode.job.file import SAME_AS_INPUT, JobFile
 from shardencode.job.filters import parse_filters
 from shardencode.job.job import Job
+from shardencode.media.fields import as_names
+from shardencode.media.reads import ANYTHING, Read
 from shardencode.options import RunOptions, UnknownKey, build, keys_of, show
 from shardencode.sinks.base import Schema, Sink
 from shardencode.sinks.fields import Field, is_output
@@ -37,26 +39,33 @@ def build_job(file: JobFile) -> Job:
         raise UsageError(f"unknown table {name} in {file.name}. {suggest(name, _TABLES)}")
     source, sink = build_source(file), build_sink(file)
     built = {name: _build_encoder(file, name) for name in file.section("encoders")}
+    built = {name: _with_leader(encoder, built) for name, encoder in built.items()}
     fields = [_with_format(field, built, sink) for field in _fields(file.section("output"), built)]
     sink, run = sink.bound_to(Schema(fields, source.unique_keys)), build(RunOptions, file.section("run"), "run")
     filters, join, extends = tuple(parse_filters(file.section("filters"))), build_join(file), extends_of(file)
     job = Job(file.name, file, source, MappingProxyType(built), sink, tuple(fields), run, filters, join, extends)
     _check_references(job)
-    return replace(job, source=reading_named(source, job.recipe()))
+    return replace(job, source=replace(source, reads=job.reads, run=run))
 
 
 def reading_named(source: Source, recipe: Mapping[str, Any]) -> Source:
-    return source.reading(frozenset(name.lower().partition(".")[0] for name in named_fields(recipe)))
+    """Where there is a recipe and no job."""
+    named = (Read("image" if key.endswith(".image") else None, (name,)) for key, name in _named(recipe))
+    return replace(source, reads=(ANYTHING, *named))
 
 
 def named_fields(recipe: Mapping[str, Any]) -> Iterator[str]:
-    """Those that the stored fields, the encoders and the filters name."""
+    return (name for _, name in _named(recipe))
+
+
+def _named(recipe: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The fields that the stored fields, the encoders and the filters name, each after the key that does."""
     for key, value in recipe.items():
         if key.startswith("output.fields."):
             references = [value] if isinstance(value, str) else [value["value"], *value.get("add", {}).values()]
-            yield from (each.removeprefix("input.") for each in references if each.startswith("input."))
-        elif isinstance(value, str) and re.fullmatch(r"encoders\.[^.]+\.caption|filters\..+\.field", key):
-            yield value
+            yield from ((key, each.removeprefix("input.")) for each in references if each.startswith("input."))
+        elif re.fullmatch(r"encoders\.[^.]+\.(caption|image)|filters\..+\.field", key):
+            yield from ((key, name) for name in as_names(value) if isinstance(name, str))
 
 
 def build_source(file: JobFile) -> Source:
@@ -119,6 +128,16 @@ def _build_encoder(file: JobFile, name: str) -> EncoderSettings:
     if ".py:" in table["type"]:
         table["type"] = os.path.abspath(os.path.expanduser(table["type"]))
     return user_settings(table, file.code, where, droppable)
+
+
+def _with_leader(encoder: EncoderSettings, built: dict[str, EncoderSettings]) -> EncoderSettings:
+    if not (name := encoder.leader):
+        return encoder
+    if str(name) not in built or built[name].leader:
+        cause = "has same_view_as itself" if str(name) in built else "is no encoder of this job"
+        choices = [other for other, settings in built.items() if not settings.leader]
+        raise UsageError(f"{encoder.where}.same_view_as names {name}, which {cause}. {suggest(str(name), choices)}")
+    return encoder.led_by(built[name])
 
 
 def _fields(output: dict[str, Any], built: dict[str, EncoderSettings]) -> list[Field]:

@@ -10,16 +10,15 @@ from typing import Any, Literal
 import numpy as np
 
 from shardencode.errors import BadSample, MissingField, UsageError
+from shardencode.media.fields import ABSENT
+from shardencode.media.reads import MEASURES, Read
 from shardencode.options import Options, build, option
-from shardencode.sample import ABSENT, Sample
+from shardencode.sample import Sample
 
 Value = bool | int | float | str
 
-_OF_IMAGE = {
-    "image.short_side": lambda width, height: min(width, height),
-    "image.aspect": lambda width, height: width / height,
-}
-OF_CAPTION = ("text", "text.length")
+# 1,234 may be a thousand and more, so that is left out.
+_DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d*,\d+(?:[eE][-+]?\d+)?")
 
 
 class Filter(Options):
@@ -43,25 +42,38 @@ class Filter(Options):
         return self.where.partition(".")[2]
 
     @cached_property
-    def reads(self) -> str:
+    def subject(self) -> str:
         return self.field.removeprefix("input.")
 
-    @property
+    @cached_property
+    def reads(self) -> tuple[Read, ...]:
+        if self.subject == "key":
+            return ()
+        return (Read(MEASURES[self.subject][0]) if self.subject in MEASURES else Read(None, (self.subject,)),)
+
+    @cached_property
+    def opens_media(self) -> bool:
+        return any(read.may_have_views for read in self.reads)
+
+    @cached_property
     def may_be_absent(self) -> bool:
-        return self.reads != "key" and self.reads not in _OF_IMAGE
+        return bool(self.reads) and not self.opens_media
 
     def value_in(self, sample: Sample) -> Any:
-        """Or ABSENT. Of an image it reads the header alone."""
-        if self.reads == "key":
+        """Or ABSENT."""
+        if self.subject == "key":
             return sample.key
-        if self.reads in _OF_IMAGE:
-            return _OF_IMAGE[self.reads](*sample.image_size)
-        if self.reads not in OF_CAPTION:
-            value = sample.field(self.reads)
-            return sample.caption(self.reads).strip() if isinstance(value, bytes) else value
+        if self.subject not in MEASURES:
+            fields, value = sample.shared, sample.shared.get(self.subject)
+            if not isinstance(value, bytes):
+                return value
+            return fields.within_caption_limit(fields.string(value, "undecodable caption").strip())
+        kind, attribute = MEASURES[self.subject]
         try:
-            return sample.text if self.reads == "text" else len(sample.text.strip())
+            return getattr(sample.decoder(kind), attribute)
         except MissingField:
+            if self.opens_media:
+                raise
             return ABSENT
 
     def keeps(self, value: Any) -> bool:
@@ -81,10 +93,10 @@ class Filter(Options):
     def _number(self, value: Any) -> float:
         """NaN for an empty cell."""
         try:
-            return float(value.strip() or "nan") if isinstance(value, str) else float(value)
+            return float(_with_point(value.strip()) or "nan") if isinstance(value, str) else float(value)
         except (ValueError, TypeError, OverflowError):
-            cause = ", which has a decimal comma; write a point" if re.fullmatch(r"-?\d+,\d+", str(value)) else ""
-            raise BadSample(f"{self.reads} is not a number: {self.where} found {str(value)[:40]!r}{cause}") from None
+            cause = ", whose comma may mark thousands; write a point" if re.fullmatch(r"-?\d+,\d+", str(value)) else ""
+            raise BadSample(f"{self.subject} is not a number: {self.where} found {str(value)[:40]!r}{cause}") from None
 
     @cached_property
     def _bounds(self) -> tuple[float, float]:
@@ -121,17 +133,21 @@ class _Values:
         if not self._numbers or isinstance(value, int | float):
             return bool(self._numbers) and value in self._numbers
         try:
-            return float({"true": "1", "false": "0"}.get(text.lower(), text)) in self._numbers
+            return float({"true": "1", "false": "0"}.get(text.lower(), _with_point(text))) in self._numbers
         except ValueError:
             return False
 
 
+def _with_point(text: str) -> str:
+    return text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
+
+
 def parse_filters(tables: Mapping[str, Any]) -> list[Filter]:
-    """In the order in which they judge: by the key, then by fields and the caption, then by the image."""
+    """In the order in which they judge: by the key, then by fields and the caption, then by media's headers."""
     for name, table in tables.items():
         if not isinstance(table, Mapping):
             raise UsageError(f"filters.{name} is no filter. Give each a name, as in [filters.good], above its keys.")
         if not re.fullmatch(r"\w+(-\w+)*", name):
             raise UsageError(f"a filter cannot be named {name!r}. Use letters, digits, _ and -.")
     filters: Iterable[Filter] = (build(Filter, table, f"filters.{name}") for name, table in tables.items())
-    return sorted(filters, key=lambda each: (each.reads != "key", each.reads in _OF_IMAGE, each.name))
+    return sorted(filters, key=lambda each: (bool(each.reads), each.opens_media, each.name))

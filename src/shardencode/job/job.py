@@ -1,13 +1,14 @@
 """The frozen `Job`."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from shardencode.encoders.contract import EncoderSettings
 from shardencode.job.file import JobFile
 from shardencode.job.filters import Filter
+from shardencode.media.reads import Read, reads_of_reference
 from shardencode.options import RunOptions, recipe_of
 from shardencode.sinks.base import Sink
 from shardencode.sinks.fields import Field, is_output
@@ -42,6 +43,29 @@ class Job:
     @property
     def needs_gpu(self) -> bool:
         return any(encoder.needs_gpu for encoder in self.encoders.values())
+
+    def reads_of(self, encoder: str) -> tuple[Read, ...]:
+        return self._resolved(self.encoders[encoder].reads())
+
+    @property
+    def filter_reads(self) -> tuple[Read, ...]:
+        return self._resolved(read for each in self.filters for read in each.reads)
+
+    @property
+    def stored_reads(self) -> tuple[Read, ...]:
+        """Of the input's fields that are stored."""
+        passed = (reference for reference in self.references if reference.startswith("input."))
+        return self._resolved(read for reference in passed for read in reads_of_reference(reference))
+
+    @property
+    def reads(self) -> tuple[Read, ...]:
+        """All of them. No other field of the input has a part in the output."""
+        of_encoders = (read for name in self.encoders for read in self.reads_of(name))
+        return tuple(dict.fromkeys([*of_encoders, *self.filter_reads, *self.stored_reads]))
+
+    def _resolved(self, reads: Iterable[Read]) -> tuple[Read, ...]:
+        decoding = self.source.decoding(self.run)
+        return tuple(dict.fromkeys(read.resolved(decoding) for read in reads))
 
     def stored(self, encoder: str) -> frozenset[str]:
         """The outputs of this encoder that the fields name."""

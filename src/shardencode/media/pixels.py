@@ -1,8 +1,7 @@
 """Resize and crop a decoded image to the shape that a model takes."""
 
 import functools
-import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -31,7 +30,10 @@ _MAX_DEFERRED_PIXELS = 1_500_000
 
 @dataclass(frozen=True)
 class Pixels:
-    """One way to resize. Results are H x W x 3: float32 in [0, 1] or uint8, as `resample` computes."""
+    """A view: which picture, and how it is resized, cropped and mirrored. Encoders with equal ones share the result.
+
+    Results are H x W x 3: float32 in [0, 1] or uint8, as `resample` computes.
+    """
 
     resolution: int  # The side of the result or, with buckets, of a square of their area.
     short_side: int  # What the image is resized to, before the crop.
@@ -40,13 +42,36 @@ class Pixels:
     crop_rounds_down: bool = False  # transformers floors the crop's offset, and torchvision rounds it.
     buckets: tuple[Shape, ...] = ()  # The shapes of the results, if `fit` is "bucket".
     flip: bool = False  # The image is mirrored before all else.
+    fields: tuple[str, ...] = ()  # The picture's, if it is not the one that [input] names.
+    kind: str = "image"  # Of media, whose decoder renders this.
+    within: "Pixels | None" = None  # This is that view, resized. Its buckets are that one's, in the same order.
+    multiple: int = field(default=1, compare=False)  # Of the sides that the model takes.
 
     @classmethod
     def from_json(cls, keys: dict[str, Any]) -> "Pixels":
-        return replace(cls(**keys), buckets=tuple((height, width) for height, width in keys.get("buckets", ())))
+        buckets = tuple((height, width) for height, width in keys.get("buckets", ()))
+        within = cls.from_json(keys["within"]) if "within" in keys else None
+        return replace(cls(**keys), buckets=buckets, fields=tuple(keys.get("fields", ())), within=within)
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value or key not in ("buckets", "flip")}
+        usual = {"buckets": (), "flip": False, "fields": (), "kind": "image", "within": None, "multiple": self.multiple}
+        keys = {key: value for key, value in vars(self).items() if key not in usual or value != usual[key]}
+        return keys | ({"within": self.within.to_json()} if self.within else {})
+
+    def following(self, leader: "Pixels") -> "Pixels":
+        """The leader's region, at this one's resolution and with its filter."""
+
+        def scaled(side: int) -> int:
+            return max(round(side * self.resolution / leader.resolution / self.multiple), 1) * self.multiple
+
+        buckets = tuple((scaled(height), scaled(width)) for height, width in leader.buckets)
+        return replace(
+            self, short_side=leader.short_side, fit=leader.fit, buckets=buckets, flip=leader.flip, within=leader
+        )
+
+    def of_twin(self, fields: tuple[str, ...], size: tuple[int, int]) -> "Pixels":
+        """For another picture, which gets the bucket that one of this size has."""
+        return replace(self, fields=fields, buckets=(self.shape(size),) if self.buckets else ())
 
     @property
     def is_float(self) -> bool:
@@ -58,6 +83,8 @@ class Pixels:
 
     def shape(self, size: tuple[int, int]) -> Shape:
         """The result's height and width, for an image of that width and height."""
+        if self.within and self.buckets:
+            return self.buckets[self.within.buckets.index(self.within.shape(size))]
         return nearest(self.buckets, *size) if self.buckets else (self.resolution, self.resolution)
 
     def geometry(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
@@ -72,12 +99,17 @@ class Pixels:
         offset = int if self.crop_rounds_down else round
         return width, height, offset((width - columns) / 2), offset((height - rows) / 2)
 
-    def cropped_share(self, size: tuple[int, int]) -> float:
-        return 1 - math.prod(self.shape(size)) / math.prod(self.geometry(size)[:2])
-
     def apply(self, decoded: Decoded) -> np.ndarray:
-        image, (rows, columns) = self._mirrored(decoded), self.shape(decoded.size)
-        width, height, left, top = self.geometry(decoded.size)
+        return self._resized(self._mirrored(decoded), self.shape(decoded.size), *self.geometry(decoded.size))
+
+    def stretch(self, seen: np.ndarray, shape: Shape) -> np.ndarray:
+        """All of another view's result, in this shape."""
+        if seen.shape[:2] == shape and (seen.dtype.kind == "f") == self.is_float:
+            return seen
+        return self._resized(as_image(seen), shape, shape[1], shape[0], 0, 0)
+
+    def _resized(self, image: Image.Image, shape: Shape, width: int, height: int, left: int, top: int) -> np.ndarray:
+        rows, columns = shape
         if image.size == (width, height):
             cropped = np.asarray(image.crop((left, top, left + columns, top + rows)))
             return cropped / np.float32(255) if self.is_float else cropped
@@ -122,6 +154,10 @@ class Deferred:
 
     image: Any  # H x W x 3, as an array and later as a tensor.
     pixels: Pixels | None  # None where the host has resized it already.
+
+
+def as_image(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray((pixels * 255).round().astype(np.uint8) if pixels.dtype.kind == "f" else pixels)
 
 
 def _interpolate(image: "Tensor", height: int, width: int, mode: str, antialias: bool) -> "Tensor":

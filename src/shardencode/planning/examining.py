@@ -12,8 +12,8 @@ def examine_encoders(job: Job, stored: Manifest | None) -> dict[str, Facts]:
     """A model from the Hub is fetched at the revision that the output began with."""
     pins = stored["models"] if stored else {}
     fetched: dict[ModelRequest, ModelFiles] = {}
-    examined, networks = {}, Networks()
-    for name, settings in job.encoders.items():
+    examined, networks = dict[str, Facts](), Networks()
+    for name, settings in sorted(job.encoders.items(), key=lambda item: bool(item[1].leader)):
         requests = settings.model_requests()
         for key, request in requests.items():
             if request not in fetched:
@@ -25,9 +25,10 @@ def examine_encoders(job: Job, stored: Manifest | None) -> dict[str, Facts]:
             settings=settings,
             stored=job.stored(name),
             files=files,
+            leader=examined[settings.leader] if settings.leader else None,
             networks=networks,
         )
         examined[name] = settings.examine(given)
     for facts in examined.values():
         facts.settings.warn_of(facts, examined.values())
-    return examined
+    return {name: examined[name] for name in job.encoders}

@@ -1,15 +1,17 @@
 """What a source provides."""
 
 import codecs
-import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 from shardencode.errors import UsageError
-from shardencode.options import RunOptions, option
-from shardencode.sample import Decoding, Record
+from shardencode.media.fields import Decoding, as_names
+from shardencode.media.kinds import MediaKeys
+from shardencode.media.reads import ANYTHING, Read
+from shardencode.options import RunOptions, attached, option
+from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.storage import Entry, Location, Store
 
@@ -44,30 +46,25 @@ class InputFile(NamedTuple):
     field: str = ""  # That field.
 
 
-class Source(Location):
+class Source(MediaKeys, Location):
     """The [input] table. A subclass adds its keys, and writes `plan` and `read`."""
 
-    image: str | None = None  # The image's field, if it is not a usual one.
-    text: str | None = None  # The caption's, likewise.
-    meta: str | None = None  # The JSON object's, likewise.
-    encoding: str | None = None  # For text that is not Unicode.
-    missing_text: Literal["skip", "empty"] = "skip"  # What to do with a sample without a caption.
-    apply_exif: bool = True  # Turn images upright.
-    alpha_on_white: bool = True  # Lay transparency on white.
-    apply_icc: bool = False  # Convert images to sRGB.
-    fast_decode: bool = False  # Decode JPEG at reduced size, and resize in 8 bits.
     allow_missing: bool = option(default=False, recipe=False)  # Go on without absent shards.
 
     unique_keys: ClassVar[bool] = True  # No key is in two shards.
     location_keys: ClassVar[tuple[str, ...]] = ("path",)  # The keys that hold paths.
-    # These are no keys. `reading` sets them.
-    named_fields: ClassVar[frozenset[str]] = frozenset()  # Those that the rest of the job reads, such as `cls`.
-    run: ClassVar[RunOptions] = RunOptions()  # For its limits.
+    reads: tuple[Read, ...] = attached(default=(ANYTHING,))  # The job's, resolved.
+    run: RunOptions = attached(default=RunOptions())  # For its limits.
 
-    def reading(self, named_fields: frozenset[str]) -> Self:
-        source = copy.copy(self)
-        vars(source).update(named_fields=named_fields)
-        return source
+    def named(self, kind: str) -> list[str]:
+        """The fields that [input], an encoder or a filter names as that kind."""
+        read = (name for each in self.reads if each.kind == kind for name in each.fields)
+        return list(dict.fromkeys([*as_names(getattr(self, kind)), *read]))
+
+    @property
+    def named_fields(self) -> frozenset[str]:
+        """Of any kind, in lower case and without what follows a dot."""
+        return frozenset(name.lower().partition(".")[0] for read in self.reads for name in read.fields)
 
     def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         """The shards of the input as it is now. One that was `planned` before keeps its name and its samples.
@@ -135,16 +132,4 @@ class Source(Location):
             ) from None
 
     def decoding(self, run: RunOptions, draft: int | None = None) -> Decoding:
-        return Decoding(
-            image=self.image,
-            text=self.text,
-            meta=self.meta,
-            encoding=self.encoding,
-            missing_text_is_empty=self.missing_text == "empty",
-            orient=self.apply_exif,
-            on_white=self.alpha_on_white,
-            fast=self.fast_decode,
-            draft=draft if self.fast_decode else None,
-            run=run,
-            apply_icc=self.apply_icc,
-        )
+        return Decoding(self, run, draft)

@@ -78,7 +78,7 @@ class CsvSource(JsonListSource):
     def _dialect(self, start: list[str], further: Iterable[str]) -> tuple[str, int, list[str]]:
         """The separator, how many lines stand before the data, and the header's cells."""
         separators = (self.separator,) if self.separator else SEPARATORS
-        names = (*path_spellings(None), *TEXT_NAMES, *(self.columns or ()), self.image, self.text, *further)
+        names = (*path_spellings(None), *TEXT_NAMES, *(self.columns or ()), self.image, *self.named("text"), *further)
         known = {_name_in(name) for name in names if name}
         candidates = []
         for number, line in enumerate(start):

@@ -9,9 +9,10 @@ from typing import ClassVar
 
 from shardencode.errors import UsageError
 from shardencode.media.containers import other_kind, without_compression
+from shardencode.media.fields import Decoding, as_names
 from shardencode.media.images import EXTENSIONS
 from shardencode.options import RunOptions, option
-from shardencode.sample import TEXT_NAMES, Decoding
+from shardencode.sample import TEXT_NAMES
 from shardencode.sources.base import NoInput, Sieve
 from shardencode.sources.caption_map import CaptionMap, as_list, composed, list_type
 from shardencode.sources.card import read_config
@@ -46,7 +47,9 @@ class FolderSource(LooseSource):
         place = f"in {self.captions}" if self.captions else "in a .txt file beside the picture, or in metadata.jsonl,"
         hint = None if self.text else f"put it {place} and run again"
         # `image` may name a column of a metadata file, and the bytes arrive under the usual name.
-        return replace(super().decoding(run, draft), image="image", caption_hint=hint, root_name=split(self.path)[1])
+        return replace(
+            super().decoding(run, draft), renamed={"image": "image"}, caption_hint=hint, root_name=split(self.path)[1]
+        )
 
     def would_read(self, names: Iterable[str]) -> bool:
         return any(extension(name) in EXTENSIONS for name in names)
@@ -99,7 +102,7 @@ class FolderSource(LooseSource):
 
     def _companions(self, entries: list[Entry]) -> dict[str, dict[str, Entry]]:
         """The files that hold fields, by the name before their extension, and then by that extension."""
-        usual = {*_COMPANIONS, *(name.lower().partition(".")[0] for name in (self.text, self.meta) if name)}
+        usual = {*_COMPANIONS, *(name.lower().partition(".")[0] for name in (*as_names(self.text), self.meta) if name)}
         named = self.named_fields.difference(_NO_FILES, EXTENSIONS)
         images = {composed(entry.name) for entry in entries if extension(entry.name) in EXTENSIONS}
         owners = images | {name.rpartition(".")[0] for name in images}

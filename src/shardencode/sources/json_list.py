@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 
 from shardencode.errors import UsageError
 from shardencode.media.containers import is_base64_image
+from shardencode.media.fields import Decoding
 from shardencode.media.images import EXTENSIONS
 from shardencode.options import RunOptions, option
-from shardencode.sample import Decoding
 from shardencode.shard import Shard
 from shardencode.sources.base import NoInput, Sieve
 from shardencode.sources.caption_map import list_type
@@ -49,7 +49,7 @@ class JsonListSource(LooseSource):
 
     def decoding(self, run: RunOptions, draft: int | None = None) -> Decoding:
         # Here `image` names the column of paths, and the bytes arrive under the usual name.
-        return replace(super().decoding(run, draft), image="image")
+        return replace(super().decoding(run, draft), renamed={"image": "image"})
 
     def is_row_number(self, shard: Shard, key: str) -> bool:
         return key.startswith("row-") and key[4:].isdigit()

@@ -65,7 +65,7 @@ def _image_path(source: Source, folder: str, fields: dict[str, Any], images: Col
 
 def _rows(source: Source, entry: Entry) -> Iterator[Described]:
     """As JSON holds them, because the plan does."""
-    known = [name for name in (source.image, source.text) if name]
+    known = [name for name in (source.image, *source.named("text")) if name]
     with contextlib.suppress(NoHeader):
         for row, problem in table_rows(source, entry, known, lambda _, kind: "binary" not in kind):
             yield json.loads(json.dumps(row, default=str)), problem

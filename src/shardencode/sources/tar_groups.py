@@ -115,15 +115,15 @@ def _is_picture(field: str) -> bool:
 
 
 def records_of(
-    key: str, members: dict[str, Member], image: str | None, text: str | None, notes: Counter[str]
+    key: str, members: dict[str, Member], images: list[str], texts: list[str], notes: Counter[str]
 ) -> Iterator[Record]:
-    """Usually one record. `image` and `text` are the fields that the job names, if it does."""
-    named = {name.lower().partition(".")[0] for name in (image, text) if name}
+    """Usually one record. `images` and `texts` are the fields that the job names."""
+    named = {name.lower().partition(".")[0] for name in (*images, *texts)}
     if not any(_is_usual(field) or field.partition(".")[0] in named for field in members):
         notes["stray file"] += len(members) or 1
         return
-    pictures = [] if image else list(filter(_is_picture, members))
-    if len(pictures) > 1 or (pictures and "." in pictures[0] and not (text and text.lower() in members)):
+    pictures = [] if images else list(filter(_is_picture, members))
+    if len(pictures) > 1 or (pictures and "." in pictures[0] and not any(text.lower() in members for text in texts)):
         yield from _separated(key, members, pictures, notes)
     else:
         yield _record(key, members)

@@ -47,10 +47,11 @@ class TarSource(FileSource):
     def _records(
         self, shard: Shard, groups: Iterable[tuple[str, dict[str, Member], float]], notes: Counter[str]
     ) -> Iterator[Record]:
+        images, texts = self.named("image"), self.named("text")
         count, archives, repeats = 0, list[str](), AdjacentRepeats(self)
         for key, members, position in groups:
             before = count
-            for record in records_of(key, members, self.image, self.text, notes):
+            for record in records_of(key, members, images, texts, notes):
                 record.position, record.key = position, repeats.key_for(record)
                 count += 1
                 yield record

@@ -10,8 +10,8 @@ from shardencode.options import RunOptions
 from shardencode.pipeline.events import Batch, Begin, End, Tally
 from shardencode.pipeline.runtime.device import Device
 from shardencode.pipeline.runtime.workers import Ticket, Workers
-from shardencode.pipeline.stages.crashes import redeemed
-from shardencode.pipeline.stages.filling import Fillings
+from shardencode.pipeline.stages.crashes import prepared
+from shardencode.pipeline.stages.filling import OpenBatches
 from shardencode.pipeline.stages.filtering import FilterCheck
 from shardencode.pipeline.stages.preparing import Skipped
 from shardencode.pipeline.stages.reading import Chunk
@@ -21,7 +21,7 @@ from shardencode.sample import reasons
 def submit_chunks(events: Iterable[Begin | Chunk | End], workers: Workers) -> Iterator[Begin | Ticket | End]:
     for event in events:
         if isinstance(event, Chunk):
-            yield partial(redeemed, workers.submit(event.records), event.records, workers)
+            yield partial(prepared, workers.submit(event.records), event.records, workers)
         else:
             yield event
 
@@ -38,13 +38,13 @@ def collect_batches(
         beat()
         if isinstance(event, Begin):
             begin, tally, failure = event, Tally(), None
-            fillings, places = Fillings(options.batch_size, device), itertools.count()
+            batches, places = OpenBatches(options.batch_size, device), itertools.count()
             yield event
         elif isinstance(event, End):
             if not (event.failure or failure or begin.dropped.is_set()):
                 filter_check.check(begin.shard, event.read)
             cause = event.failure or failure or _too_many_bad(tally, event.read.count, options)
-            yield from () if cause else fillings.rest()
+            yield from () if cause else batches.rest()
             yield replace(event, failure=cause, tally=tally)
         else:
             with event() as chunk:
@@ -59,11 +59,11 @@ def collect_batches(
                         continue
                     if sample.notes:
                         tally.notes += sample.notes
-                    for name, (height, width), cropped in sample.buckets:
-                        tally.buckets[name][f"{height}x{width}"] += 1
+                    for name, shape, cropped in sample.buckets:
+                        tally.buckets[name]["x".join(map(str, shape))] += 1
                         tally.cropped[name] += cropped
-                    yield from fillings.add(sample)
-                fillings.copy_rows()
+                    yield from batches.add(sample)
+                batches.copy_rows()
 
 
 def _too_many_bad(tally: Tally, read: int, options: RunOptions) -> ShardFailed | None:
@@ -71,7 +71,7 @@ def _too_many_bad(tally: Tally, read: int, options: RunOptions) -> ShardFailed |
     if bad <= options.max_bad_samples or bad <= options.max_bad_fraction * read:
         return None
     reason, count = reasons(tally.skipped).most_common(1)[0]
-    key, example = next(skip for skip in tally.skipped if skip[1].startswith(reason))
+    key, example = next(skip for skip in tally.skipped if reason in reasons([skip]))
     return ShardFailed(
         f'{bad:,} of its {read:,} samples are bad. The commonest reason is "{reason}" ({count:,}), '
         f"for example in sample {key}{example.removeprefix(reason)}.\n"

@@ -13,7 +13,8 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def redeemed(ticket: Ticket, records: list[Record], workers: Workers) -> Iterator[PreparedChunk]:
+def prepared(ticket: Ticket, records: list[Record], workers: Workers) -> Iterator[PreparedChunk]:
+    """What the workers made of these records, even if one died of them."""
     try:
         with ticket() as chunk:
             yield chunk

@@ -8,8 +8,10 @@ from typing import Any
 import safetensors.numpy
 
 from shardencode.ledger.state import EMPTY_PROMPT
+from shardencode.media.fields import Decoding
+from shardencode.media.kinds import MediaKeys
 from shardencode.pipeline.stages.encoding import Encoding
-from shardencode.pipeline.stages.filling import Fillings
+from shardencode.pipeline.stages.filling import OpenBatches
 from shardencode.pipeline.stages.preparing import Column, Ready
 from shardencode.pipeline.stages.rows import NotFinite, Rows
 from shardencode.planning.setup import Setup
@@ -27,12 +29,12 @@ def store_empty_prompt(setup: Setup, encode: Encoding) -> None:
     names = [name for name, facts in setup.encoders.items() if facts.has_empty_prompt]
     if not names or store.stat(EMPTY_PROMPT):
         return
-    sample = Sample(Record(_KEY, {}), replace(job.source.decoding(job.run), missing_text_is_empty=True))
+    sample = Sample(Record(_KEY, {}), Decoding(MediaKeys(missing_text="empty"), job.run))
     inputs: dict[Column, Any] = {}
     for name in names:
         given = encode.encoders[name].prepare_empty_prompt(sample)
         inputs |= {(name, part): value for part, value in (given if isinstance(given, dict) else {None: given}).items()}
-    (batch,) = Fillings(1, encode.device).add(Ready(_KEY, 0.0, inputs, {}, None, 0))
+    (batch,) = OpenBatches(1, encode.device).add(Ready(_KEY, 0.0, inputs, {}, None, 0))
     (encoded,) = encode(batch, names)
     encoded.wait()
     fields = tuple(field for field in job.fields if is_output(field.value) and field.value.partition(".")[0] in names)

@@ -1,14 +1,16 @@
 """Leaving samples out on purpose, and stopping a run whose filter or table fits none of them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardencode.errors import BadSample, Filtered, UsageError
-from shardencode.job.filters import OF_CAPTION, Filter
+from shardencode.job.filters import Filter
+from shardencode.media.fields import ABSENT
+from shardencode.media.reads import MEASURES
 from shardencode.pipeline.events import Read
 from shardencode.planning.setup import Setup
-from shardencode.sample import ABSENT, META_NAMES, Record, Sample
+from shardencode.sample import Record, Sample
 from shardencode.shard import Shard
 from shardencode.sources.join.tables import NO_ROW
 from shardencode.wording import some, suggest
@@ -31,23 +33,13 @@ def apply_filters(filters: Sequence[Filter], record: Record, sample: Sample, see
             with contextlib.suppress(BadSample):
                 seen.found |= set() if each.value_in(sample) is ABSENT else {each.name}
             if each.name not in seen.found and not seen.others:
-                with contextlib.suppress(BadSample):
-                    seen.others.update(_field_names(sample))
+                seen.others.update(sample.shared.names())
     for each in filters:
         # What a filter of keys excludes need not be a good sample.
-        if (each.reads == "key" or not record.problem) and not each.keeps(each.value_in(sample)):
+        if (not each.reads or not record.problem) and not each.keeps(each.value_in(sample)):
             raise Filtered(each.name)
     if record.problem:
         raise BadSample(record.problem)
-
-
-def _field_names(sample: Sample) -> Iterator[str]:
-    for name, value in sample.fields.items():
-        yield name
-        if isinstance(value, dict):
-            yield from (f"{name}.{inner}" for inner in value)
-        elif name.lower() in META_NAMES:
-            yield from (f"{name}.{inner}" for inner in sample.meta)
 
 
 class FilterCheck:
@@ -71,11 +63,12 @@ class FilterCheck:
                 raise self._join.mismatch(shard, read.joined.keys)
             self._join = None
         if self._unseen and self._others:
-            lacking, nearest = self._unseen[0], suggest(self._unseen[0].reads, {*self._others, "text.length"})
+            lacking, nearest = self._unseen[0], suggest(self._unseen[0].subject, {*self._others, *MEASURES})
             way_out = nearest if nearest.endswith("?") else "Correct it."
-            way_out = "Set input.text to the caption's." if lacking.reads in OF_CAPTION else way_out
+            if lacking.subject in MEASURES:
+                way_out = f"Set input.{MEASURES[lacking.subject][0]} to the right one."
             raise UsageError(
-                f"no sample of shard {shard.number} has the field {lacking.reads}, which {lacking.where}.field "
+                f"no sample of shard {shard.number} has the field {lacking.subject}, which {lacking.where}.field "
                 f"names. They have {some(sorted(self._others), 40)}.\n"
                 f"{way_out} If the field is just rare, first run a "
                 "--start-shard that has it."

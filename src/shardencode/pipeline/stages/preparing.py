@@ -6,18 +6,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from shardencode.encoders.contract import LoadedEncoder
 from shardencode.errors import BadSample, Error, Filtered, MissingField, ShardFailed, encoder_bug
-from shardencode.media.buckets import Shape
+from shardencode.media.kinds import KINDS
 from shardencode.pipeline.stages.filtering import FieldsSeen, apply_filters
 from shardencode.planning.setup import Setup
 from shardencode.reasons import Obstacle
 from shardencode.sample import Record, Sample, passed_through, weigh
 from shardencode.sources.join.tables import NO_ROW, JoinedRecord
 
-Column = tuple[str, str | None]
+Column = tuple[str, str | None]  # An encoder, and the name that its `prepare` gave.
+Layout = str  # Samples may share a batch if theirs are equal. Text is the cheapest to send and to look up.
+
+_LAYOUTS_KEPT = 1000
 
 
 @dataclass(slots=True)
@@ -28,11 +32,11 @@ class SameAs:
 
 
 class Bucketed(NamedTuple):
-    """Where a sample's image went."""
+    """Where a sample's view went."""
 
     encoder: str  # Its name.
-    shape: Shape  # The bucket.
-    cropped: float  # The share of the image that is cut away.
+    shape: tuple[int, ...]  # The bucket.
+    cropped: float  # The share of the original that is cut away.
 
 
 @dataclass(slots=True)
@@ -46,6 +50,7 @@ class Ready:
     notes: Counter[str] | None  # What was odd about it.
     nbytes: int  # Of `values`. It is counted here, where there is a process for each core.
     buckets: tuple[Bucketed, ...] = ()  # For each encoder that has buckets.
+    layout: Layout = ""  # The shapes and types of `inputs`.
 
 
 @dataclass(slots=True)
@@ -75,11 +80,8 @@ class Preparer:
     def __init__(self, setup: Setup, encoders: Mapping[str, LoadedEncoder]) -> None:
         self._encoders, job = encoders, setup.job
         self._filters = job.filters
-        sides = [
-            facts.pixels.short_side if facts.pixels else 0 for facts in setup.encoders.values() if facts.reads_image
-        ]
-        needs_full_size = 0 in sides or "input.image_sha256" in job.references
-        self._decoding = job.source.decoding(job.run, None if needs_full_size else max(sides, default=0))
+        self._decoding = job.source.decoding(job.run, _largest_view(setup))
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
         self._bucketed = {
             n: facts.pixels for n, facts in setup.encoders.items() if facts.pixels and facts.pixels.buckets
         }
@@ -108,10 +110,12 @@ class Preparer:
             for name, encoder in self._encoders.items():
                 given = encoder.prepare(sample)
                 for part, value in given.items() if isinstance(given, dict) else [(None, given)]:
-                    if any(value is pixels for pixels in sample.resized.values()):
+                    if isinstance(value, torch.Tensor):
+                        value = value.numpy(force=True)
+                    elif any(value is view for view in sample.shared.views.values()):
                         holder = holders.setdefault(id(value), (name, part))
                         value = value if holder == (name, part) else SameAs(holder)
-                    inputs[name, part] = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+                    inputs[name, part] = value
         except Filtered as why:
             return Skipped(record.key, str(why)[:500] or f"encoders.{name}", is_filtered=True)
         except BadSample as bad:
@@ -129,11 +133,41 @@ class Preparer:
             who = f"encoders.{name}" if name else "reading"
             way_out = "To skip such a sample, raise BadSample in prepare"
             raise encoder_bug(who, f"the sample {record.key}", error, way_out) from None
-        buckets = tuple(
-            Bucketed(name, pixels.shape(sample.decoded.size), pixels.cropped_share(sample.decoded.size))
-            for name, pixels in self._bucketed.items()
+        placed = ((name, sample.placement(view)) for name, view in self._bucketed.items())
+        buckets = tuple(Bucketed(name, placement.shape, placement.cropped) for name, placement in placed)
+        layout = self._layout(inputs, buckets)
+        return Ready(record.key, record.position, inputs, values, sample.notes or None, weigh(values), buckets, layout)
+
+    def _layout(self, inputs: dict[Column, Any], buckets: tuple[Bucketed, ...]) -> Layout:
+        """The buckets count too, because a resize may be left to the device."""
+        parts = (
+            *inputs,
+            *[(v.shape, v.dtype) if is_stackable(v) else isinstance(v, SameAs) and v.column for v in inputs.values()],
+            *[bucket.shape for bucket in buckets],
         )
-        return Ready(record.key, record.position, inputs, values, sample.notes or None, weigh(values), buckets)
+        if (layout := self._layouts.get(parts)) is None:
+            if len(self._layouts) > _LAYOUTS_KEPT:
+                self._layouts.clear()
+            layout = self._layouts[parts] = repr(parts)
+        return layout
+
+
+def is_stackable(value: Any) -> bool:
+    """Anything else reaches the encoder as a list."""
+    return isinstance(value, (np.ndarray, np.number)) and value.dtype.kind in "biuf"
+
+
+def _largest_view(setup: Setup) -> int | None:
+    """Its short side, which is all that a decoder must keep. None if something needs the full size."""
+    if any(f"input.{name}" in setup.job.references for kind in KINDS.values() for name in kind.at_full_size):
+        return None
+    sides = [0]
+    for facts in setup.encoders.values():
+        if facts.pixels:
+            sides.append(facts.pixels.short_side)
+        elif any(read.may_have_views for read in facts.settings.reads()):
+            return None
+    return max(sides)
 
 
 def out_of_memory(cause: str) -> ShardFailed:

@@ -1,0 +1,99 @@
+"""What a kind of media provides. media/kinds/ has a subclass for each."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+from shardencode.media.containers import without_compression
+from shardencode.media.fields import ABSENT, Fields, Names
+
+
+class Placement(NamedTuple):
+    """Where a view lies in what was decoded."""
+
+    shape: tuple[int, ...]  # Of the view, without its colours.
+    size: tuple[int, int]  # The upright width and height of the original.
+    left: int  # Of the crop, in resized pixels.
+    top: int  # Likewise.
+    cropped: float  # The share that is cut away.
+
+
+class Decoder:
+    """One field of one sample, as one kind. It does nothing until it is asked, and then does it once."""
+
+    usual_names: ClassVar[Names]  # The fields and extensions that hold this kind, best first.
+    stored: ClassVar[Mapping[str, str]] = {}  # The attribute that a stored `input.NAME` gives, by NAME.
+    measures: ClassVar[Mapping[str, str]] = {}  # The attribute that a filter's `field` gives. It should be cheap.
+    has_views: ClassVar[bool] = False  # It is made of pixels. Filters judge it last, and a sample without it is bad.
+    at_full_size: ClassVar[Names] = ()  # Those of `stored` that a smaller decoding would change.
+
+    def __init__(self, fields: Fields, names: Names) -> None:
+        # `fields` keeps this, and a circle would keep the pixels until the next garbage collection.
+        self.fields: Fields = fields if isinstance(fields, weakref.ProxyType) else weakref.proxy(fields)
+        self.names, self.input, self.run = names, fields.decoding.input, fields.decoding.run
+
+    @classmethod
+    def of(cls, fields: Fields, names: Names) -> Self:
+        """The one that all readers of these fields share. Without names it takes a usual field."""
+        found: Self | None = fields.decoders.get((cls, names))
+        if found is None:
+            found = fields.decoders[cls, names] = cls(fields, names)
+        return found
+
+    @property
+    def value(self) -> Any:
+        """What an encoder gets as `sample.KIND`. Raises BadSample."""
+        raise NotImplementedError
+
+    def view(self, view: Any) -> Any:
+        """The array for a view, such as a `Pixels`. Equal views get the same one."""
+        array = self.fields.views.get(view)
+        if array is None:
+            array = self.fields.views[view] = self.render(view)
+        return array
+
+    def render(self, view: Any) -> Any:
+        raise NotImplementedError
+
+    def value_in(self, view: Any) -> Any:
+        """As `value`, of that view alone."""
+        raise NotImplementedError
+
+    def placement(self, view: Any) -> Placement:
+        raise NotImplementedError
+
+    @classmethod
+    def splits(cls, input: Any) -> bool:
+        """Whether, with this [input], one record may be several samples."""
+        return False
+
+    def count_parts(self) -> int:
+        """If so, how many, from a header alone. Each is then decoded by itself, with its `fields.part`."""
+        return 1
+
+    def found(self) -> Any:
+        """The field as it was read, or ABSENT."""
+        for name in self.names:
+            if (value := self.named(name)) is not ABSENT:
+                return value
+        return ABSENT if self.names else next(iter(self.candidates().values()), ABSENT)
+
+    def named(self, name: str) -> Any:
+        """`source` also names `source.png`."""
+        value = self.fields.get(name)
+        if value is not ABSENT:
+            return value
+        by_name = {other.lower(): value for other, value in self.fields.values.items()}
+        return next((by_name[full] for end in self.usual_names if (full := f"{name.lower()}.{end}") in by_name), ABSENT)
+
+    def candidates(self) -> dict[str, Any]:
+        """The sample's fields that have a usual name, best first."""
+        usual, values = self.usual_names, self.fields.values
+        found = [name for name in values if name.lower() in usual]
+        if len(found) > 1:
+            found.sort(key=lambda name: usual.index(name.lower()))
+        elif not found:  # A lone `photo.jpg` or `en.txt` will do, and so will `txt.gz`.
+            found = [name for name in values if name.lower().rpartition(".")[2] in usual]
+            if len(found) != 1:
+                found = [name for name in values if without_compression(name).lower() in usual]
+        return {name: values[name] for name in found}
