@@ -2,6 +2,7 @@ import io
 import itertools
 import json
 import logging
+import os
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -78,7 +79,7 @@ def test_three_ranks_stop_and_two_go_on(classes, caplog):
     first = [Loader(classes, 64, fields=["n"], rank=rank, world_size=3) for rank in range(3)]
     before = [batch for loader in first for batch in itertools.islice(loader, 100)]
     state = json.loads(json.dumps(first[0].state_dict()))
-    assert state == first[2].state_dict() and len(json.dumps(state)) < 150
+    assert state == first[2].state_dict() and len(json.dumps(state)) < 160
     second = [Loader(classes, 64, fields=["n"], rank=rank, world_size=2, num_workers=rank) for rank in range(2)]
     for loader in second:
         loader.load_state_dict(state)
@@ -136,7 +137,7 @@ def test_the_order_follows_from_seed_and_epoch_and_not_from_workers(outputs):
     assert len({tuple(each) for each in (order(), order(1), order(seed=1), sorted(order()))}) == 4
 
 
-def test_a_state_resumes_one_pass_and_then_epochs_are_whole(outputs, caplog):
+def test_a_state_resumes_one_pass_and_then_the_next_epoch_follows(outputs, caplog):
     loader, resumed = Loader(outputs["npy"], 4), Loader(outputs["npy"], 4)
     loader.set_epoch(2)
     whole, states = zip(*((batch["n"], loader.state_dict()) for batch in loader), strict=True)
@@ -144,10 +145,17 @@ def test_a_state_resumes_one_pass_and_then_epochs_are_whole(outputs, caplog):
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert resumed.epoch == 2 and resumed.state_dict() == states[4]
     resumed.set_epoch(2)
+    assert next(iter(resumed))["n"] == whole[5]  # A peek.
     assert numbers(resumed) == list(whole[5:]) and resumed.state_dict() == states[-1]
-    assert numbers(resumed) == list(whole)
+    loader.set_epoch(3)
+    assert resumed.epoch == 3 and numbers(resumed) == (following := numbers(loader)) != list(whole)
     resumed.load_state_dict(states[-1])
-    assert numbers(resumed) == []
+    assert resumed.epoch == 3 and numbers(resumed) == following
+    resumed.load_state_dict(states[-1])
+    resumed.set_epoch(2)
+    assert numbers(resumed) == [] and numbers(resumed) == following
+    resumed.set_epoch(2)
+    assert numbers(resumed) == list(whole)
     resumed.load_state_dict(states[4])
     resumed.set_epoch(3)
     assert len(numbers(resumed)) == len(whole) and "discards" not in caplog.text
@@ -158,7 +166,7 @@ def test_a_state_resumes_one_pass_and_then_epochs_are_whole(outputs, caplog):
 
 def test_a_state_follows_a_copy_and_is_refused_elsewhere(outputs):
     loader = Loader(outputs["npy"], 4)
-    whole = numbers(loader)
+    whole = numbers(Loader(outputs["npy"], 4))
     next(iter(loader))
     state = loader.state_dict()
     copy = Loader(shutil.copytree(outputs["npy"], "copy"), 4, fields="n")
@@ -171,7 +179,7 @@ def test_a_state_follows_a_copy_and_is_refused_elsewhere(outputs):
         (loader, None, "not a state of"),
         (loader, state | {"legs": [[0, 4, 1]]}, "not a state of"),
         (loader, state | {"legs": [[1, 4, 99]]}, "more samples than"),
-        (loader, state | {"version": 2}, "newer release"),
+        (loader, state | {"version": 3}, "newer release"),
     ]:
         with pytest.raises(UsageError, match=cause):
             other.load_state_dict(given_state)
@@ -182,7 +190,7 @@ def test_training_goes_on_after_a_repair_that_adds_an_index(tmp_path):
     cli("run", *job)
     old = without_index(tmp_path / "out")
     loader = Loader(old, 10)
-    whole = numbers(loader)
+    whole = numbers(Loader(old, 10))
     list(itertools.islice(loader, 3))
     flip(old / "00000.tar", 600)
     cli("verify", old, "--deep", "--repair", code=None)
@@ -229,16 +237,70 @@ def test_an_extension_that_lacks_samples_reads_as_one_with_its_buckets(outputs):
     assert set(given_numbers) <= set(kept) and len(set(given_numbers)) == len(kept) - loader.left_over > 70
 
 
-def test_a_rare_bucket_is_reported(outputs, caplog):
-    assert len(Loader(outputs["webdataset buckets"], 20)) == 2
-    assert "18 samples" in caplog.text and "never given" in caplog.text
+def test_a_bucket_that_is_smaller_than_a_batch_gives_a_short_one(outputs):
+    loader = Loader(outputs["webdataset buckets"], 20)
+    assert len(loader) == 3 and sorted(map(len, numbers(loader))) == [18, 20, 20]
+    assert [len(batch) for batch in numbers(Loader(outputs["npy"], 40, drop_last=False))] == [40, 40, 10]
+
+
+@pytest.mark.parametrize("kind", ["webdataset", "parquet", "npy without index"])
+def test_files_may_be_touched_during_an_epoch(outputs, kind):
+    copy, given_numbers = Path(shutil.copytree(outputs[kind], "copy")), []
+    for step, batch in enumerate(Loader(copy, 1, num_workers=0)):
+        given_numbers += batch["n"]
+        for path in copy.rglob("*") if step < 2 else ():
+            os.utime(path, (step, step))
+    assert sorted(given_numbers) == list(range(sum(COUNTS)))
+
+
+def test_what_is_read_at_once_is_bounded_whichever_shards_are_large(tmp_path, monkeypatch):
+    for shard, size in enumerate([10] * 17 + [100_000]):  # The large one is not among those that size the windows.
+        write_tar(tmp_path / f"in/{shard:02d}.tar", [(f"{shard}-{n}.png", bytes(size)) for n in range(20)])
+    Path("job.toml").write_text('output.fields.bin = "input.png"\nrun.workers = 0')
+    cli("run", "job.toml", "--input", "in", "--output", "out")
+    unbounded = [batch["__key__"] for batch in Loader("out", 2)]
+    monkeypatch.setattr("shardencode.training.fetching.LOAD_BYTES", 300_000)
+    reads, held, keys = note_reads(monkeypatch), [], []
+    for batch in Loader("out", 2, num_workers=0):
+        held.append(
+            sum(size for size in reads if size > 50_000) - 100_000 * sum(key[:2] == "17" for k in keys for key in k)
+        )
+        keys.append(batch["__key__"])
+    assert keys == unbounded and max(held) < 500_000
+
+
+def test_a_reader_that_shuffles_keeps_the_splits_apart(tmp_path):
+    def encoded(name, splits):
+        for split in splits:
+            write_tar(tmp_path / f"{name}-in/{split}/0.tar", [(f"{split}{n}.txt", b"a") for n in range(4)])
+        cli("run", "job.toml", "--input", f"{name}-in", "--output", name)
+        return name
+
+    def splits_of(batches):
+        return {key[:-1] for batch in batches for key in batch["__key__"]}
+
+    Path("job.toml").write_text('output.fields.txt = "input.text"\nrun.workers = 0')
+    both, no_train = encoded("both", ["train", "test"]), encoded("no_train", ["test", "validation"])
+    assert splits_of(Loader(both, 2)) == {"train"} and splits_of(Loader(both, 2, split="test")) == {"test"}
+    assert (len(Dataset(both, seed=0)), len(Dataset(both))) == (4, 8)
+    mixed = Loader(both, 2, split=["test", "train"])
+    assert splits_of(mixed) == {"train", "test"}
+    with pytest.raises(UsageError, match=r"pass split=\['test', 'train'\]"):
+        Loader(both, 2).load_state_dict(mixed.state_dict())
+    for reader in (lambda: Loader(no_train, 2), lambda: Dataset(no_train, seed=1)):
+        with pytest.raises(UsageError, match="the splits test, validation, and none is train"):
+            reader()
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ({"batch_size": 0}, "batch_size must be a whole number of at least 1"),
-        ({"batch_size": 91}, "do not fill a batch of 91"),
+        ({"batch_size": 46, "rank": 0, "world_size": 2}, "do not fill a batch of 46"),
+        ({"latents": "mode"}, 'must be "sample" or "mean"'),
+        ({"latents": "mean"}, "no vae encoder"),
+        ({"repeats": 3}, "repeats names a field"),
+        ({"repeats": "txt"}, "repeats are whole numbers"),
         ({"seed": None}, "seed must be a whole number"),
         ({"num_workers": -1}, "num_workers must be"),
         ({"caption_dropout": 10}, "from 0 to 1"),

@@ -23,11 +23,11 @@ def damaged(store: Store, name: str, flaw: str = "is damaged: its checksum is wr
 
 
 def entry_of(store: Store, name: str, size: int) -> Entry:
-    """A file to read, if it still has that size."""
+    """A file to read, if it still has that size. Checksums vouch for its bytes, so it may be touched meanwhile."""
     entry = store.stat(name)
     if entry is None or entry.size != size:
         raise damaged(store, name, f"has {entry.size:,} bytes in place of {size:,}" if entry else "is missing")
-    return entry
+    return entry._replace(version="")
 
 
 def checked_blocks(store: Store, file: StoredFile, ahead: bool = True) -> Iterator[bytes]:

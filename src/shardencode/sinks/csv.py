@@ -1,7 +1,11 @@
-"""A CSV file without a header for each shard and field. An array is one flat row, anything else one cell."""
+"""A CSV file without a header for each shard and field. An array is one flat row, anything else one cell.
 
-import csv
+Text that a spreadsheet would take for a formula gets an apostrophe in front. Its row ends in CR LF and all others in
+LF, so a reader knows the apostrophe from one that the text has, whichever release wrote the file.
+"""
+
 import io
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +16,8 @@ from shardencode.sinks.columns import ColumnSink
 from shardencode.sinks.fields import Field
 from shardencode.sinks.members import json_text, json_value
 from shardencode.sinks.readers import Decode
+
+_FORMULA = re.compile(r"[\s']*[-=+@\uff0d\uff1d\uff0b\uff20]")  # Also in full width.
 
 
 class CsvSink(ColumnSink):
@@ -26,25 +32,31 @@ class CsvSink(ColumnSink):
             numbers = orjson.dumps(np.ascontiguousarray(value).reshape(-1), option=orjson.OPT_SERIALIZE_NUMPY)
             return b"".join((memoryview(numbers)[1:-1], b"\n"))
         text = value if isinstance(value, str) else json_text(value)
-        return ('"' + text.replace('"', '""') + '"\n').encode("utf-8", "replace")
+        start, end = ("\"'", '"\r\n') if isinstance(value, str) and _FORMULA.match(text) else ('"', '"\n')
+        return (start + text.replace('"', '""') + end).encode("utf-8", "replace")
 
     def decoder(self, field: Field) -> Decode:
-        if field.is_array:
-            return _array
-        return lambda line, form: _value(str(line[1:-2], "utf-8").replace('""', '"'), form)
+        return _array if field.is_array else _cell
 
     def read_column(self, field: Field, file: io.BufferedReader, forms: Iterator[dict[str, Any]]) -> Iterator[Any]:
-        if field.is_array:
-            yield from (_array(line, form) for line, form in zip(file, forms, strict=True))
-            return
-        csv.field_size_limit(1 << 30)
-        for (cell,), form in zip(csv.reader(io.TextIOWrapper(file, "utf-8", newline="")), forms, strict=True):
-            yield _value(cell, form)
+        yield from (self.decoder(field)(memoryview(row), form) for row, form in zip(_rows(file), forms, strict=True))
 
 
-def _array(line: bytes | memoryview, form: dict[str, Any]) -> np.ndarray:
-    return np.array(orjson.loads(b"".join((b"[", line, b"]"))), form["dtype"]).reshape(form["shape"])
+def _rows(file: io.BufferedReader) -> Iterator[bytes]:
+    """A line ends its row unless a quote is open."""
+    lines, quotes = [], 0
+    for line in file:
+        lines.append(line)
+        quotes += line.count(b'"')
+        if quotes % 2 == 0:
+            yield b"".join(lines)
+            lines = []
 
 
-def _value(cell: str, form: dict[str, Any]) -> Any:
-    return cell if form["kind"] == "text" else json_value(cell)
+def _array(row: memoryview, form: dict[str, Any]) -> np.ndarray:
+    return np.array(orjson.loads(b"".join((b"[", row, b"]"))), form["dtype"]).reshape(form["shape"])
+
+
+def _cell(row: memoryview, form: dict[str, Any]) -> Any:
+    text = str(row[2:-3] if row[-2:] == b"\r\n" else row[1:-2], "utf-8").replace('""', '"')
+    return text if form["kind"] == "text" else json_value(text)

@@ -44,7 +44,7 @@ class Entry(NamedTuple):
 
     name: str  # Below the store's root.
     size: int  # In bytes.
-    version: str  # ETag or mtime
+    version: str  # ETag or mtime. Without one, a read takes any version of this size.
     modified: float = 0.0  # By the storage's clock.
 
     @property

@@ -59,7 +59,7 @@ class FsspecStore(Store):
             data = data[start:end]
         if data is None or len(data) != end - start:
             raise InputChanged(self.url(entry.name))
-        if end == entry.size and (self.stat(entry.name) or ())[1:3] != entry[1:3]:
+        if entry.version and end == entry.size and (self.stat(entry.name) or ())[1:3] != entry[1:3]:
             raise InputChanged(self.url(entry.name))
         return data
 

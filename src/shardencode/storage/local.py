@@ -88,7 +88,7 @@ class LocalStore(Store):
                     now = os.fstat(file.fileno())
             except FileNotFoundError:
                 raise InputChanged(path) from None
-        if (now.st_size, str(now.st_mtime_ns), len(data)) != (entry.size, entry.version, end - start):
+        if (now.st_size, len(data)) != (entry.size, end - start) or entry.version not in ("", str(now.st_mtime_ns)):
             raise InputChanged(path)
         return data
 

@@ -69,11 +69,11 @@ class S3Store(Store):
 
         def fetch() -> None:
             nonlocal offset
-            span = {"Range": f"bytes={offset}-{end - 1}", "IfMatch": f'"{entry.version}"'}
+            span = {"Range": f"bytes={offset}-{end - 1}"} | ({"IfMatch": f'"{entry.version}"'} if entry.version else {})
             answer = self._client.request("get_object", **self._object(entry.name), **span)
             with contextlib.closing(answer["Body"]) as body:
                 # Not every store honours If-Match.
-                if answer["ETag"].strip('"') != entry.version or answer["ContentLength"] != end - offset:
+                if entry.version not in ("", answer["ETag"].strip('"')) or answer["ContentLength"] != end - offset:
                     raise InputChanged(self.url(entry.name))
                 for piece in body.iter_chunks(1 << 20):
                     pieces.append(piece)

@@ -15,12 +15,14 @@ from shardencode.errors import Error, UsageError
 from shardencode.ledger.state import EMPTY_PROMPT
 from shardencode.media.arrays import as_tensor
 from shardencode.options import build
-from shardencode.output import Chain, Output, Part
+from shardencode.output import Chain, Output
 from shardencode.sinks.base import Forms, Row, is_trimmed
+from shardencode.sinks.fields import is_output
 from shardencode.storage import Location, absolute
 from shardencode.wording import suggest
 
 Item = dict[str, Any]
+Names = str | Sequence[str] | None
 
 _NEW_EMPTY_PROMPT = (
     f"To get it, run the same job on one sample with another --output, and copy that output's {EMPTY_PROMPT}."
@@ -28,53 +30,103 @@ _NEW_EMPTY_PROMPT = (
 
 
 class Contents:
-    """The finished shards of an output, and its chosen fields. It holds no connection, so it may go to a worker."""
+    """The finished shards of an output, in the chosen splits. It holds no connection, so it may go to a worker."""
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        storage: Mapping[str, Any] | None,
+        split: Names,
+        *,
+        shuffles: bool,
+        way_out: str | None,
+    ) -> None:
+        """Without a `way_out` to name, an unfinished output is taken as it is."""
+        self._location = {**(storage or {}), "path": absolute(os.fspath(location))}
+        chain = Chain(build(Location, self._location, "storage"))
+        self.root, self.splits = chain.root, sorted({shard.split for shard in chain.plan})
+        chosen = listed(split) or self._usual_splits(shuffles)
+        for name in chosen or [None]:
+            chain.finished(name, allow_unfinished=True)
+            if way_out:
+                chain.require_finished(way_out, name)
+        self.done = [each for each in chain.finished(allow_unfinished=True) if not chosen or each.shard.split in chosen]
+        self.total = sum(finished.count for finished in self.done)
+        parts = chain.parts(self.done[0]) if self.done else []
+        forms = {name: form for part in parts for name, form in part.receipt["fields"].items()}
+        self.forms: Forms = {name: forms.get(name, {}) for name in chain.fields}
+        self.recipe, self.encoders = chain.merged("recipe"), chain.merged("encoders")
+        self.fields = {field.name: field for output in chain.outputs for field in output.fields}
+        self.recipes = {name: output.manifest["recipe"] for name, output in chain.fields.items()}  # By field.
+
+    def _usual_splits(self, shuffles: bool) -> list[str]:
+        if not shuffles or len(self.splits) < 2:
+            return []
+        if "train" not in self.splits:
+            raise UsageError(
+                f"{self.root} has the splits {', '.join(self.splits)}, and none is train.\n"
+                f"Name one, as in split={self.splits[0]!r}, or a list of those to mix."
+            )
+        return ["train"]
+
+    def chosen(self, fields: Names) -> Forms:
+        for name in set(listed(fields)) - self.forms.keys():
+            raise UsageError(f"{self.root} has no field {name}. {suggest(name, self.forms)}")
+        return {name: self.forms[name] for name in listed(fields) or self.forms}
+
+    def settings(self, field: str, encoder: str) -> dict[str, Any]:
+        """The keys of that encoder, in the output that holds the field."""
+        table = f"encoders.{encoder}."
+        own = {key: value for key, value in self.recipes[field].items() if value is not None}
+        return {key.removeprefix(table): value for key, value in own.items() if key.startswith(table)}
+
+    def outputs_by_encoder(self) -> dict[str, dict[str, str]]:
+        """For each encoder, the field that holds each of its stored outputs."""
+        found: dict[str, dict[str, str]] = {}
+        for field in self.fields.values():
+            if is_output(field.value):
+                encoder, _, output = field.value.partition(".")
+                found.setdefault(encoder, {})[output] = field.name
+        return found
+
+    def open(self) -> Chain:
+        location = build(Location, self._location, "storage")
+        location.store.assume_reachable()
+        return Chain(location)
+
+    @cached_property
+    def stored_empty_prompt(self) -> dict[str, torch.Tensor]:
+        """By field, and as `+ENCODER.OUTPUT` what is added to a JSON field."""
+        chain, values = self.open(), dict[str, torch.Tensor]()
+        for output in chain.outputs:
+            values |= {
+                n: value for n, value in _empty_prompt_of(output).items() if chain.fields.get(n, output) is output
+            }
+        if not values:
+            raise no_empty_prompt(chain.root)
+        return values
+
+
+class Described:
+    """What Dataset and Loader tell of their output."""
 
     fields: Forms  # Each field's kind and, for arrays, dtype and shape.
     recipe: dict[str, Any]  # The settings that the output was encoded with.
     encoders: dict[str, dict[str, Any]]  # What each encoder recorded.
     total: int  # The samples of all ranks.
 
-    def _open(
-        self,
-        location: str | os.PathLike[str],
-        storage: Mapping[str, Any] | None,
-        fields: Sequence[str] | None,
-        split: str | None,
-        way_out: str | None,
-    ) -> tuple[Chain, list[Part]]:
-        """With the first shard's parts. Without a `way_out` to name, an unfinished output is taken as it is."""
-        self._location = {**(storage or {}), "path": absolute(os.fspath(location))}
-        chain = Chain(build(Location, self._location, "storage"))
-        self._done = chain.finished(split, allow_unfinished=True)
-        if way_out:
-            chain.require_finished(way_out, split)
-        fields = [fields] if isinstance(fields, str) else fields
-        for name in set(fields or ()) - chain.fields.keys():
-            raise UsageError(f"{chain.root} has no field {name}. {suggest(name, chain.fields)}")
-        parts = chain.parts(self._done[0]) if self._done else []
-        forms = {name: form for part in parts for name, form in part.receipt["fields"].items()}
-        self.fields = {name: forms.get(name, {}) for name in fields or chain.fields}
-        self.recipe, self.encoders = chain.merged("recipe"), chain.merged("encoders")
-        self.total = sum(finished.count for finished in self._done)
-        return chain, parts
+    def _describe(self, contents: Contents, fields: Forms, total: int) -> None:
+        self._contents, self.fields, self.total = contents, fields, total
+        self.recipe, self.encoders = contents.recipe, contents.encoders
 
-    def _reopen(self) -> Chain:
-        location = build(Location, self._location, "storage")
-        location.store.assume_reachable()
-        return Chain(location)
-
-    @cached_property
+    @property
     def empty_prompt(self) -> dict[str, torch.Tensor]:
         """The text encoders' fields for an empty caption, as a sample would have them."""
-        chain, values, is_stored = self._reopen(), dict[str, torch.Tensor](), False
-        for output in chain.outputs:
-            own = _empty_prompt_of(output)
-            is_stored |= bool(own)
-            values |= {n: value for n, value in own.items() if n in self.fields and chain.fields[n] is output}
-        if not is_stored:
-            raise no_empty_prompt(chain.root)
-        return values
+        return {name: value for name, value in self._contents.stored_empty_prompt.items() if name in self.fields}
+
+
+def listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 def no_empty_prompt(root: str) -> UsageError:
@@ -96,7 +148,7 @@ def _empty_prompt_of(output: Output) -> dict[str, torch.Tensor]:
     stated = json.loads(data[8:start]).get("__metadata__", {}).get("sha256")
     if stated and stated != hashlib.sha256(data[start:]).hexdigest():
         raise Error(f"{store.url(EMPTY_PROMPT)} is damaged: its checksum is wrong.\n{_NEW_EMPTY_PROMPT}")
-    return values
+    return values | {name: torch.zeros_like(values[name]) for name in output.zeroed_fields() & values.keys()}
 
 
 def as_item(key: str, row: Row) -> Item:

@@ -13,7 +13,7 @@ from shardencode.errors import UsageError
 from shardencode.output import Finished
 from shardencode.shard import digest
 from shardencode.sinks.index import index_name
-from shardencode.training.contents import Contents, Item, as_item, collate
+from shardencode.training.contents import Contents, Described, Item, Names, as_item, collate
 from shardencode.training.ranks import Place, accelerate_wrapper, distributed_place, given_place
 from shardencode.training.shared_memory import fall_back_to_pipes, shared_number
 
@@ -24,20 +24,21 @@ _Piece = tuple[Finished, range]  # Some rows of a shard.
 _LARGE_SHARD = 64 << 20
 
 
-class Dataset(Contents, IterableDataset[Item]):
+class Dataset(Described, IterableDataset[Item]):
     """The samples of an output, each a dict of `__key__` and its fields, with arrays as tensors.
 
     Across all ranks and DataLoader workers, one pass gives every sample exactly once, and the ranks' counts differ by
     at most one. `rank` and `world_size` default to torch.distributed's. With a `seed`, the shards are shuffled, and
-    then the samples within a buffer. `storage` takes the access keys of [output], such as `endpoint_url`.
+    then the samples within a buffer, and of several splits it gives `train`.
+    `storage` takes the access keys of [output], such as `endpoint_url`.
     """
 
     def __init__(
         self,
         location: str | os.PathLike[str],
         *,
-        fields: Sequence[str] | None = None,
-        split: str | None = None,
+        fields: Names = None,
+        split: Names = None,
         seed: int | None = None,
         shuffle_buffer: int = 1000,
         rank: int | None = None,
@@ -46,12 +47,14 @@ class Dataset(Contents, IterableDataset[Item]):
         storage: Mapping[str, Any] | None = None,
     ) -> None:
         way_out = None if allow_unfinished else "Finish the job, or pass allow_unfinished=True."
-        chain, _ = self._open(location, storage, fields, split, way_out)
+        contents = Contents(location, storage, split, shuffles=seed is not None, way_out=way_out)
+        self._describe(contents, contents.chosen(fields), contents.total)
+        self._done = contents.done
         self._seed, self._buffer_size = seed, max(shuffle_buffer, 1)
         self._given_place, self._parents_place = given_place(rank, world_size), distributed_place()
         self._epoch = shared_number()
         self._allow_unfinished = allow_unfinished
-        self._indexed = set.intersection(*(output.indexed() for output in chain.outputs)) if allow_unfinished else set()
+        self._indexed = set.intersection(*(o.indexed() for o in contents.open().outputs)) if allow_unfinished else set()
         self._is_sharded_by_accelerate = self._is_dispatched = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,7 +123,7 @@ class Dataset(Contents, IterableDataset[Item]):
         return _part_in_turn(finished.count, (rank - shard.number * finished.count) % ranks, ranks)
 
     def _read(self, pieces: list[_Piece]) -> Iterator[Item]:
-        chain = self._reopen()
+        chain = self._contents.open()
         for finished, rows in pieces:
             for key, row in chain.reader(finished, self.fields).rows(rows):
                 yield as_item(key, row)

@@ -1,65 +1,139 @@
 """Reading a schedule's samples ahead of training, on threads."""
 
+import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardencode.output import Chain, ChainReader, Finished
-from shardencode.storage import in_parallel
+from shardencode.output import ChainReader
 from shardencode.training.contents import Item, as_item
-from shardencode.training.mixing import Buckets, Mixing
+from shardencode.training.mixing import Mixing
+from shardencode.training.pool import REQUESTS, Piece, Pool
 from shardencode.training.schedule import Load
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-REQUESTS = 16  # Shards that are read at once from remote storage.
+LOAD_BYTES = 512 << 20  # One load is handed out while the next is read.
+
+
+class Fetched(NamedTuple):
+    """A sample as it is stored, on its way into a batch."""
+
+    item: Item  # Its repeats may share it.
+    output: int  # The place of its output among the Loader's.
+    draw: float  # See `Window`.
+    step: int  # At which it is handed out.
+    batch_size: int  # Of that step.
+
+
+@dataclass
+class _Shard:
+    """One that is open."""
+
+    reader: ChainReader  # Of the Loader's fields.
+    other_bytes: float  # See `Pool.other_bytes`.
+    group: int = 0  # The latest that it was read for.
 
 
 class Fetcher:
     """Reads one load after another. A shard stays open for as long as its group lasts."""
 
-    def __init__(
-        self, chain: Chain, shards: list[Finished], fields: Collection[str], mixing: Mixing, threads: int
-    ) -> None:
-        self._open = partial(chain.reader, fields=fields, ahead=False)
-        self._shards, self._mixing, self._threads = shards, mixing, threads
-        self._readers: dict[int, ChainReader] = {}  # By stretch.
+    def __init__(self, pool: Pool, mixing: Mixing, in_order: bool, workers: int) -> None:
+        self._pool, self._mixing, self._in_order, self._workers = pool, mixing, in_order, workers
+        self._chains = [contents.open() for contents in pool.outputs]
+        is_remote = any(output.sink.store.remote for chain in self._chains for output in chain.outputs)
+        self._threads = max(workers, REQUESTS if is_remote else 0)
+        self._shards: dict[tuple[int, ...], _Shard] = {}
         self._is_stopped = threading.Event()
 
-    def read(self, load: Load) -> tuple[Load, list[Item]]:
-        stretches, rows, _ = load.samples
-        group_of = self._mixing.group_of
-        self.finish([stretch for stretch in self._readers if group_of[stretch] < group_of[stretches.min()]])
-        items: list[Any] = [None] * len(rows)
+    def batches(self, loads: Iterable[Load], first_step: int) -> Generator[list[Fetched], None, None]:
+        """The samples of each step."""
+        reading, waiting, step = self._read(loads), dict[int, list[Fetched]](), first_step
+        lots = ahead(lambda _: next(reading, None), itertools.count(), min(self._workers, 1), 1)
+        try:
+            while (lot := next(lots)) is not None:
+                while lot:  # So that each sample's memory is free once its batch is.
+                    sample = lot.popleft()
+                    waiting.setdefault(sample.step, []).append(sample)
+                    while step in waiting and len(waiting[step]) == waiting[step][0].batch_size:
+                        yield waiting.pop(step)
+                        step += 1
+        finally:
+            self._is_stopped.set()
+            lots.close()
 
-        def read_stretch(places: np.ndarray) -> None:
-            if self._is_stopped.is_set():
-                return
-            if (stretch := int(stretches[places[0]])) not in self._readers:
-                self._readers[stretch] = self._open(self._shards[self._mixing.shard_of[stretch]])
-            for place, sample in zip(places.tolist(), self._readers[stretch].rows(rows[places].tolist()), strict=True):
-                items[place] = as_item(*sample)
+    def _read(self, loads: Iterable[Load]) -> Iterator[deque[Fetched]]:
+        for load in loads:
+            stretches, rows, _ = load.samples
+            self._close(self._mixing.group_of[stretches.min()])
+            distinct, which = np.unique(stretches, return_inverse=True)
+            shards = self._open(distinct.tolist())
+            sizes = self._pool.bucket_bytes[self._pool.buckets.of(self._mixing.piece_of[stretches], rows)]
+            ends = np.cumsum(sizes + np.array([shard.other_bytes for shard in shards])[which])
+            lots = ends * (ends[-1] // LOAD_BYTES + 1) // (ends[-1] + 1)  # Of equal size.
+            for places in _runs(np.arange(len(rows)), lots):
+                yield self._read_lot(load.at(places))
+        self._close(len(self._mixing.group_of))
 
-        order = np.lexsort((rows, stretches))
-        self._each(read_stretch, np.split(order, np.flatnonzero(np.diff(stretches[order])) + 1))
-        return load, items
+    def _read_lot(self, load: Load) -> deque[Fetched]:
+        stretches, rows, draws = load.samples
+        rows, outputs, items = rows.copy(), np.empty_like(rows), list[Any]([None] * len(rows))
+        by_shard: dict[tuple[int, ...], list[np.ndarray]] = {}
+        order = np.argsort(stretches)
+        for places in _runs(order, stretches[order]):
+            name, piece = self._place_of(int(stretches[places[0]]))
+            rows[places] = rows[places] if piece.rows is None else piece.rows[rows[places]]
+            outputs[places] = piece.output
+            by_shard.setdefault(name, []).append(places)
 
-    def finish(self, stretches: list[int] | None = None) -> None:
-        """Close those, or all."""
-        readers = [self._readers.pop(stretch) for stretch in (list(self._readers) if stretches is None else stretches)]
-        self._each(ChainReader.finish, readers)
+        def read_shard(name: tuple[int, ...]) -> None:
+            if not self._is_stopped.is_set():
+                places = np.concatenate(by_shard[name])
+                wanted, which = np.unique(rows[places], return_inverse=True)
+                read = [as_item(*sample) for sample in self._shards[name].reader.rows(wanted.tolist())]
+                for place, at in zip(places.tolist(), which.tolist(), strict=True):
+                    items[place] = read[at]
 
-    def stop(self) -> None:
-        self._is_stopped.set()
+        self._each(read_shard, list(by_shard))
+        return deque(map(Fetched, items, *(each.tolist() for each in (outputs, draws, load.steps, load.batch_sizes))))
+
+    def _place_of(self, stretch: int) -> tuple[tuple[int, ...], Piece]:
+        """With a name for its reader. One that can seek serves all of a shard's repeats."""
+        piece = self._pool.pieces[self._mixing.piece_of[stretch]]
+        return (stretch,) if self._in_order else (piece.output, piece.finished.shard.number), piece
+
+    def _open(self, stretches: list[int]) -> list[_Shard]:
+        def open_shard(name: tuple[int, ...]) -> None:
+            if not self._is_stopped.is_set():
+                chain = self._chains[pieces[name].output]
+                parts = chain.parts(pieces[name].finished)
+                reader = ChainReader(parts, {field: chain.fields[field] for field in self._pool.forms}, ahead=False)
+                self._shards[name] = _Shard(reader, self._pool.other_bytes(chain, parts))
+
+        pieces = dict(places := [self._place_of(stretch) for stretch in stretches])
+        self._each(open_shard, [name for name in pieces if name not in self._shards])
+        for stretch, (name, _) in zip(stretches, places, strict=True):
+            self._shards[name].group = self._mixing.group_of[stretch]
+        return [self._shards[name] for name, _ in places]
+
+    def _close(self, group: int) -> None:
+        """Those of the groups before it."""
+        over = [name for name, shard in self._shards.items() if shard.group < group]
+        self._each(ChainReader.finish, [self._shards.pop(name).reader for name in over])
 
     def _each(self, function: Callable[[T], None], items: list[T]) -> None:
         deque(ahead(function, items, self._threads if self._threads > 1 else 0, len(items)), maxlen=0)
+
+
+def _runs(places: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
+    """The places, cut wherever their value changes."""
+    return np.split(places, np.flatnonzero(np.diff(values)) + 1)
 
 
 def ahead(function: Callable[[T], R], items: Iterable[T], threads: int, depth: int) -> Generator[R, None, None]:
@@ -77,33 +151,3 @@ def ahead(function: Callable[[T], R], items: Iterable[T], threads: int, depth: i
             yield running.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def read_buckets(chain: Chain, shards: list[Finished], fields: list[str]) -> Buckets:
-    """Two samples share a bucket if each of these fields has the same shape in both."""
-    numbers: dict[Any, int] = {}
-    by_shard = []
-    for shapes, kinds in in_parallel(partial(_shapes_in, chain, fields), shards, REQUESTS):
-        own = [numbers.setdefault(each, len(numbers)) for each in shapes]
-        by_shard.append(np.array(own, np.min_scalar_type(len(numbers)))[kinds])
-    sizes = np.sum([np.bincount(own, minlength=len(numbers)) for own in by_shard], 0)
-    return Buckets(sizes.tolist(), by_shard)
-
-
-def _shapes_in(chain: Chain, fields: list[str], finished: Finished) -> tuple[list[Any], np.ndarray]:
-    """The shard's combinations of shapes, and which of them each sample has."""
-    shapes: list[list[tuple[int, ...]]] = []
-    kinds = []
-    for output, shard, receipt, rows in chain.parts(finished):
-        names = [name for name in fields if chain.fields[name] is output]
-        if names and (index := output.index(shard, receipt, names)):
-            own = [([shape for _, shape in index.forms[name]], index.form_numbers[name][rows]) for name in names]
-        elif names:
-            read = [[row[name].shape for name in names] for _, row in output.samples(shard, receipt, names, rows)]
-            own = [(list(column), np.arange(len(read))) for column in zip(*read, strict=True)]
-        else:
-            continue
-        shapes += [listed for listed, _ in own]
-        kinds += [numbers for _, numbers in own]
-    distinct, which = np.unique(np.stack(kinds, 1), axis=0, return_inverse=True)
-    return [tuple(listed[n] for listed, n in zip(shapes, each, strict=True)) for each in distinct], which.ravel()

@@ -2,7 +2,8 @@
 
 The shuffled shards are laid end to end and cut into groups, whose shards are open at the same time. Within a group the
 shards are cut into chunks, which are the reads, and take turns to give one. The chunks are then cut into windows,
-which are held in memory and shuffled. Saved states count on this order, so a change to it needs a new state version.
+which are held in memory and shuffled. A shard that is repeated is several pieces, each of which counts as a shard here.
+Saved states count on this order, so a change to it needs a new state version.
 """
 
 import hashlib
@@ -56,7 +57,7 @@ class Mixing:
             self._group_cuts = _cut(np.array([0, total]), np.array([_group_count(total, len(counts))]), 1)
 
         # A stretch is the part of a shard that is in one group.
-        chance = self._chance("shards")
+        chance = self.chance("shards")
         order = chance.permutation(len(counts))
         starts = np.append(0, counts[order].cumsum())[:-1]
         # The sequence starts within a shard, or else the rows that are left over would always be some shard's last.
@@ -64,7 +65,7 @@ class Mixing:
         self._stretch_cuts = np.union1d(self._group_cuts, (starts - turn) % total)
         places = (self._stretch_cuts[:-1] + turn) % total
         at = np.searchsorted(starts, places, "right") - 1
-        self.shard_of: np.ndarray = order[at]  # By stretch.
+        self.piece_of: np.ndarray = order[at]  # By stretch.
         self.group_of: np.ndarray = np.searchsorted(self._group_cuts, self._stretch_cuts[:-1], "right") - 1
         self._first_rows = places - starts[at]
         self._group = lru_cache(2)(self._interleave)
@@ -75,7 +76,7 @@ class Mixing:
         for group in range(np.searchsorted(self._group_cuts, start, "right") - 1, self._group_cuts.searchsorted(end)):
             offset = self._group_cuts[group]
             parts.append(self._group(group)[:, max(start - offset, 0) : end - offset])
-        chance = self._chance("window", number)
+        chance = self.chance("window", number)
         stretches, rows = np.concatenate(parts, 1)[:, chance.permutation(end - start)]
         return Window(stretches, rows, chance.random_sample(end - start))
 
@@ -87,7 +88,7 @@ class Mixing:
         for group, (start, end) in enumerate(itertools.pairwise(self._group_cuts)):
             stretches, rows = self._group(group)
             windows = np.searchsorted(self._window_cuts, np.arange(start, end), "right") - 1
-            cells = (windows - windows[0]) * buckets.count + buckets.of(self.shard_of[stretches], rows)
+            cells = (windows - windows[0]) * buckets.count + buckets.of(self.piece_of[stretches], rows)
             own = counts[windows[0] : windows[-1] + 1]
             own += np.bincount(cells, minlength=own.size).reshape(own.shape)
         return np.ascontiguousarray(np.pad(counts.cumsum(0), ((1, 0), (0, 0))).T)
@@ -95,7 +96,7 @@ class Mixing:
     def _interleave(self, group: int) -> np.ndarray:
         """The stretch and the row of each of the group's samples."""
         first, last = np.searchsorted(self._stretch_cuts, self._group_cuts[group : group + 2])
-        sizes, chance = np.diff(self._stretch_cuts[first : last + 1]), self._chance("group", group)
+        sizes, chance = np.diff(self._stretch_cuts[first : last + 1]), self.chance("group", group)
         chunk_counts = -(-sizes // self._chunk_rows)
         stretch, number = np.repeat(np.arange(len(sizes)), chunk_counts), _count_within(chunk_counts)
         of = chunk_counts[stretch]
@@ -107,7 +108,7 @@ class Mixing:
         rows = np.repeat(starts[order], lengths) + _count_within(lengths)
         return np.stack([np.repeat(first + stretch[order], lengths), rows])
 
-    def _chance(self, purpose: str, number: int = 0) -> np.random.RandomState:
+    def chance(self, purpose: str, number: int = 0) -> np.random.RandomState:
         """NumPy keeps the numbers of RandomState the same in every release, and not those of Generator."""
         entropy = hashlib.sha256(f"{self._seeds} {purpose} {number}".encode()).digest()
         return np.random.RandomState(np.frombuffer(entropy, "<u4"))
@@ -116,14 +117,16 @@ class Mixing:
 class Buckets:
     """Which bucket each sample is in."""
 
-    def __init__(self, sizes: list[int], by_shard: Sequence[np.ndarray] = ()) -> None:
-        """`sizes` counts each bucket's samples. One bucket needs no `by_shard`."""
-        self.sizes, self.count = sizes, len(sizes)
-        self._numbers = np.concatenate([np.zeros(0, np.uint8), *by_shard])
-        self._starts = np.cumsum([0, *map(len, by_shard)])
+    def __init__(self, sizes: Sequence[int], by_piece: Sequence[np.ndarray] = ()) -> None:
+        """`sizes` counts each bucket's samples. One bucket needs no `by_piece`."""
+        self.sizes, self.count = np.array(sizes), len(sizes)
+        distinct = {id(each): each for each in by_piece}  # A shard's repeats are kept once.
+        self._numbers = np.concatenate([np.zeros(0, np.uint8), *distinct.values()])
+        starts = dict(zip(distinct, np.cumsum([0, *map(len, distinct.values())]), strict=False))
+        self._starts = np.array([starts[id(each)] for each in by_piece])
 
-    def of(self, shards: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return self._numbers[self._starts[shards] + rows] if self.count > 1 else np.zeros(len(rows), np.uint8)
+    def of(self, pieces: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return self._numbers[self._starts[pieces] + rows] if self.count > 1 else np.zeros(len(rows), np.uint8)
 
 
 def _group_count(samples: int, shards: int) -> int:
