@@ -135,9 +135,9 @@ def test_a_rare_field_is_accepted_once_a_shard_has_had_it(source, out):
 
 
 def test_a_value_that_is_no_number_is_bad_and_not_filtered(tmp_path, out):
-    entries = [("a.png", flat_png(1)), ("a.txt", b"a"), ("a.json", b'{"n": "2,5"}'), *members("b", 3)]
+    entries = [("a.png", flat_png(1)), ("a.txt", b"a"), ("a.json", b'{"n": "2,500"}'), *members("b", 3)]
     cli("run", *probe(write_tar(tmp_path / "in/0.tar", entries), out, *only(field="json.n", min=2)))
-    assert "'2,5', which has a decimal comma" in cli("status", out, "--skipped").out and keys_in(out) == ["b"]
+    assert "'2,500', whose comma may mark thousands" in cli("status", out, "--skipped").out and keys_in(out) == ["b"]
 
 
 def test_an_own_encoder_may_filter(source, out):

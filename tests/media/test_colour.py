@@ -63,8 +63,8 @@ def test_srgb_and_unusable_profiles_change_nothing(apply_icc):
 
 def test_a_job_converts_or_counts():
     write({"a.png": flat(DULL, icc_profile=icc_profile(*PROPHOTO)), "b.tif": twelve_bit_tiff()})
-    assert "noted 1: image with a colour profile" in run("folder", input__missing_text="empty")
+    assert "noted 1: image with a colour profile" in run("folder", input__missing_text="empty", input__apply_icc=False)
     assert written() == {"a.png": (DULL, ""), "b.tif": ((128, 128, 128), "")}
-    assert "profile" not in run("folder", "in", "srgb", input__missing_text="empty", input__apply_icc=True)
+    assert "profile" not in run("folder", "in", "srgb", input__missing_text="empty")
     assert abs(written("srgb")["a.png"][0] - in_srgb(DULL, *PROPHOTO)).max() < 3
     assert status("srgb")["shards"]["done"] == 1

@@ -69,13 +69,13 @@ def unpacked_pieces(data: bytes, opener: Callable[[Any], Any]) -> Iterator[bytes
         _check_zstd_ends(data)
 
 
-def decompressed(data: bytes, opener: Callable[[Any], Any], max_bytes: int) -> bytes:
+def decompressed(data: bytes, opener: Callable[[Any], Any], max_bytes: int, limit: str = "max_sample_mb") -> bytes:
     pieces, size = [], 0
     try:
         for piece in unpacked_pieces(data, opener):
             pieces.append(piece)
             if (size := size + len(piece)) > max_bytes:
-                raise BadSample(over_limit("max_sample_mb", "sample too large: a field of it unpacks to more than"))
+                raise BadSample(over_limit(limit, "sample too large: a field of it unpacks to more than"))
     except DECOMPRESSION_ERRORS as error:
         raise BadSample(f"damaged compression: {error}") from None
     return b"".join(pieces)

@@ -80,7 +80,7 @@ class Decoder:
 
     def named(self, name: str) -> Any:
         """`source` also names `source.png`."""
-        value = self.fields.get(name)
+        value = self.fields.get(name, is_left_packed=True)
         if value is not ABSENT:
             return value
         by_name = {other.lower(): value for other, value in self.fields.values.items()}
@@ -89,11 +89,10 @@ class Decoder:
     def candidates(self) -> dict[str, Any]:
         """The sample's fields that have a usual name, best first."""
         usual, values = self.usual_names, self.fields.values
-        found = [name for name in values if name.lower() in usual]
+        found = [name for name in values if without_compression(name).lower() in usual]
         if len(found) > 1:
-            found.sort(key=lambda name: usual.index(name.lower()))
-        elif not found:  # A lone `photo.jpg` or `en.txt` will do, and so will `txt.gz`.
+            found.sort(key=lambda name: (name.lower() not in usual, usual.index(without_compression(name).lower())))
+        elif not found:  # A lone `photo.jpg` or `en.txt` will do.
             found = [name for name in values if name.lower().rpartition(".")[2] in usual]
-            if len(found) != 1:
-                found = [name for name in values if without_compression(name).lower() in usual]
+            found = found if len(found) == 1 else []
         return {name: values[name] for name in found}

@@ -57,7 +57,7 @@ class Fields:
         self.views: dict[Any, Any] = {}
         self._parsed: dict[bytes | str, Any] = {}
 
-    def get(self, name: str) -> Any:
+    def get(self, name: str, *, is_left_packed: bool = False) -> Any:
         """A field by name, a value inside one as in `json.caption`, or ABSENT."""
         if name in self.values:
             return self.values[name]
@@ -66,11 +66,11 @@ class Fields:
                 return value
         for other, value in self.values.items():  # `txt.gz` stands in for `txt`.
             if isinstance(value, bytes) and without_compression(other).lower() == name.lower():
-                return self.unpacked(value)
+                return value if is_left_packed else self.unpacked(value)
         if name == "label" and self.decoding.root_name is not None:
             return FolderName(self.key.rpartition("/")[0].rpartition("/")[2] or self.decoding.root_name)
         outer, _, inner = name.rpartition(".")
-        holder = self.get(outer) if outer else None
+        holder = self.get(outer, is_left_packed=True) if outer else None
         if inner.isdigit() and isinstance(holder, bytes | str) and not self._is_json(outer, holder):
             text = self.within_caption_limit(self.string(holder, "undecodable caption"))
             holder = written_list(text) or lines_of(text)
@@ -93,15 +93,16 @@ class Fields:
         names = sorted(self.names(), key=lambda name: name not in self.values)
         return MissingField(f"{reason}: the sample has the fields {some(names, 16)}; set {setting}")
 
-    def unpacked(self, data: bytes) -> bytes:
+    def unpacked(self, data: bytes, limit: str = "max_sample_mb") -> bytes:
+        """`limit` is a key of [run]."""
         if opener := containers.decompressor(data):
-            return containers.decompressed(data, opener, self.decoding.run.max_sample_mb << 20)
+            return containers.decompressed(data, opener, getattr(self.decoding.run, limit) << 20, limit)
         return data
 
     def string(self, value: bytes | str, reason: str) -> str:
         if isinstance(value, str):
             return value
-        data = self.unpacked(value)
+        data = self.unpacked(value, self._text_limit)
         if data.startswith(containers.LFS_POINTER):
             raise BadSample(f"Git LFS pointer: its caption or JSON is {containers.LFS_ADVICE}")
         try:
@@ -119,7 +120,7 @@ class Fields:
         """JSON text as a value that the caller may change. Anything else stays as it is."""
         if not isinstance(value, bytes | str):
             return value
-        run, value = self.decoding.run, self.unpacked(value) if isinstance(value, bytes) else value
+        run, value = self.decoding.run, self.unpacked(value, self._text_limit) if isinstance(value, bytes) else value
         if len(value) > run.max_json_mb << 20:
             raise BadSample(over_limit("max_json_mb", f"JSON too large: its {len(value):,} bytes are over"))
         try:
@@ -128,6 +129,10 @@ class Fields:
             raise BadSample(Reason(f"invalid JSON: {error}", Obstacle("limit", "max_json_depth"))) from None
         except (ValueError, RecursionError) as error:
             raise BadSample(f"invalid JSON: {error}") from None
+
+    @property
+    def _text_limit(self) -> str:
+        return min("max_json_mb", "max_sample_mb", key=lambda limit: getattr(self.decoding.run, limit))
 
     def _parsed_once(self, value: Any) -> Any:
         if not isinstance(value, bytes | str):
