@@ -173,7 +173,7 @@ class _Export:
         if isinstance(sink, NpySink) and len(self._chain.outputs) == 1:
             shard = stored(finished.shard, self._output.receipt(finished.receipts[0]))
             if all(shard.forms[name] == form for name, form in self._arrays.items()):
-                store, index = sink.store, read_index(sink.store, shard, self._names)
+                store, index = sink.store, read_index(sink.store, shard.index, self._names)
                 for field in self._output.fields:
                     file = shard.files[sink.name(finished.shard, field)]
                     blocks = index.checked_column(store, file, field.name) if index else checked_blocks(store, file)

@@ -33,6 +33,11 @@ def as_tensor(array: np.ndarray) -> "torch.Tensor":
     return torch.from_numpy(array)
 
 
+def bytes_of(array: np.ndarray) -> memoryview:
+    """In C order. It is a view if the array is in that order."""
+    return array.ravel().view(np.uint8).data
+
+
 def is_bfloat16(array: np.ndarray) -> bool:
     return array.dtype.type.__name__ == "bfloat16"  # dtype.name is far slower, and this runs for each value.
 

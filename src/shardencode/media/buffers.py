@@ -1,24 +1,38 @@
 """Moving many bytes without holding the GIL, which all of a rank's threads share."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-LARGE = 1 << 15  # Fewer bytes are copied in less time than it takes to hand the GIL over.
+Piece = bytes | memoryview
+
+_LARGE = 1 << 15  # Fewer bytes are copied in less time than it takes to hand the GIL over.
 
 
 def copy_bytes(target: memoryview, source: memoryview) -> None:
-    if len(source) < LARGE:
+    if len(source) < _LARGE:
         target[:] = source
     else:
         np.asarray(target)[:] = source
 
 
-def joined(pieces: Sequence[bytes | memoryview], into: memoryview | None = None) -> memoryview:
+def joined(pieces: Sequence[Piece], into: memoryview | None = None) -> memoryview:
     """`bytes.join` holds the GIL if one piece is a view."""
     arrays = [np.frombuffer(piece, np.uint8) for piece in pieces or [b""]]
     return np.concatenate(arrays, out=None if into is None else np.asarray(into)).data
+
+
+def merged(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """The same bytes, with each run of small pieces as one."""
+    small: list[Piece] = []
+    for piece in pieces:
+        if len(piece) < _LARGE:
+            small.append(piece)
+        else:
+            yield from (b"".join(small), piece) if small else (piece,)
+            small = []
+    yield b"".join(small)
 
 
 class ViewReader(io.RawIOBase):

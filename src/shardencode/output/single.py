@@ -12,10 +12,10 @@ from shardencode.ledger.state import Ledger
 from shardencode.options import build
 from shardencode.output.migration import read_manifest
 from shardencode.shard import Shard
-from shardencode.sinks.base import Row, Schema, Sink, Stored
+from shardencode.sinks.base import Reader, Row, Schema, Sink, Stored
 from shardencode.sinks.fields import Field
 from shardencode.sinks.index import INDEX_FOLDER, Index, read_index
-from shardencode.sinks.readers import KeyReader, Reader, Scanner
+from shardencode.sinks.readers import KeyReader, Scanner
 from shardencode.storage import Location
 
 
@@ -68,7 +68,7 @@ class Output:
         return self.sink.reader(files, wanted, index) or Scanner(self.sink, files, wanted, ahead)
 
     def index(self, shard: Shard, receipt: Receipt, fields: Collection[str]) -> Index | None:
-        return read_index(self.sink.store, stored(shard, receipt), fields)
+        return read_index(self.sink.store, stored(shard, receipt).index, fields)
 
     def zeroed_fields(self) -> set[str]:
         """Those whose empty prompt is zeros, whatever the file holds: an older one has the encoding of no text."""

@@ -1,9 +1,9 @@
 """What a sink provides."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
@@ -12,13 +12,12 @@ from shardencode.options import attached, option
 from shardencode.shard import Shard
 from shardencode.sinks.checked import entry_of
 from shardencode.sinks.fields import Field
+from shardencode.sinks.index import Index
 from shardencode.storage import Entry, Location, PendingFile, StoredFile
 
-if TYPE_CHECKING:
-    from shardencode.sinks.index import Index
-    from shardencode.sinks.readers import Reader
-
 Row = dict[str, Any]
+Samples = Iterator[tuple[str, Row]]
+Columns = Mapping[str, Sequence[Any]]  # By field, a value for each of some samples.
 Forms = dict[str, dict[str, Any]]  # By field, as `form_of` gives them.
 
 _KINDS = {np.ndarray: "array", bytes: "bytes", str: "text"}
@@ -34,11 +33,22 @@ class Files(Protocol):
 
 
 class Writer(Protocol):
-    """Takes one shard's rows in order."""
+    """Takes one shard's samples in order, some at a time. It may keep views of their values."""
 
-    def write(self, key: str, row: Row) -> None: ...
+    def write(self, keys: Sequence[str], columns: Columns) -> None: ...
 
     def close(self) -> None: ...
+
+
+class Reader:
+    """Some fields of one shard. It is for one thread at a time."""
+
+    def rows(self, rows: Sequence[int]) -> Samples:
+        """The samples with these numbers, which rise."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Check what has been given unchecked, which takes reading the files to their end."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +128,7 @@ class Sink(Location):
         """All samples in order, without the index, from files that are opened with `checked_stream`."""
         raise NotImplementedError
 
-    def reader(self, stored: Stored, fields: list[Field], index: "Index | None") -> "Reader | None":
+    def reader(self, stored: Stored, fields: list[Field], index: Index | None) -> Reader | None:
         """A way to chosen rows, if the sink has a better one than `read`."""
         return None
 

@@ -1,15 +1,17 @@
 """Sinks with one file for each shard and field, whose rows line up with a file of keys."""
 
+import copy
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
 from shardencode.errors import ShardFailed, UsageError
+from shardencode.media.buffers import Piece
 from shardencode.shard import Shard
-from shardencode.sinks.base import Files, Row, Sink, Stored
+from shardencode.sinks.base import Columns, Files, Row, Sink, Stored
 from shardencode.sinks.checked import checked_blocks, checked_stream
 from shardencode.sinks.fields import Field
 from shardencode.sinks.index import Index, IndexWriter
@@ -34,11 +36,11 @@ class ColumnSink(Sink):
         """Of the bytes that stand before the first value."""
         return 0
 
-    def head(self, last: Any, count: int) -> bytes:
-        """Those bytes, from the last value and the number of values."""
+    def head(self, first: Any, count: int) -> bytes:
+        """Those bytes, from the first value and the number of values."""
         raise NotImplementedError
 
-    def encode(self, field: Field, value: Any) -> bytes:
+    def encode(self, field: Field, value: Any) -> Piece:
         raise NotImplementedError
 
     def decoder(self, field: Field) -> Decode | None:
@@ -107,38 +109,45 @@ class _Writer:
 
     def __init__(self, sink: ColumnSink, shard: Shard, files: Files) -> None:
         self._sink, self._shard, self._files = sink, shard, files
-        self._index = IndexWriter(shard, files)
+        self._index = IndexWriter(shard, files.put)
         self._columns: dict[str, PendingFile] = {}
-        self._last: Row = {}
+        self._first: Row = {}
         self._keys: list[str] = []
 
-    def write(self, key: str, row: Row) -> None:
-        self._index.add_sample(key, row)
+    def write(self, keys: Sequence[str], columns: Columns) -> None:
+        self._index.add_samples(keys, columns)
         for field in self._sink.schema.fields:
-            value = row[field.name]
+            values = columns[field.name]
             if not self._keys:
-                head_size = self._sink.head_size(field)
+                head_size, self._first[field.name] = self._sink.head_size(field), copy.copy(values[0])
                 self._columns[field.name] = self._files.create(self._sink.name(self._shard, field), head_size)
                 self._columns[field.name].write(bytes(head_size))
-            elif field.is_array and (shape := self._last[field.name].shape) != value.shape:
-                raise ShardFailed(
-                    f"{field.name} has the shape {value.shape} for {key}, and {shape} before it.\n"
-                    "Rows of different shapes need output.type = webdataset, parquet or files."
-                )
-            file, data = self._columns[field.name], self._sink.encode(field, value)
-            self._index.add_value(field.name, file.tell(), data)
-            file.write(data)
-        self._last = row
-        self._keys.append(key)
+            if field.is_array:
+                _check_shapes(field.name, keys, values, self._first[field.name].shape)
+            file, pieces = self._columns[field.name], [self._sink.encode(field, value) for value in values]
+            offset = file.tell()
+            for piece in pieces:
+                offset = self._index.add_value(field.name, offset, piece)
+            file.write_lasting(pieces)
+        self._keys += keys
 
     def close(self) -> None:
         if not self._keys:
             return
         for field in filter(self._sink.head_size, self._sink.schema.fields):
-            file, head = self._columns[field.name], self._sink.head(self._last[field.name], len(self._keys))
+            file, head = self._columns[field.name], self._sink.head(self._first[field.name], len(self._keys))
             file.replace_head(head)
             self._index.add_frame(file.name, 0, head)
         name, keys = self._sink.name(self._shard, None), json.dumps(self._keys).encode()
         self._files.create(name).write(keys)
         self._index.add_frame(name, 0, keys)
         self._index.close()
+
+
+def _check_shapes(name: str, keys: Sequence[str], arrays: Sequence[Any], shape: tuple[int, ...]) -> None:
+    for key, array in zip(keys, arrays, strict=True):
+        if array.shape != shape:
+            raise ShardFailed(
+                f"{name} has the shape {array.shape} for {key}, and {shape} before it.\n"
+                "Rows of different shapes need output.type = webdataset, parquet or files."
+            )

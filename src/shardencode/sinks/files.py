@@ -10,12 +10,11 @@ import numpy as np
 
 from shardencode.errors import UsageError
 from shardencode.shard import Shard
-from shardencode.sinks.base import Files, Row, Sink, Stored
+from shardencode.sinks.base import Columns, Files, Reader, Row, Samples, Sink, Stored
 from shardencode.sinks.checked import damaged
 from shardencode.sinks.fields import Field
 from shardencode.sinks.index import Index, IndexWriter
 from shardencode.sinks.members import deserialise, escape, file_name, format_of, serialise, unescape
-from shardencode.sinks.readers import Reader, Samples
 from shardencode.storage import in_parallel
 
 _MAX_NAME_BYTES = 240
@@ -54,7 +53,7 @@ class FilesSink(Sink):
         return None
 
     def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
-        return _Writer(self, self._middle(shard), files, IndexWriter(shard, files))
+        return _Writer(self, self._middle(shard), files, IndexWriter(shard, files.put))
 
     def read(self, stored: Stored, fields: list[Field] | None = None, ahead: bool = True) -> Iterator[tuple[str, Row]]:
         return self.reader(stored, self.schema.fields if fields is None else fields, None).rows(range(stored.count))
@@ -110,12 +109,13 @@ class _Writer:
     def __init__(self, sink: FilesSink, middle: str, files: Files, index: IndexWriter) -> None:
         self._sink, self._middle, self._files, self._index = sink, middle, files, index
 
-    def write(self, key: str, row: Row) -> None:
-        self._index.add_sample(key, row)
-        stem = self._middle + escape(key, dots=False)
-        for field, (folder, form) in self._sink.places.items():
-            content = partial(serialise, row[field], format_of(form), self._sink.array_name)
-            self._files.put(f"{folder}/{stem}.{form}", content)
+    def write(self, keys: Sequence[str], columns: Columns) -> None:
+        self._index.add_samples(keys, columns)
+        for at, key in enumerate(keys):
+            stem = self._middle + escape(key, dots=False)
+            for field, (folder, form) in self._sink.places.items():
+                content = partial(serialise, columns[field][at], format_of(form), self._sink.array_name)
+                self._files.put(f"{folder}/{stem}.{form}", content)
 
     def close(self) -> None:
         self._index.close()

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ import xxhash
 import zstandard
 
 from shardencode.media.arrays import dtype_named
+from shardencode.media.buffers import Piece
 from shardencode.shard import Shard
-from shardencode.sinks.base import Files, Row, Stored
 from shardencode.sinks.checked import damaged, entry_of
 from shardencode.storage import Store, StoredFile
 from shardencode.storage.base import STATE_FOLDER
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 INDEX_FOLDER = f"{STATE_FOLDER}/index"
 _VERSION = 1
+_CHECK_BITS = 0xFFFFFFFF
 
-Piece = bytes | memoryview
 Form = tuple[np.dtype[Any], tuple[int, ...]]  # An array's dtype and shape.
 
 
@@ -53,18 +53,15 @@ def index_name(number: int) -> str:
 
 
 def checksum(data: Piece) -> int:
-    return _shortened(xxhash.xxh3_64_intdigest(data))
-
-
-def _shortened(digest: int) -> int:
-    return digest & 0xFFFFFFFF
+    return xxhash.xxh3_64_intdigest(data) & _CHECK_BITS
 
 
 class IndexWriter:
     """A sink's writer tells it of each sample, and of the bytes that it writes."""
 
-    def __init__(self, shard: Shard, files: Files) -> None:
-        self._name, self._files = index_name(shard.number), files
+    def __init__(self, shard: Shard, put: Callable[[str, Callable[[], bytes]], None]) -> None:
+        """`put` is that of the shard's files."""
+        self._name, self._put = index_name(shard.number), put
         self._keys: list[bytes] = []
         self._forms: dict[str, dict[Form, int]] = defaultdict(dict)
         self._form_numbers: dict[str, list[int]] = defaultdict(list)
@@ -72,19 +69,19 @@ class IndexWriter:
         self._frames: list[Frame] = []
         self.blocks: dict[str, list[int]] = {}  # By file, the checksums of equal blocks, where values have no place.
 
-    def add_sample(self, key: str, row: Row) -> None:
-        self._keys.append(key.encode(errors="surrogatepass"))
-        for name, value in row.items():
-            if isinstance(value, np.ndarray):
+    def add_samples(self, keys: Sequence[str], columns: Mapping[str, Sequence[Any]]) -> None:
+        self._keys += [key.encode(errors="surrogatepass") for key in keys]
+        for name, values in columns.items():
+            if own := [(value.dtype, value.shape) for value in values if isinstance(value, np.ndarray)]:
                 forms = self._forms[name]
-                self._form_numbers[name].append(forms.setdefault((value.dtype, value.shape), len(forms)))
+                self._form_numbers[name] += [forms.setdefault(form, len(forms)) for form in own]
 
     def add_value(self, field: str, start: int, value: Piece, before: bytes = b"", after: bytes = b"") -> int:
         """Returns where its bytes end."""
         hasher, size = xxhash.xxh3_64(before), len(before) + len(value) + len(after)
         hasher.update(value)
         hasher.update(after)
-        self._spans[field].extend((start, size, _shortened(hasher.intdigest()), len(before), len(value)))
+        self._spans[field].extend((start, size, hasher.intdigest() & _CHECK_BITS, len(before), len(value)))
         return start + size
 
     def add_frame(self, file: str, start: int, data: bytes) -> None:
@@ -92,7 +89,7 @@ class IndexWriter:
 
     def close(self) -> None:
         if self._keys:
-            self._files.put(self._name, self._content)
+            self._put(self._name, self._content)
 
     def _content(self) -> bytes:
         forms = {
@@ -153,20 +150,20 @@ class Index:
                 part, rest = rest[:missing], rest[missing:]
                 hasher.update(part)
                 missing -= len(part)
-                if not missing and _shortened(hasher.intdigest()) != check:
+                if not missing and hasher.intdigest() & _CHECK_BITS != check:
                     raise damaged(store, name)
             yield block
 
 
-def read_index(store: Store, stored: Stored, fields: Collection[str]) -> Index | None:
+def read_index(store: Store, file: StoredFile | None, fields: Collection[str]) -> Index | None:
     """None for a shard that must be read without one."""
-    if not stored.index:
+    if not file:
         return None
-    name = stored.index["name"]
+    name = file["name"]
     if (data := store.read(name)) is None:
         log.warning("%s is missing, so its shard is read from the start, and checked at the end", store.url(name))
         return None
-    if hashlib.sha256(data).hexdigest() != stored.index["sha256"]:
+    if hashlib.sha256(data).hexdigest() != file["sha256"]:
         raise damaged(store, name)
     tensors = safetensors.numpy.load(zstandard.decompress(data))
     about = json.loads(tensors["about"].tobytes())

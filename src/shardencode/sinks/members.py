@@ -9,14 +9,16 @@ import json
 import re
 import struct
 import zipfile
-import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from zlib_ng import zlib_ng
 
 from shardencode.errors import UsageError
-from shardencode.media.arrays import as_array, as_tensor, dtype_named
+from shardencode.media.arrays import as_array, as_tensor, bytes_of, dtype_named
+from shardencode.media.buffers import Piece
 from shardencode.sinks.fields import Field
 
 WITHOUT_BFLOAT16 = ("npy", "npz", "json", "txt", "cls")
@@ -25,6 +27,8 @@ _ARRAY_FORMATS = ("pth", "pt", *WITHOUT_BFLOAT16)
 _BINARY_FORMATS = ("pth", "pt", "npy", "npz")
 _ESCAPED = re.compile(r"%(2E|25|2F|[01][0-9A-F])")
 _CONTROL = re.compile(r"[\x00-\x1f]")
+
+_Pieces = tuple[bytes, Piece, bytes]
 
 
 def file_name(field: Field) -> str:
@@ -59,7 +63,7 @@ def _plain(item: Any) -> Any:
     return item.tolist() if isinstance(item, np.ndarray | np.generic) else str(item)
 
 
-json_text = json.JSONEncoder(default=_plain).encode
+json_text = json.JSONEncoder(default=_plain, check_circular=False).encode
 
 
 def json_value(text: str | bytes) -> Any:
@@ -67,36 +71,49 @@ def json_value(text: str | bytes) -> Any:
 
 
 def serialise(value: Any, form: str, array_name: str = "feat") -> bytes:
-    return b"".join(pieces_of(value, form, array_name))
+    return b"".join(pieces_of([value], form, array_name)[0])
 
 
-def pieces_of(value: Any, form: str, array_name: str = "feat") -> tuple[bytes, bytes | memoryview, bytes]:
-    """The file's start, data and end. An array's data stays a view, because a copy here would hold the GIL."""
+def pieces_of(values: Sequence[Any], form: str, array_name: str = "feat") -> list[_Pieces]:
+    """Each file's start, data and end. An array's data stays a view, because a copy here would hold the GIL."""
+    if form not in _BINARY_FORMATS:
+        return [(b"", _whole(value, form, array_name), b"") for value in values]
+    of_array = _pth if form in ("pth", "pt") else _npy if form == "npy" else functools.partial(_npz, array_name)
+    return [of_array(value) if isinstance(value, np.ndarray) else _given(value, form) for value in values]
+
+
+def _whole(value: Any, form: str, array_name: str) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    if form == "safetensors" and isinstance(value, np.ndarray):
+        return safetensors.numpy.save({array_name: np.require(value, requirements="C")})
+    return (value if isinstance(value, str) and form != "json" else json_text(value)).encode("utf-8", "replace")
+
+
+def _given(value: Any, form: str) -> _Pieces:
     if isinstance(value, bytes):
         return b"", value, b""
-    if form == "safetensors" and isinstance(value, np.ndarray):
-        return b"", safetensors.numpy.save({array_name: np.require(value, requirements="C")}), b""
-    if form not in _BINARY_FORMATS:
-        text = value if isinstance(value, str) and form != "json" else json_text(value)
-        return b"", text.encode("utf-8", "replace"), b""
-    if not isinstance(value, np.ndarray):
-        raise UsageError(
-            f"a .{form} file holds an array, and its field in output.fields has the value {str(value)[:40]!r}.\n"
-            "Give that field a dtype, or another extension."
-        )
-    data = value.ravel().view(np.uint8).data if value.size else b""
-    if form in ("pth", "pt") and value.size:
-        before, between, middle, after = _pth_template(value.dtype, value.shape)
-        checksum = struct.pack("<I", zlib.crc32(data))
-        return before, data, b"".join((between, checksum, middle, checksum, after))
-    if form in ("pth", "pt"):
-        return b"", _torch_save(value), b""
-    npy = (npy_header(value.dtype.str, value.shape), data, b"")
-    if form == "npy":
-        return npy
+    raise UsageError(
+        f"a .{form} file holds an array, and its field in output.fields has the value {str(value)[:40]!r}.\n"
+        "Give that field a dtype, or another extension."
+    )
+
+
+def _pth(array: np.ndarray) -> _Pieces:
+    if not array.size:
+        return b"", _torch_save(array), b""
+    data, (before, around) = bytes_of(array), _pth_template(array.dtype, array.shape)
+    return before, data, zlib_ng.crc32(data).to_bytes(4, "little").join(around)
+
+
+def _npy(array: np.ndarray) -> _Pieces:
+    return npy_header(array.dtype.str, array.shape), bytes_of(array), b""
+
+
+def _npz(array_name: str, array: np.ndarray) -> _Pieces:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:  # Not np.savez_compressed, which stamps the time.
-        archive.writestr(zipfile.ZipInfo(f"{array_name}.npy"), b"".join(npy), zipfile.ZIP_DEFLATED)
+        archive.writestr(zipfile.ZipInfo(f"{array_name}.npy"), b"".join(_npy(array)), zipfile.ZIP_DEFLATED)
     return b"", buffer.getvalue(), b""
 
 
@@ -128,7 +145,7 @@ def npy_header(dtype: str, shape: tuple[int, ...], size: int | None = None) -> b
 
 
 @functools.lru_cache(maxsize=1024)
-def _pth_template(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, bytes, bytes, bytes]:
+def _pth_template(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, list[bytes]]:
     """What torch.save writes for such a tensor, less its data and the two copies of the data's checksum."""
     saved = _torch_save(np.zeros(shape, dtype))
     member = next(info for info in zipfile.ZipFile(io.BytesIO(saved)).infolist() if "/data/" in info.filename)
@@ -136,7 +153,7 @@ def _pth_template(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, 
     end = start + member.file_size
     first = saved.index(b"PK\7\x08", end) + 4
     second = saved.rindex(member.filename.encode()) - 46 + 16
-    return saved[:start], saved[end:first], saved[first + 4 : second], saved[second + 4 :]
+    return saved[:start], [saved[end:first], saved[first + 4 : second], saved[second + 4 :]]
 
 
 def _torch_save(array: np.ndarray) -> bytes:

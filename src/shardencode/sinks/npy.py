@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from shardencode.media.arrays import bytes_of
+from shardencode.media.buffers import Piece
 from shardencode.sinks.base import row_bytes
 from shardencode.sinks.columns import ColumnSink
 from shardencode.sinks.fields import Field
@@ -24,11 +26,11 @@ class NpySink(ColumnSink):
     def head_size(self, field: Field) -> int:
         return HEADER_SIZE if field.is_array else 0
 
-    def head(self, last: np.ndarray, count: int) -> bytes:
-        return npy_header(last.dtype.str, (count, *last.shape), HEADER_SIZE)
+    def head(self, first: np.ndarray, count: int) -> bytes:
+        return npy_header(first.dtype.str, (count, *first.shape), HEADER_SIZE)
 
-    def encode(self, field: Field, value: Any) -> bytes:
-        return value.tobytes() if field.is_array else f"{json_text(value)}\n".encode()
+    def encode(self, field: Field, value: Any) -> Piece:
+        return bytes_of(value) if field.is_array else f"{json_text(value)}\n".encode()
 
     def decoder(self, field: Field) -> Decode | None:
         return None if field.is_array else lambda line, _: json_value(bytes(line))

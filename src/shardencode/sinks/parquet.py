@@ -5,7 +5,7 @@ import glob
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -18,7 +18,7 @@ from shardencode.media.text import decode
 from shardencode.options import option
 from shardencode.sample import weigh
 from shardencode.shard import Shard, digest
-from shardencode.sinks.base import Files, Row, Sink, Stored
+from shardencode.sinks.base import Columns, Files, Row, Sink, Stored
 from shardencode.sinks.checked import damaged
 from shardencode.sinks.fields import Field
 from shardencode.sinks.index import Index, IndexWriter, checksum
@@ -148,7 +148,7 @@ class _Writer:
 
     def __init__(self, sink: ParquetSink, shard: Shard, files: Files, column_types: dict[str, Any]) -> None:
         self._sink, self._shard, self._files, self._types = sink, shard, files, column_types
-        self._index = IndexWriter(shard, files)
+        self._index = IndexWriter(shard, files.put)
         self._writers: dict[str, Any] = {}
         self._hashing: list[_BlockHashing] = []
         self._depths: dict[str, int] = {}
@@ -156,13 +156,14 @@ class _Writer:
         self._rows: list[Row] = []
         self._bytes = 0
 
-    def write(self, key: str, row: Row) -> None:
-        self._index.add_sample(key, row)
-        self._keys.append(key)
-        self._rows.append(row)
-        self._bytes += weigh(row)
-        if self._bytes >= _ROW_GROUP_BYTES:
-            self._flush()
+    def write(self, keys: Sequence[str], columns: Columns) -> None:
+        self._index.add_samples(keys, columns)
+        for at, key in enumerate(keys):
+            self._keys.append(key)
+            self._rows.append(row := {name: values[at] for name, values in columns.items()})
+            self._bytes += weigh(row)
+            if self._bytes >= _ROW_GROUP_BYTES:
+                self._flush()
 
     def close(self) -> None:
         if self._rows:

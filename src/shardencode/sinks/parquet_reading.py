@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from shardencode.sinks.base import Sink, Stored
+from shardencode.sinks.base import Reader, Samples, Sink, Stored
 from shardencode.sinks.checked import checked_stream, damaged, entry_of
 from shardencode.sinks.fields import Field
 from shardencode.sinks.index import Index, checksum
 from shardencode.sinks.members import json_value
-from shardencode.sinks.readers import Reader, Samples, naming_the_damage
+from shardencode.sinks.readers import naming_the_damage
 from shardencode.storage import Entry, Store, StoredFile
 from shardencode.storage.base import Ranges
 

@@ -9,29 +9,17 @@ from typing import Any
 import numpy as np
 
 from shardencode.errors import Error
-from shardencode.sinks.base import Row, Sink, Stored
+from shardencode.sinks.base import Reader, Samples, Sink, Stored
 from shardencode.sinks.checked import check_whole, damaged, entry_of
 from shardencode.sinks.fields import Field
 from shardencode.sinks.index import Index, checksum
 from shardencode.storage import in_parallel
 
-Samples = Iterator[tuple[str, Row]]
 Decode = Callable[[memoryview, dict[str, Any]], Any]  # From a value's bytes and its form.
 
 _RUN_BYTES, _RUN_ROWS = 8 << 20, 2048
 _RUNS_AHEAD, _REQUESTS_A_RUN = 3, 8
 _LOCAL_GAP, _REMOTE_GAP = 8 << 10, 64 << 10  # Reading through fewer unwanted bytes costs less than another request.
-
-
-class Reader:
-    """Some fields of one shard. It is for one thread at a time."""
-
-    def rows(self, rows: Sequence[int]) -> Samples:
-        """The samples with these numbers, which rise."""
-        raise NotImplementedError
-
-    def finish(self) -> None:
-        """Check what has been given unchecked, which takes reading the files to their end."""
 
 
 class KeyReader(Reader):

@@ -3,14 +3,14 @@
 import io
 import tarfile
 import zlib
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
-from shardencode.media.buffers import LARGE
+from shardencode.media.buffers import Piece
 from shardencode.media.tarstream import TarStream
 from shardencode.shard import Shard
-from shardencode.sinks.base import Files, Row, Sink, Stored
+from shardencode.sinks.base import Columns, Files, Row, Sink, Stored
 from shardencode.sinks.checked import checked_stream
 from shardencode.sinks.fields import Field
 from shardencode.sinks.index import Index, IndexWriter
@@ -38,7 +38,7 @@ class TarSink(Sink):
 
     def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
         names = {field.name: file_name(field) for field in self.schema.fields}
-        return _Writer(files.create(self.names_of(shard)[0]), names, IndexWriter(shard, files))
+        return _Writer(files.create(self.names_of(shard)[0]), names, IndexWriter(shard, files.put))
 
     def read(self, stored: Stored, fields: list[Field] | None = None, ahead: bool = True) -> Iterator[tuple[str, Row]]:
         names = {file_name(field): field.name for field in (self.schema.fields if fields is None else fields)}
@@ -96,20 +96,20 @@ class _Writer:
         self._file, self._index = file, index
         self._members = sorted((name, field, format_of(name)) for field, name in names.items())
 
-    def write(self, key: str, row: Row) -> None:
-        self._index.add_sample(key, row)
-        stem, small, offset = escape(key, dots=True), list[bytes | memoryview](), self._file.tell()
-        for name, field, form in self._members:
-            before, data, after = pieces_of(row[field], form)
-            size = len(before) + len(data) + len(after)
-            before, after = _header(f"{stem}.{name}", size) + before, after + bytes(-size % 512)
-            offset = self._index.add_value(field, offset, data, before, after)
-            small.append(before)
-            if len(data) >= LARGE:
-                self._file.write_lasting(b"".join(small), data)
-                small, data = [], b""
-            small += data, after
-        self._file.write_lasting(b"".join(small))
+    def write(self, keys: Sequence[str], columns: Columns) -> None:
+        self._index.add_samples(keys, columns)
+        members = [(name, field, pieces_of(columns[field], form)) for name, field, form in self._members]
+        pieces: list[Piece] = []
+        offset, add_value = self._file.tell(), self._index.add_value
+        for at, key in enumerate(keys):
+            stem = escape(key, dots=True)
+            for name, field, contents in members:
+                before, data, after = contents[at]
+                size = len(before) + len(data) + len(after)
+                before, after = _header(f"{stem}.{name}", size) + before, after + _PADDING[: -size % 512]
+                offset = add_value(field, offset, data, before, after)
+                pieces += before, data, after
+        self._file.write_lasting(pieces)
 
     def close(self) -> None:
         end = bytes(1024 + -(self._file.tell() + 1024) % tarfile.RECORDSIZE)
@@ -124,6 +124,7 @@ def _tarfile_header(name: str, size: int) -> bytes:
     return info.tobuf(tarfile.PAX_FORMAT, "utf-8")
 
 
+_PADDING = bytes(512)
 _BLANK = _tarfile_header("", 0)
 _MODE_AND_OWNER, _TIME, _REST = _BLANK[100:124], _BLANK[136:148], _BLANK[156:]
 _BLANK_SUM = sum(_MODE_AND_OWNER + _TIME + b" " * 8 + _REST)
@@ -132,7 +133,13 @@ _BLANK_SUM = sum(_MODE_AND_OWNER + _TIME + b" " * 8 + _REST)
 def _header(name: str, size: int) -> bytes:
     if len(name) > 100 or not name.isascii() or size >= 8**11:
         return _tarfile_header(name, size)
-    spelled, digits = name.encode(), b"%011o\0" % size
+    spelled, (middle, total) = name.encode(), _after_name(size)
     # Adler-32's low half is one more than the sum of the bytes.
-    checksum = b"%06o\0 " % (_BLANK_SUM + (zlib.adler32(spelled + digits) & 0xFFFF) - 1)
-    return b"".join((spelled.ljust(100, b"\0"), _MODE_AND_OWNER, digits, _TIME, checksum, _REST))
+    return b"%b%b%06o\0 %b" % (spelled.ljust(100, b"\0"), middle, total + (zlib.adler32(spelled) & 0xFFFF) - 1, _REST)
+
+
+@lru_cache(maxsize=1024)
+def _after_name(size: int) -> tuple[bytes, int]:
+    """A header's bytes between the name and the checksum, and the sum of all but the name."""
+    digits = b"%011o\0" % size
+    return _MODE_AND_OWNER + digits + _TIME, _BLANK_SUM + sum(digits)

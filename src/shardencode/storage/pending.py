@@ -3,12 +3,12 @@
 import hashlib
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NotRequired, Protocol, TypedDict, TypeVar
 
 from shardencode.errors import ShardFailed
-from shardencode.media.buffers import joined
+from shardencode.media.buffers import Piece, joined, merged
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class PendingFile:
         self.name = name
         self._parts, self._pool, self._head = parts, pool, head
         self._part_size = pool.part_size if pool else 8 << 20
-        self._pieces: list[bytes | memoryview] = []  # Joined on the pool, where that does not hold the GIL.
+        self._pieces: list[Piece] = []  # Joined on the pool, where that does not hold the GIL.
         self._first = memoryview(b"")
         self._new_head: bytes | None = None
         self._index = self._size = 0
@@ -86,12 +86,12 @@ class PendingFile:
         self._aborted = False
 
     def write(self, data: Any) -> int:
-        return self.write_lasting(bytes(data))
+        return self.write_lasting([bytes(data)])
 
-    def write_lasting(self, *pieces: bytes | memoryview) -> int:
-        """Without a copy, for bytes that will not change."""
+    def write_lasting(self, pieces: Iterable[Piece]) -> int:
+        """Without a copy of large pieces, for bytes that will not change."""
         start = self._size
-        for rest in pieces:
+        for rest in merged(pieces):
             while len(rest) > (room := (self._index + 1) * self._part_size - self._size):
                 self._pieces.append(memoryview(rest)[:room])
                 self._size, rest = self._size + room, memoryview(rest)[room:]

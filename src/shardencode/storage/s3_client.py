@@ -13,6 +13,7 @@ import boto3
 import urllib3
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
+from botocore.retries import standard
 
 from shardencode.errors import Error, ShardFailed, UsageError
 from shardencode.storage.base import AccessDenied
@@ -29,12 +30,9 @@ _BROKEN_CONNECTION = (
     HTTPException,
     OSError,
 )
-_PASSING = {"SlowDown", "RequestTimeout", "InternalError", "IncompleteBody", "BadDigest", "ConditionalRequestConflict"}
-# These may come with the status 400.
-_PASSING |= {"Throttling", "ThrottlingException", "ThrottledException", "RequestThrottled", "RequestThrottledException"}
-_PASSING |= {"TooManyRequestsException", "RequestLimitExceeded", "BandwidthLimitExceeded", "LimitExceededException"}
-_PASSING |= {"ProvisionedThroughputExceededException", "PriorRequestNotComplete", "RequestTimeoutException"}
-_PASSING |= {"TransactionInProgressException", "EC2ThrottledException", "KMS.ThrottlingException"}
+# Faults that pass, beside those that botocore knows.
+_PASSING = {"InternalError", "IncompleteBody", "BadDigest", "ConditionalRequestConflict", "KMS.ThrottlingException"}
+_PASSING_CHECKS = (standard.ThrottledRetryableChecker(), standard.TransientRetryableChecker())
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
 _WRONG_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "RequestTimeTooSkewed"}
 _FULL = {"XMinioStorageFull", "QuotaExceeded", "InsufficientStorage", "507"}
@@ -118,7 +116,9 @@ class Client:
         start, where = f"cannot {what}", self._where
         if code in _FULL or status == 507:
             raise Error(f"{start}: the storage is full ({code}). Free some space and run again.") from None
-        if code in _PASSING or status in (408, 429) or (status >= 500 and status != 501):
+        context = standard.RetryContext(1, parsed_response=error.response)
+        is_passing = code in _PASSING or any(check.is_retryable(context) for check in _PASSING_CHECKS)
+        if is_passing or status in (408, 429) or (status >= 500 and status != 501):
             return f"the server answered {status} {code}"
         if code == "NoSuchBucket":
             raise Error(f"{start}: the bucket does not exist. Create it, or correct {where}.path.") from None

@@ -16,7 +16,7 @@ from shardencode.pipeline.stages.preparing import Column, Ready
 from shardencode.pipeline.stages.rows import NotFinite, Rows
 from shardencode.planning.setup import Setup
 from shardencode.sample import Record, Sample
-from shardencode.sinks.fields import is_output
+from shardencode.sinks.fields import Field, is_output
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +38,14 @@ def store_empty_prompt(setup: Setup, encode: Encoding) -> None:
     (encoded,) = encode(batch, names)
     encoded.wait()
     fields = tuple(field for field in job.fields if is_output(field.value) and field.value.partition(".")[0] in names)
+    added = {each for field in job.fields for each in field.add.values() if each.partition(".")[0] in names}
+    fields += tuple(Field(name=f"+{reference}", value=reference) for reference in sorted(added) if is_output(reference))
     try:
-        ((_, row),) = Rows(replace(job, fields=fields), setup.manifest)(encoded)
+        columns = Rows(replace(job, fields=fields), setup.manifest)(encoded)
     except NotFinite as failure:  # As from a model that gets no token at all. Captions that are not empty may be fine.
         log.warning("the empty prompt is not stored, because encoders.%s is not finite for it", failure.encoder)
         return
-    tensors = {name: value.copy() for name, value in row.items()}
+    tensors = {name: value.copy() for name, (value,) in columns.items()}
     plain = safetensors.numpy.save(tensors)
     after_header = plain[8 + int.from_bytes(plain[:8], "little") :]
     store.write_new(EMPTY_PROMPT, safetensors.numpy.save(tensors, {"sha256": hashlib.sha256(after_header).hexdigest()}))

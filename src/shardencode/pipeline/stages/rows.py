@@ -1,6 +1,5 @@
-"""An encoded batch as rows to store: checked, cast, cut to length, and joined with the input's fields."""
+"""An encoded batch as values to store: checked, cast, cut to length, and joined with the input's fields."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from shardencode.job import Job
 from shardencode.ledger.state import State
 from shardencode.media.arrays import as_array, dtype_named, is_float
 from shardencode.pipeline.events import Encoded
-from shardencode.sinks.base import Forms, Row, form_of
+from shardencode.sinks.base import Columns, Forms, form_of
 
 _HALF_EXPONENTS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
@@ -42,27 +41,34 @@ class Rows:
             for out, length in encoder.row_counts().items()
         }
 
-    def __call__(self, batch: Encoded) -> Iterator[tuple[str, Row]]:
+    def __call__(self, batch: Encoded) -> dict[str, list[Any]]:
+        """By field, each sample's value."""
         arrays = {name: self._checked(name, as_array(tensor), batch.keys) for name, tensor in batch.outputs.items()}
 
-        def value_of(reference: str, passed: str, index: int) -> Any:
-            if reference in arrays:
-                row = arrays[reference][index, ...]
-                # Copied, or a writer that keeps a view of it would keep the batch's padding too.
-                return row[: arrays[self._lengths[reference]][index]].copy() if reference in self._lengths else row
-            return self._constants[reference] if reference in self._constants else batch.values[index][passed]
+        def column(reference: str, passed: str) -> list[Any]:
+            if reference in self._constants:
+                return [self._constants[reference]] * len(batch.keys)
+            if reference not in arrays:
+                return [values[passed] for values in batch.values]
+            array = arrays[reference]
+            if reference in self._lengths:  # Copied, or a writer that keeps a view would keep the batch's padding too.
+                return [
+                    row[:length].copy() for row, length in zip(array, arrays[self._lengths[reference]], strict=True)
+                ]
+            return [array[index, ...] for index in range(len(array))]
 
-        for index, key in enumerate(batch.keys):
-            row = {}
-            for field in self._job.fields:
-                row[field.name] = value_of(field.value, field.name, index)
-                if field.add:
-                    row[field.name] = row[field.name] | {n: value_of(r, f"+{r}", index) for n, r in field.add.items()}
-            yield key, row
+        columns = {}
+        for field in self._job.fields:
+            values = column(field.value, field.name)
+            for name, reference in field.add.items():
+                added = column(reference, f"+{reference}")
+                values = [value | {name: each} for value, each in zip(values, added, strict=True)]
+            columns[field.name] = values
+        return columns
 
-    def forms(self, row: Row) -> Forms:
+    def forms(self, columns: Columns) -> Forms:
         """Each field's kind, dtype and shape. An axis whose length differs from sample to sample is -1."""
-        forms = {field.name: form_of(row[field.name]) for field in self._job.fields}
+        forms = {field.name: form_of(columns[field.name][0]) for field in self._job.fields}
         for field in self._job.fields:
             for axis in self._varying.get(field.value, ()):
                 forms[field.name]["shape"][axis] = -1

@@ -3,9 +3,10 @@
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count, takewhile
 from typing import Any
 
 from shardencode.errors import ShardFailed
@@ -14,7 +15,8 @@ from shardencode.pipeline.stages.rows import Rows
 from shardencode.planning.setup import Setup
 from shardencode.sample import weigh
 from shardencode.shard import Shard
-from shardencode.sinks.base import Forms, Row, Writer, kind_of
+from shardencode.sinks.base import Columns, Forms, Writer, kind_of
+from shardencode.sinks.fields import is_output
 
 ColumnTypes = dict[str, Any]
 
@@ -33,13 +35,26 @@ class Written:
     encoder_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # On the device.
     device_wait: float = 0.0  # The seconds for which it waited for the device.
 
+    def add(self, keys: Sequence[str], columns: Columns, outputs: Collection[str]) -> None:
+        """`outputs` are the fields that encoders gave."""
+        self.count += len(keys)
+        for name, values in columns.items():
+            self.field_bytes[name] += sum(map(weigh, values))
+            for key, kind in zip(keys, map(kind_of, values), strict=True):
+                if kind != self.forms[name]["kind"]:
+                    self.other_kinds.setdefault(name, {})[key] = kind
+            if "shape" in self.forms[name] and name in outputs:
+                self.forms[name]["shape"] = _common_shape(name, self.forms[name]["shape"], keys, values)
+
 
 def write_batches(
     setup: Setup, batches: Iterable[Encoded], writer: Writer, on_written: Callable[[int, float], None]
 ) -> Written:
     """`on_written` is told how many more samples are written, and the position in the shard."""
     written, rows = Written(), Rows(setup.job, setup.manifest)
-    early: dict[int, tuple[str, Row]] = {}  # By number, the samples that have overtaken one in another bucket.
+    # By number, the key and the values of each sample that has overtaken one in another bucket.
+    early: dict[int, tuple[Any, ...]] = {}
+    outputs = {field.name for field in setup.job.fields if is_output(field.value)}
     row_counts = {
         f"{name}.{saving.row_count}"
         for name, facts in setup.encoders.items()
@@ -53,21 +68,32 @@ def write_batches(
         for name, spent in batch.laps().items():
             written.encoder_seconds[name] += spent
         written.batches += 1
-        early.update(zip(batch.numbers, rows(batch), strict=True))
-        while written.count in early:
-            key, row = early.pop(written.count)
-            written.forms = written.forms or rows.forms(row)
-            writer.write(key, row)
-            written.count += 1
-            for name, value in row.items():
-                written.field_bytes[name] += weigh(value)
-                if (kind := kind_of(value)) != written.forms[name]["kind"]:
-                    written.other_kinds.setdefault(name, {})[key] = kind
+        columns = rows(batch)
+        early.update(zip(batch.numbers, zip(batch.keys, *columns.values(), strict=True), strict=True))
+        if due := [early.pop(number) for number in takewhile(early.__contains__, count(written.count))]:
+            keys, *values = zip(*due, strict=True)
+            in_order = dict(zip(columns, values, strict=True))
+            written.forms = written.forms or rows.forms(in_order)
+            writer.write(keys, in_order)
+            written.add(keys, in_order, outputs)
         for reference in row_counts & batch.outputs.keys():
             written.row_totals[reference] += int(batch.outputs[reference].numpy().sum())
         written.seconds["write"] += time.perf_counter() - arrived
         on_written(written.count - before, batch.position)
     return written
+
+
+def _common_shape(name: str, so_far: list[int], keys: Sequence[str], arrays: Sequence[Any]) -> list[int]:
+    """With -1 for an axis whose length differs between samples, as an own encoder's may."""
+    shapes = [array.shape for array in arrays]
+    for shape in dict.fromkeys(shapes):
+        if len(shape) != len(so_far):
+            raise ShardFailed(
+                f"{name} has the shape {shape} for {keys[shapes.index(shape)]}, and {len(so_far)} axes before it.\n"
+                "Make the encoder return the same number of axes for every batch."
+            )
+        so_far = [old if old == new else -1 for old, new in zip(so_far, shape, strict=True)]
+    return so_far
 
 
 def column_types(setup: Setup) -> ColumnTypes:
