@@ -20,7 +20,7 @@ from support.data import GOLDEN_MODELS, write_tar
 from support.outputs import data_bytes, flip, note_reads, numbered, numbered_job, values, without_index
 from support.tables import write_table
 
-from shardencode import Dataset, Loader, sinks
+from shardencode import Dataset, Encoder, Loader, sinks
 from shardencode.errors import Error, UsageError
 
 pytestmark = pytest.mark.slow
@@ -235,6 +235,26 @@ def test_an_extension_that_lacks_samples_reads_as_one_with_its_buckets(outputs):
         assert [len(text) - 1 for text in batch["better"]] == own and len(set(map(shape_of, own))) == 1
     given_numbers = [int(number) for number in flat(loader)]
     assert set(given_numbers) <= set(kept) and len(set(given_numbers)) == len(kept) - loader.left_over > 70
+
+
+class Rows(Encoder):
+    def prepare(self, sample):
+        return np.full((2 + int(sample.key) // 6, 3), int(sample.key), np.float32)
+
+    def encode(self, batch):
+        return batch
+
+
+def test_an_own_encoders_shapes_are_buckets_even_if_each_shard_has_one(tmp_path):
+    cli(
+        "run",
+        *numbered_job(tmp_path, "webdataset", [6, 6], width=0),
+        *sets(encoders__e__type=f"{__file__}:Rows", output__fields__v="e.features"),
+    )
+    loader = Loader("out", 3)
+    assert loader.fields["v"]["shape"] == [-1, 3]
+    for batch in loader:
+        assert "v.mask" not in batch and batch["v"].tolist() == [[[n] * 3] * (2 + n // 6) for n in batch["n"]]
 
 
 def test_a_bucket_that_is_smaller_than_a_batch_gives_a_short_one(outputs):

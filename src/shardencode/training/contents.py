@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -80,6 +80,15 @@ class Contents:
         own = {key: value for key, value in self.recipes[field].items() if value is not None}
         return {key.removeprefix(table): value for key, value in own.items() if key.startswith(table)}
 
+    def is_free(self, field: str) -> bool:
+        """An own encoder declares no shapes, so only its values tell them, and no axis is known to be one to pad."""
+        return "shape" in self.forms[field] and "code_hash" in self.settings(
+            field, self.fields[field].value.split(".")[0]
+        )
+
+    def padded(self, forms: Forms) -> list[str]:
+        return [name for name, form in forms.items() if is_trimmed(form) and not self.is_free(name)]
+
     def outputs_by_encoder(self) -> dict[str, dict[str, str]]:
         """For each encoder, the field that holds each of its stored outputs."""
         found: dict[str, dict[str, str]] = {}
@@ -155,12 +164,12 @@ def as_item(key: str, row: Row) -> Item:
     return {"__key__": key} | {name: as_tensor(v) if isinstance(v, np.ndarray) else v for name, v in row.items()}
 
 
-def collate(samples: Sequence[Item], forms: Forms) -> Item:
+def collate(samples: Sequence[Item], padded: Collection[str]) -> Item:
     """Tensors of one shape are stacked, those of a trimmed field are padded first, and all else becomes a list."""
     batch: Item = {}
     for name in samples[0]:
         batch[name] = values = [sample[name] for sample in samples]
-        if is_trimmed(forms.get(name, {})):
+        if name in padded:
             batch[name] = torch.nn.utils.rnn.pad_sequence(values, batch_first=True)
             lengths = torch.tensor([len(value) for value in values], device="cpu")
             batch[f"{name}.mask"] = torch.arange(batch[name].shape[1], device="cpu") < lengths[:, None]

@@ -49,7 +49,7 @@ class Dataset(Described, IterableDataset[Item]):
         way_out = None if allow_unfinished else "Finish the job, or pass allow_unfinished=True."
         contents = Contents(location, storage, split, shuffles=seed is not None, way_out=way_out)
         self._describe(contents, contents.chosen(fields), contents.total)
-        self._done = contents.done
+        self._done, self._padded = contents.done, contents.padded(self.fields)
         self._seed, self._buffer_size = seed, max(shuffle_buffer, 1)
         self._given_place, self._parents_place = given_place(rank, world_size), distributed_place()
         self._epoch = shared_number()
@@ -94,7 +94,7 @@ class Dataset(Described, IterableDataset[Item]):
 
         Arrays from different buckets cannot be stacked, and stay a list.
         """
-        batch = collate(samples, self.fields)
+        batch = collate(samples, self._padded)
         if self._is_dispatched:
             return {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
         return batch

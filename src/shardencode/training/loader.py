@@ -81,7 +81,7 @@ class Loader(Described):
                 )
         self._pool = Pool(outputs, times, repeats, first.fields)
         self._describe(outputs[0], {name: self._pool.forms[name] for name in first.chosen}, self._pool.total)
-        self._padded = {name: form for name, form in self.fields.items() if name not in first.picked}
+        self._padded = {*self._pool.padded} - {*first.picked}
         self._has_compared_seeds = False
         self._loaded: Position | None = None  # Until its epoch is over.
         self.set_epoch(0)

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from shardencode.errors import UsageError
 from shardencode.options import show
 from shardencode.output import Chain, Finished, Part
 from shardencode.shard import digest
-from shardencode.sinks.base import Forms, is_trimmed, row_bytes
+from shardencode.sinks.base import Forms, row_bytes
 from shardencode.sinks.fields import is_output
 from shardencode.sinks.index import index_name
 from shardencode.storage import in_parallel
@@ -42,22 +42,22 @@ class Pool:
     ) -> None:
         self.outputs, self.root = outputs, " and ".join(contents.root for contents in outputs)
         self.forms = _common_forms(outputs, fields)
-        self.bucketed = sorted(
-            n for n, form in self.forms.items() if -1 in form.get("shape", ()) and not is_trimmed(form)
-        )
+        self.padded = outputs[0].padded(self.forms)
+        varying = {name for name, form in self.forms.items() if -1 in form.get("shape", ())} - {*self.padded}
+        self._bucketed = sorted({*varying, *filter(outputs[0].is_free, self.forms)})
         self.pieces: list[Piece] = []
         bucket_numbers: dict[Any, int] = {}
         by_piece, identity, chains = [], [], [contents.open() for contents in outputs]
         for at, (contents, chain, times) in enumerate(zip(outputs, chains, repeats, strict=True)):
-            identity += [[output.manifest["created"] for output in chain.outputs], self.bucketed]
+            identity += [[output.manifest["created"] for output in chain.outputs], sorted(varying)]
             identity += [[[each.shard.number, each.count] for each in contents.done], *([times] if times != 1 else [])]
-            look = partial(_look_at, chain, self.bucketed, repeats_field)
-            looks = in_parallel(look, contents.done, REQUESTS if self.bucketed or repeats_field else 1)
+            look = partial(_look_at, chain, self._bucketed, repeats_field)
+            looks = in_parallel(look, contents.done, REQUESTS if self._bucketed or repeats_field else 1)
             for finished, (shapes, kinds, own) in zip(contents.done, looks, strict=True):
                 identity += [] if own is None else [hashlib.sha256(own.tobytes()).hexdigest()]
                 for rows, count in _layers(own):
                     self.pieces += [Piece(at, finished, rows)] * (count * times)
-                    if self.bucketed:
+                    if self._bucketed:
                         by_piece += [_numbered(shapes, kinds, rows, bucket_numbers)] * (count * times)
         if not self.pieces:
             raise UsageError(f"every sample of {self.root} has 0 repeats in {repeats_field}. Name another field.")
@@ -65,6 +65,9 @@ class Pool:
         self.total = int(self.counts.sum())
         sizes = sum(np.bincount(own, minlength=len(bucket_numbers)) for own in by_piece) if by_piece else [self.total]
         self.buckets = Buckets(np.asarray(sizes).tolist(), by_piece)
+        for name, shapes in zip(self._bucketed, zip(*bucket_numbers, strict=True), strict=True):
+            if name not in varying:
+                self.forms[name] = self.forms[name] | {"shape": common_shape(shapes)}
         self.bucket_bytes = np.array([self._bytes_of(shapes) for shapes in bucket_numbers] or [0])
         self.identity = int(digest(identity, 6), 16)  # In 6 bytes, which JSON and a float hold exactly.
         grains = [self._grain(contents, chain) for contents, chain in zip(outputs, chains, strict=True)]
@@ -74,16 +77,16 @@ class Pool:
         """The memory that the shard's mean sample takes, beside `bucket_bytes`."""
         size = 0.0
         for part in parts:
-            names = [name for name in self.forms if chain.fields[name] is part.output and name not in self.bucketed]
+            names = [name for name in self.forms if chain.fields[name] is part.output and name not in self._bucketed]
             for name in names:
-                if self.forms[name].get("shape") and not is_trimmed(self.forms[name]):
+                if self.forms[name].get("shape") and name not in self.padded:
                     size += row_bytes(self.forms[name])
                 else:
                     size += part.receipt.get("field_bytes", {}).get(name, 0) / part.receipt["written"]
         return size
 
     def _bytes_of(self, shapes: Sequence[Sequence[int]]) -> int:
-        return sum(row_bytes(self.forms[n] | {"shape": shape}) for n, shape in zip(self.bucketed, shapes, strict=True))
+        return sum(row_bytes(self.forms[n] | {"shape": shape}) for n, shape in zip(self._bucketed, shapes, strict=True))
 
     def _grain(self, contents: Contents, chain: Chain) -> Grain:
         """By a few shards. Where others have larger samples, the fetcher reads less at a time."""
@@ -109,9 +112,12 @@ def _common_forms(outputs: list[Contents], fields: list[str]) -> Forms:
                     f"To mix them, encode both with the same setting, or leave {name} out of `fields`."
                 )
             if "shape" in theirs:
-                shape = [a if a == b else -1 for a, b in zip(forms[name]["shape"], theirs["shape"], strict=True)]
-                forms[name] = forms[name] | {"shape": shape}
+                forms[name] = forms[name] | {"shape": common_shape([forms[name]["shape"], theirs["shape"]])}
     return forms
+
+
+def common_shape(shapes: Iterable[Sequence[int]]) -> list[int]:
+    return [lengths[0] if len(set(lengths)) == 1 else -1 for lengths in zip(*shapes, strict=False)]
 
 
 def _making_of(contents: Contents, name: str) -> dict[str, Any]:
