@@ -44,6 +44,11 @@ class Record:
         _feed(checksum, [self.key.encode("utf-8", "backslashreplace"), self.fields])
         return checksum.digest()
 
+    @property
+    def whole_key(self) -> str:
+        """The key that the source gave, which all parts share."""
+        return self.key.rpartition("#")[0] if self.part else self.key
+
     def drop_fields(self) -> None:
         self._checksum, self.fields = self.checksum(), {}
 

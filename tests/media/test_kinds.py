@@ -6,11 +6,16 @@ import tracemalloc
 import pytest
 import zstandard
 from support.cases import picture, saved
+from support.commands import cli, status
+from support.data import write_tar
 
+from shardencode import Dataset
 from shardencode.errors import BadSample, MissingField, UsageError
 from shardencode.job.filters import Filter
-from shardencode.media.fields import Decoding
-from shardencode.media.kinds import MediaKeys
+from shardencode.media.decoder import Decoder
+from shardencode.media.fields import ABSENT, Decoding
+from shardencode.media.kinds import KINDS, MediaKeys
+from shardencode.media.kinds.text import TextDecoder
 from shardencode.options import RunOptions
 from shardencode.reasons import Obstacle
 from shardencode.sample import Record, Sample
@@ -95,3 +100,49 @@ def test_very_many_zstd_frames_are_read_to_their_end():
 def test_a_filter_takes_a_decimal_comma(cell, is_kept):
     assert Filter(field="score", min=4.5).keeps(cell) == is_kept
     assert Filter(field="score", include=[4.5]).keeps(cell) == (cell == "4,5")
+
+
+class PagesDecoder(Decoder):
+    """A new kind, which makes a sample of each page, and takes a caption for one page."""
+
+    usual_names = ("pages",)
+
+    @classmethod
+    def splits(cls, input):
+        return True
+
+    def count_parts(self):
+        return len(self._pages())
+
+    @property
+    def value(self):
+        return self._pages()[self.fields.part]
+
+    def _pages(self):
+        return [TextDecoder.of(self.fields, ()).value] if self.found() is ABSENT else self.found().split(b"\f")
+
+
+READER = """
+import numpy, shardencode
+
+class Reader(shardencode.Encoder):
+    reads = ("pages",)
+
+    def prepare(self, sample):
+        return numpy.array(len(sample.pages))
+
+    def encode(self, batch):
+        return batch
+"""
+
+
+def test_a_new_kind_needs_only_its_decoder_and_its_key(tmp_path, monkeypatch):
+    monkeypatch.setitem(KINDS, "pages", PagesDecoder)
+    monkeypatch.setattr(MediaKeys, "pages", None, raising=False)
+    (tmp_path / "reader.py").write_text(READER)
+    (tmp_path / "job.toml").write_text('[encoders.e]\ntype = "reader.py:Reader"\n[run]\nworkers = 0')
+    members = [("a.pages", b"x\fyy\fzzz"), ("a.json", b"{}"), ("b.txt", b"four"), ("c.json", b"{}")]
+    cli("run", "job.toml", "--input", write_tar(tmp_path / "0.tar", members), "--output", "out")
+    lengths = {sample["__key__"]: int(sample["e.features"]) for sample in Dataset("out")}
+    assert lengths == {"a": 1, "a#2": 2, "a#3": 3, "b": 4} and status("out")["samples"]["skipped"] == 1
+    cli("verify", "out", "--deep")

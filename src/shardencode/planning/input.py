@@ -5,10 +5,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardencode.job import Job
+from shardencode.media.fields import Decoding
+from shardencode.media.kinds import KINDS
+from shardencode.media.reads import Read
 from shardencode.options import RunOptions
 from shardencode.output import Chain
 from shardencode.planning.extending import listing_beside, open_base, records_beside, require_extensible
-from shardencode.sample import Record
+from shardencode.sample import Record, in_parts
 from shardencode.shard import Shard
 from shardencode.sources.base import Listing, Restart, Sieve, Source
 from shardencode.sources.join.tables import Join, JoinOptions
@@ -48,9 +51,16 @@ class Input:
 
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record | Restart]:
         records = _with_storable_keys(self.source.read(shard, run, notes))
+        if read := next((r for r in self.source.reads if r.kind and KINDS[r.kind].splits(self.source)), None):
+            records = _in_parts(records, read, self.source.decoding(run))
         if self.base:
             records = records_beside(self.base, self.source, shard, records)
         return self.join.joined(shard, records, notes) if self.join else records
+
+
+def _in_parts(records: Iterable[Record | Restart], read: Read, decoding: Decoding) -> Iterator[Record | Restart]:
+    for record in records:
+        yield from in_parts(record, read, decoding) if isinstance(record, Record) else [record]
 
 
 def _with_storable_keys(records: Iterable[Record | Restart]) -> Iterator[Record | Restart]:
