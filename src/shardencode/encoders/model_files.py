@@ -62,6 +62,13 @@ class ModelFiles:
         """The model_index.json of the diffusers pipeline that this model is a subfolder of, or nothing."""
         return self.config_beside("../model_index.json") if self.request.subfolder else {}
 
+    def has_content_of(self, pin: dict[str, Any]) -> bool:
+        """By the files that the pin lists, which may be others than we choose."""
+        if tuple(pin["files"]) == self.names:
+            return bool(pin["sha256"] == self.sha256)
+        paths = {name: self.folder / name for name in pin["files"]}
+        return all(path.is_file() for path in paths.values()) and pin["sha256"] == _content_hash(paths)
+
     def pin(self) -> dict[str, Any]:
         asked: dict[str, Any] = {
             "name": self.request.name,
@@ -117,8 +124,12 @@ def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> ModelF
 def _take(request: ModelRequest, key: str, checkpoint: _Checkpoint) -> ModelFiles:
     names = choose(request, key, checkpoint.names, checkpoint.get)
     paths = {name: checkpoint.get(name) for name in names}
-    digest = hashlib.sha256("".join(f"{name} {sha256_of(paths[name])}\n" for name in names).encode()).hexdigest()
+    digest = _content_hash(paths)
     return ModelFiles(request, paths[names[0]].parents[names[0].count("/")], names, checkpoint.revision, digest)
+
+
+def _content_hash(paths: dict[str, Path]) -> str:
+    return hashlib.sha256("".join(f"{name} {sha256_of(path)}\n" for name, path in paths.items()).encode()).hexdigest()
 
 
 def _answers(pin: dict[str, Any], request: ModelRequest) -> bool:

@@ -13,14 +13,15 @@ from shardencode.ledger.heartbeats import at_work, read_heartbeats
 from shardencode.ledger.marks import finish_commits
 from shardencode.ledger.plan import Range, number_ranges, read_plan, write_plan
 from shardencode.ledger.records import Manifest
-from shardencode.ledger.state import EMPTY_PROMPT, Ledger, Receipts
+from shardencode.ledger.state import EMPTY_PROMPT, FORMAT, Ledger, Receipts
 from shardencode.options import RunOptions
-from shardencode.output.migration import read_manifest
+from shardencode.output.migration import begun_files, read_manifest
 from shardencode.planning.changes import Change, Comparison, compare
 from shardencode.planning.contents import compare_contents, has_only_a_new_table
 from shardencode.planning.decisions import without_idle_decisions
 from shardencode.planning.examining import examine_encoders
 from shardencode.planning.input import Input
+from shardencode.planning.older import carried_over, naming_the_release, refuse_other_samples
 from shardencode.planning.overwriting import check_names, refuse_foreign_files
 from shardencode.planning.policy import apply_policy
 from shardencode.planning.recipe import check_base, check_recipe, describe, has_base, input_table, updated
@@ -76,15 +77,19 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
             f"{ledger.url('manifest')} is gone, and with it the recipe. Restore it, or use another --output."
         )
     starts_over = stored is not None and may_grow and _nothing_came_of_it(ledger, receipts)
+    is_older = stored is not None and stored["format"] < FORMAT and not starts_over
+    begun = begun_files(ledger, stored, receipts)
     input = Input.of(job)
     if starts_over and stored and not _plans_alike(stored, job, input):
         planned = []
     elif stored and not starts_over:
         check_base(stored, job, input.base)
-        check_recipe(stored, job, None)
+        if not is_older:
+            check_recipe(stored, job, None)
 
     try:
-        comparison = compare(planned, input, receipts, ledger.store.root, adopting=adopting)
+        with naming_the_release(stored):
+            comparison = compare(planned, input, receipts, ledger.store.root, adopting=adopting)
         plan = comparison.plan
         selected = select(plan, asked, job.source, receipts)
     except UsageError as error:
@@ -102,21 +107,26 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
     pending = [shard for shard in selected if not receipts.current(shard)]
     touched = [shard for number, shard in comparison.touched.items() if number in asked]
     check_names(job, plan)
-    apply_policy(comparison, job.source, receipts, ledger.store.root)
+    with naming_the_release(stored):
+        apply_policy(comparison, job.source, receipts, ledger.store.root)
     if pending and not adopting:
-        refuse_foreign_files(job, ledger, [s for s in pending if not receipts.of(s)], is_new=not stored)
+        refuse_foreign_files(
+            job, ledger, [s for s in pending if not receipts.of(s) and s.number not in begun], is_new=not stored
+        )
     input.check(pending)
     is_exclusive = bool(pending or touched) and ledger.is_exclusive()  # This tries write access too.
 
     encoders = examine_encoders(job, stored)
     ours = describe(job, encoders, input.base)
+    if is_older:
+        stored = carried_over(job, encoders, ours, receipts)
     if stored and not receipts.has_any_sample():
         stored = without_idle_decisions(ledger, stored, ours)
     if starts_over and stored and any(ours.get(key) != stored.get(key) for key in _SETTINGS):
         log.info("no sample was written with the earlier settings, so these replace them")
-        for number in ledger.owners() | receipts.by_number.keys():
+        for number in ledger.owners() | receipts.by_number.keys() | begun.keys():
             now = basis_of(ledger, number, receipts.by_number.pop(number, []))
-            now.change(files=(), remove=now.owned())
+            now.change(files=(), remove=now.owned().union(begun.get(number, ())))
         ledger.store.delete(EMPTY_PROMPT)
         ledger.write("manifest", stored := ours)
         touched = []
@@ -128,9 +138,13 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
     if touched:
         _compare_contents(input, job.run, ledger, comparison, touched, receipts)
         plan, selected = comparison.plan, [comparison.now[shard.number] for shard in selected]
+    if is_older:
+        refuse_other_samples(job, encoders, input, comparison, receipts)
+        for number, files in begun.items():
+            basis_of(ledger, number).change(files=files)
     if plan != planned:
         write_plan(ledger, plan)
-    if (manifest := updated(stored, ours)) != stored:
+    if (manifest := updated(stored, ours)) != stored or is_older:
         ledger.write("manifest", manifest)
     for name, text in job.sink.extra_files(plan).items():
         before = ledger.store.read(name)
