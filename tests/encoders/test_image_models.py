@@ -29,7 +29,7 @@ def test_a_job_that_sets_fit_gets_the_whole_square(tmp_path, side):
     whole = transformers.AutoImageProcessor.from_pretrained("model", size={"shortest_edge": side}, crop_size=side)
     theirs = transformers.AutoModel.from_pretrained("model")(**whole(images(), return_tensors="pt"))
     close(encoded(tmp_path, ["tokens"], fit="crop", **keys)["tokens"], theirs.last_hidden_state)
-    assert "encoders.e.margin" in cli("run", *job(tmp_path, ["tokens"], **keys), code=2).err
+    assert "short_side" in cli("run", *job(tmp_path, ["tokens"], **keys), code=2).err
 
 
 def test_timm_and_open_clip_use_their_own_preprocessing(tmp_path):

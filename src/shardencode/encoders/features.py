@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from shardencode.encoders.contract import Facts, Results
@@ -38,10 +37,7 @@ class FeatureSettings(PixelSettings):
                 f"{self.where}.model pads its images, or takes no square, and this encoder does neither. "
                 f'Set {self.where}.fit to "crop" or "squash", or use your own encoder class.'
             )
-        facts = with_pixels(facts, self.pixels(own, patch), details=details, gpu_precision="fp16")
-        # Naming the model's own `fit` takes its margin away, which no other key of the recipe shows.
-        loses_margin = self.fit == own.fit and own.short_side > own.resolution
-        return replace(facts, decided={**facts.decided, "margin": False}) if loses_margin else facts
+        return with_pixels(facts, self.pixels(own, patch), details=details, gpu_precision="fp16")
 
     def shared(self, facts: Facts, device: "torch.device", change: Any, load: Callable[[], Any]) -> Any:
         """The network on the device. `change` is what else makes it differ from another encoder's."""
