@@ -1,5 +1,6 @@
 """One rank's run over its shards."""
 
+import gc
 import logging
 import os
 import sys
@@ -100,6 +101,9 @@ def _run(work: Work, progress: Progress, on_done: Callable[[Committed], None]) -
             finishers.wait()
 
     with ExitStack() as stack:
+        if not gc.get_freeze_count():  # Or each full collection would walk through torch, with the GIL in hand.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         totals = Totals(work, outcome, on_done)
         finishers = stack.enter_context(closing(Finishers(work, halt, progress, waits, repeats, totals, about)))
         workers = stack.enter_context(closing(Workers(Preparer(setup, encode.encoders).chunk, outcome.workers, halt)))

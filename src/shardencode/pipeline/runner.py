@@ -111,7 +111,7 @@ class Runner:
             natural = torch.float64 if value.dtype == torch.float64 else torch.float32
             value = value.to(getattr(torch, dtype) if "float" in dtype else natural)
         if self.facts.settings.is_opaque:  # It may write its next result into the same tensor.
-            return value.clone(memory_format=torch.contiguous_format)
+            return self.device.clone(value)
         return value.contiguous()
 
 

@@ -31,6 +31,13 @@ class Device:
     def host_buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> torch.Tensor:
         return torch.from_numpy(self._recycler.empty(shape, dtype))
 
+    def clone(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Contiguous. On a CPU, torch would take a large one from the kernel page by page, for every batch."""
+        if self.torch.type != "cpu" or not tensor.nbytes:
+            return tensor.clone(memory_format=torch.contiguous_format)
+        memory = self.host_buffer((tensor.nbytes,), np.dtype(np.uint8))
+        return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
     def now(self) -> Any:
         """The moment when the work that is queued so far will have ended."""
         return time.perf_counter()

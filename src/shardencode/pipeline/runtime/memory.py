@@ -1,16 +1,22 @@
-"""Reusing memory. A page fault for every 4 kB of every image and batch costs as much as serialising does."""
+"""Reusing and filling memory. A page fault for every 4 kB of a batch costs as much as serialising does."""
 
 import ctypes
+import functools
+import itertools
 import math
+import os
 import sys
 import weakref
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MALLOC_REUSES = 32 << 20  # The most that glibc can be asked to.
+COPY_THREADS = 4
+_SHARED_COPY = 4 << 20  # Fewer bytes are copied in less time than it takes to wake those threads.
 
 
 def keep_freed_memory() -> None:
@@ -22,7 +28,7 @@ def keep_freed_memory() -> None:
 
 
 class Recycler:
-    """Arrays whose memory is used again once no view of them is left. For the few sizes that batches have."""
+    """Arrays whose memory is used again once no view of them is left."""
 
     def __init__(self) -> None:
         self._free: dict[int, list[np.ndarray]] = defaultdict(list)
@@ -31,9 +37,28 @@ class Recycler:
         size = math.prod(shape) * dtype.itemsize
         if size < _MALLOC_REUSES:
             return np.empty(shape, dtype)
-        free = self._free[size]
-        memory = free.pop() if free else np.empty(size, np.uint8)
+        room = 1 << (size - 1).bit_length()  # So that batches of many shapes share few blocks.
+        free = self._free[room]
+        memory = free.pop() if free else np.empty(room, np.uint8)
         # Through a memoryview, so that views refer to this array and not to the memory behind it.
-        array = np.frombuffer(memory.data, dtype)
+        array = np.frombuffer(memory.data[:size], dtype)
         weakref.finalize(array, free.append, memory)
         return array.reshape(shape)
+
+
+def concatenate(arrays: list[np.ndarray], out: np.ndarray) -> None:
+    """Each array is one row. Several threads share a large copy, since one core's bandwidth would limit the rank."""
+    if out.nbytes < _SHARED_COPY:
+        np.concatenate(arrays, out=out)
+        return
+    shares = min(COPY_THREADS, len(arrays))
+    bounds = itertools.pairwise(len(arrays) * share // shares for share in range(shares + 1))
+    pool = _copiers(os.getpid())
+    for copy in [pool.submit(np.concatenate, arrays[start:end], out=out[start:end]) for start, end in bounds]:
+        copy.result()
+
+
+@functools.cache
+def _copiers(_process: int) -> ThreadPoolExecutor:
+    """A fork has none of its parent's threads."""
+    return ThreadPoolExecutor(COPY_THREADS, "copy")

@@ -9,6 +9,7 @@ import numpy as np
 from shardencode.media.pixels import Deferred
 from shardencode.pipeline.events import Batch
 from shardencode.pipeline.runtime.device import Device
+from shardencode.pipeline.runtime.memory import concatenate
 from shardencode.pipeline.stages.preparing import Column, Layout, Ready, SameAs, is_stackable
 from shardencode.sample import weigh
 
@@ -105,7 +106,7 @@ class _OpenBatch:
         end = len(self.batch.keys)
         for column, rows in self._uncopied.items():
             if rows:
-                np.concatenate(rows, out=self._arrays[column][end - len(rows) : end])
+                concatenate(rows, self._arrays[column][end - len(rows) : end])
                 rows.clear()
 
     def take(self) -> Batch:
