@@ -1,9 +1,10 @@
-"""the bytes that the fused main job moves through a GPU's memory, traced on fake tensors"""
+"""the bytes that the jobs' models move through a GPU's memory, and their arithmetic, traced on fake tensors"""
 
+import math
 from pathlib import Path
 
 from benchmarks.harness import judge
-from benchmarks.tracing import BATCH, Step, trace_clip, trace_vq
+from benchmarks.tracing import BATCH, T5_BATCH, VAE_BATCH, Step, trace_clip, trace_t5, trace_vae, trace_vq
 
 COPIES = {"_to_copy", "clone", "copy_"}
 
@@ -26,4 +27,19 @@ def run(folder: Path) -> bool:
         judge(f"GB a sample, {name}", [gigabytes])
     found = conversions(traces["VQGAN"]) + conversions(traces["Paella"])
     print(f"  casts and changes of layout between convolutions: {', '.join(found) or 'none'}")
-    return judge("GB a sample", [sum(moved.values())], most=1.3) and not found
+    holds = [judge("GB a sample, the main job", [sum(moved.values())], most=1.3), not found]
+    holds += _judge("AutoencoderKL", trace_vae("flux"), VAE_BATCH, most_gb=15)
+    holds += _judge("AutoencoderKL in tf32", trace_vae("flux", "tf32"), VAE_BATCH)
+    holds += _judge("Qwen-Image's VAE", trace_vae("qwen_image"), VAE_BATCH, most_gflop=3000)
+    holds += _judge("AutoencoderDC", trace_vae("sana"), VAE_BATCH)
+    holds += _judge("T5-XXL", trace_t5(), T5_BATCH, most_gb=12.5)
+    return all(holds)
+
+
+def _judge(
+    name: str, steps: list[Step], batch: int, most_gb: float = math.inf, most_gflop: float = math.inf
+) -> list[bool]:
+    return [
+        judge(f"GB a sample, {name}", [sum(step.nbytes for step in steps) / batch / 1e9], most=most_gb),
+        judge(f"GFLOP a sample, {name}", [sum(step.flops for step in steps) / batch / 1e9], most=most_gflop),
+    ]

@@ -12,12 +12,24 @@ import shardencode
 pytestmark = pytest.mark.slow
 
 
-def test_a_resolution_that_a_vae_cannot_divide_is_refused(tmp_path):
-    model = models.vae(tmp_path / "model")
-    assert (
-        "Use a multiple of 2."
-        in cli("run", *job(tmp_path, ["mean"], type="vae", model=model, resolution=33), code=2).err
-    )
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"resolution": 33}, "resolution has a side of 33, which does not fit this model. Use a multiple of 4.\n"),
+        ({"resolution": 34}, "set encoders.e.patch_size = 1"),
+        ({"fit": "bucket", "buckets": "[[16, 16], [12, 18]]"}, "buckets has a side of 18"),
+        ({"fit": "bucket", "buckets": "[[12, 16]]", "patch_size": 4}, "Use a multiple of 8."),
+    ],
+)
+def test_sides_that_are_not_whole_patches_are_refused(tmp_path, keys, message):
+    models.random_vae("AutoencoderKL").save_pretrained("model")
+    assert message in cli("run", *job(tmp_path, ["mean"], type="vae", model="model", **keys), code=2).err
+
+
+def test_a_denoiser_without_patches_takes_any_whole_latents(tmp_path):
+    models.random_vae("AutoencoderKL").save_pretrained("model")
+    keys = {"fit": "bucket", "buckets": "[[10, 18]]", "patch_size": 1}
+    assert encoded(tmp_path, ["mean"], type="vae", model="model", **keys)["mean"].shape == (6, 4, 5, 9)
 
 
 @pytest.mark.hub

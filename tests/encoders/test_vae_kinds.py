@@ -10,16 +10,14 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 from support import models
-from support.commands import cli, sets
-from support.encoding import IN_PROCESS, close, encoded, images, job, refusal
+from support.commands import sets
+from support.encoding import close, encoded, images, job, refusal
 
 from shardencode import Dataset
 from shardencode.audit.report.latents import open_decoder
 from shardencode.cli.arguments import job_of
 from shardencode.cli.parser import parse
 from shardencode.ledger.plan import Range
-from shardencode.networks.autoencoder_kl import AutoencoderKl
-from shardencode.networks.plain import Plain
 from shardencode.output import Output
 from shardencode.planning.setup import set_up_dry_run
 from shardencode.storage import Location
@@ -39,6 +37,7 @@ def pixels(has_frames=False):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
+        ("AutoencoderKL", {"act_fn": "relu"}),
         ("AutoencoderKLFlux2", {}),
         ("AutoencoderDC", {}),
         ("AutoencoderKLQwenImage", {}),
@@ -69,7 +68,26 @@ def test_the_manifest_has_what_normalises_flux_2s_latents(tmp_path):
     shift, scale = (torch.tensor(facts[key])[:, None, None] for key in ("latents_mean", "latents_std"))
     pipeline = diffusers.Flux2Pipeline(None, vae.float(), None, None, None)
     close((patches - shift) / scale, pipeline._encode_vae_image(pixels(), None))
-    close(AutoencoderKl(vae)(Plain(), pixels())[:, :4], mean)  # What the fused path computes.
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "precision"),
+    [
+        ("AutoencoderKL", {}, "tf32"),
+        ("AutoencoderKL", {"latent_channels": 16}, "bf16"),
+        ("AutoencoderDC", {}, "bf16"),
+        ("AutoencoderKLQwenImage", {}, "bf16"),
+        ("AutoencoderKLWan", {}, "tf32"),
+    ],
+)
+def test_a_vae_computes_as_its_pipelines_do_where_the_card_can(tmp_path, monkeypatch, kind, changes, precision):
+    models.random_vae(kind, **changes).save_pretrained("model")
+    arguments = job(tmp_path, ["mean"], model="model", **COMMON)
+    facts = set_up_dry_run(job_of(parse(["run", *map(str, arguments)])), Range()).encoders["e"]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for has_bf16, expected in [(True, precision), (False, "tf32")]:
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda has_bf16=has_bf16, **_: has_bf16)
+        assert facts.is_fusable and (facts.precision_on("cuda"), facts.precision_on("cpu")) == (expected, "fp32")
 
 
 def in_the_original_layout(vae):
@@ -93,18 +111,15 @@ def in_the_original_layout(vae):
 
 
 @pytest.mark.parametrize("prefix", ["", "first_stage_model."])
-def test_a_file_in_the_original_layout_needs_no_config(tmp_path, prefix):
+def test_a_file_in_the_original_layout_needs_the_config_for_its_scale(tmp_path, prefix):
     vae = models.random_vae("AutoencoderKL", use_quant_conv=bool(prefix), use_post_quant_conv=bool(prefix))
     others = {"model.diffusion_model.weight": torch.zeros(1)} if prefix else {}
     save_file(
         {prefix + name: tensor for name, tensor in in_the_original_layout(vae).items()} | others, "ae.safetensors"
     )
-    arguments = job(tmp_path, ["mean"], model="ae.safetensors", **COMMON)
-    assert "set encoders.e.config" in cli("run", *arguments, *IN_PROCESS).err
-    close(torch.stack([sample["mean"] for sample in Dataset("out")]), vae.encode(pixels()).latent_dist.mean)
-    assert Dataset("out").encoders["e"]["scaling_factor"] is None
+    assert "Set encoders.e.config" in refusal(tmp_path, ["mean"], model="ae.safetensors", **COMMON)
     vae.save_config(".")
-    encoded(tmp_path, ["mean"], model="ae.safetensors", **COMMON)
+    close(encoded(tmp_path, ["mean"], model="ae.safetensors", **COMMON)["mean"], vae.encode(pixels()).latent_dist.mean)
     assert Dataset("out").encoders["e"]["scaling_factor"] == 0.3611
 
 
@@ -118,7 +133,7 @@ def test_a_file_that_cannot_be_followed_is_refused(tmp_path):
     save_file({name: tensor for name, tensor in tensors.items() if "t_conv" not in name}, "v.safetensors")
     assert "lacks the tensors" in refusal(tmp_path, ["mean"], config="other", **common)
     Path("v.safetensors").write_bytes(Path("v.safetensors").read_bytes()[:-9])
-    assert "is not a whole .safetensors file" in refusal(tmp_path, ["mean"], **common)
+    assert "is not a whole .safetensors file" in refusal(tmp_path, ["mean"], config="other", **common)
 
 
 def test_a_mirrored_encoder_shares_the_model(tmp_path, monkeypatch):

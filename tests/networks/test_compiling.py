@@ -1,4 +1,4 @@
-"""The kernels compile for the A100 and the H100 at the main job's shapes. This needs no GPU."""
+"""The kernels compile for the A100 and the H100 at the shipped jobs' shapes. This needs no GPU."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ import torch
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="the interpreter compiles nothing")
 
-POINTERS = {torch.float16: "*fp16", torch.float32: "*fp32", torch.int64: "*i64"}
+POINTERS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64"}
 
 
 def source_of(kernel, arguments, constants):
@@ -31,14 +31,17 @@ def source_of(kernel, arguments, constants):
 
 @pytest.fixture(scope="module")
 def traces():
-    from benchmarks.tracing import trace_vq
+    from benchmarks.tracing import trace_vae, trace_vq
 
-    return [trace_vq("vqgan"), trace_vq("paella")]
+    return [trace_vq("vqgan"), trace_vq("paella"), *map(trace_vae, ["flux", "qwen_image", "sana"])]
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_every_kernel_compiles_and_none_spills(tmp_path, traces, architecture):
-    sources = (source_of(*step.launch) for step in itertools.chain(*traces) if step.launch)
+    main, vaes = ([step.launch for step in itertools.chain(*part) if step.launch] for part in (traces[:2], traces[2:]))
+    # The VAEs add bf16, and of each kernel the widest launch is the likeliest to spill.
+    widest = {(each[0].__name__, each[2].get("SILU")): each for each in sorted(vaes, key=lambda each: each[2]["C"])}
+    sources = (source_of(*launch) for launch in [*main, *widest.values()])
     target, names = triton.backends.compiler.GPUTarget("cuda", architecture, 32), set()
     for source in {source.hash(): source for source in sources}.values():
         (tmp_path / "cubin").write_bytes(triton.compile(source, target).asm["cubin"])
@@ -46,7 +49,7 @@ def test_every_kernel_compiles_and_none_spills(tmp_path, traces, architecture):
         assert re.findall(r"(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], (source.name, source.constants, usage)
         names.add(source.name)
     assert names == {
-        *("norm_moments", "norm_affine", "norm_apply", "add_and_pad"),
+        *("norm_moments", "norm_affine", "norm_apply", "add_and_pad", "norm_pixels"),
         *("pixel_statistics", "mix_depthwise", "nearest_code"),
     }
 
@@ -54,4 +57,4 @@ def test_every_kernel_compiles_and_none_spills(tmp_path, traces, architecture):
 def test_nothing_is_cast_or_transposed_between_two_convolutions(traces):
     from benchmarks.traffic import conversions
 
-    assert [conversions(steps) for steps in traces] == [[], []]
+    assert [conversions(steps) for steps in traces[:4]] == [[]] * 4

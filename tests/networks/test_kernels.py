@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from support.kernels import DEVICE, DTYPES, assert_close, needs_kernels
 from torch.nn import functional as F
 
+from shardencode.networks.operations import RmsNorm
+
 pytestmark = needs_kernels
-depthwise, group_norm, launching, nearest, sums = (
+depthwise, group_norm, launching, nearest, rms_norm, sums = (
     pytest.importorskip(f"shardencode.networks.kernels.{name}")
-    for name in ("depthwise", "group_norm", "launching", "nearest", "sums")
+    for name in ("depthwise", "group_norm", "launching", "nearest", "rms_norm", "sums")
 )
 
 # Few, because a GPU compiles kernels for each, and the interpreter is slow.
@@ -48,13 +50,29 @@ def exact_norm(total, groups, weight, shift):
 
 @each_dtype
 @seeded
-@given(sizes, st.integers(1, 200), st.booleans(), st.booleans(), st.integers(0, 1))
-@example((1, 5, 9), 160, True, True, 1)
-def test_add_and_pad(dtype, size, width, has_bias, has_residual, pad):
+@given(sizes, st.integers(1, 200), st.booleans(), st.booleans(), st.integers(0, 1), st.booleans())
+@example((1, 5, 9), 160, True, True, 1, True)
+def test_add_and_pad(dtype, size, width, has_bias, has_residual, pad, silu):
     values, bias = random(*size, width, dtype=dtype), random(width) if has_bias else None
     residual = random(*size, width, dtype=dtype) if has_residual else None
     expected = F.pad(exact_sum(values, bias, residual), (0, 0, 0, pad, 0, pad))
-    assert_close(sums.add(values, bias, residual, pad), expected, dtype)
+    assert_close(sums.add(values, bias, residual, pad, silu=silu), F.silu(expected) if silu else expected, dtype)
+
+
+@each_dtype
+@seeded
+@given(sizes, st.integers(2, 200), st.booleans(), st.booleans(), st.booleans(), st.booleans())
+@example((2, 5, 7), 96, True, True, False, True)
+@example((1, 1, 3), 2100, False, False, True, False)
+def test_rms_norm(dtype, size, width, has_bias, has_residual, has_shift, silu):
+    values, bias = random(*size, width, dtype=dtype), random(width) if has_bias else None
+    residual = random(*size, width, dtype=dtype) if has_residual else None
+    weight, shift, exact = random(width), random(width) if has_shift else None, exact_sum(values, bias, residual)
+    actual, total = rms_norm.apply(RmsNorm(weight, shift, 0.01), values, bias, residual, silu=silu)
+    expected = exact_sum(F.rms_norm(exact, [width], weight.double(), 0.01), shift)
+    assert_close(actual, F.silu(expected) if silu else expected, dtype)
+    if has_residual:
+        assert_close(total, exact, dtype)
 
 
 @each_dtype
@@ -129,6 +147,7 @@ def all_kernels(width):
     return {
         "add": lambda x: sums.add(x, bias, x, 1),
         "norm": lambda x: normed(x, bias, x, 4, weight, shift),
+        "rms": lambda x: rms_norm.apply(RmsNorm(weight, shift, 1e-5), x, bias, x, silu=True)[0],
         "mix": lambda x: depthwise.mix(x, bias, taps, gammas)[1],
         "search": lambda x: nearest.search(x.flatten(0, 2).float(), *codebook).view(len(x), -1),
     }

@@ -9,7 +9,6 @@ from support.kernels import DEVICE, DTYPES, needs_kernels
 
 from benchmarks import plain
 from shardencode.demo.untrained import write_vq
-from shardencode.networks.autoencoder_kl import AutoencoderKl
 from shardencode.networks.paella import Paella
 from shardencode.networks.vqgan import Vqgan
 
@@ -58,27 +57,3 @@ def test_a_vq_network_gives_the_scripts_latents(tmp_path, config, count):
     network = (Vqgan if is_vqgan else Paella)(config).eval().to(DEVICE)
     network.load_state_dict({name: script.w[name] for name in load_file(tmp_path / "model.safetensors")})
     assert_fused_gives(network, images, script.vqgan(images) if is_vqgan else script.paella(images))
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"block_out_channels": [32, 64], "down_block_types": ["DownEncoderBlock2D"] * 2, "layers_per_block": 2},
-        {
-            "block_out_channels": [12, 36],
-            "down_block_types": ["DownEncoderBlock2D", "AttnDownEncoderBlock2D"],
-            "norm_num_groups": 4,
-            "mid_block_add_attention": False,
-            "use_quant_conv": False,
-        },
-    ],
-)
-def test_a_vae_gives_diffusers_latents(config):
-    diffusers = pytest.importorskip("diffusers")
-    torch.manual_seed(0)
-    vae = diffusers.AutoencoderKL(**config, up_block_types=["UpDecoderBlock2D"] * 2).eval().to(DEVICE)
-    for tensor in vae.parameters():
-        if tensor.ndim == 1:
-            tensor += 0.3 * torch.randn_like(tensor)
-    images = photographs(2) * 2 - 1
-    assert_fused_gives(AutoencoderKl(vae), images, vae.encode(images).latent_dist.parameters)

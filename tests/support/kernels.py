@@ -2,18 +2,35 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cuda" if torch.cuda.is_available() and not IS_INTERPRETED else "cpu"
-# The interpreter computes with NumPy, which has no bfloat16.
-DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if DEVICE == "cuda" else [])]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 needs_kernels = [
     pytest.mark.kernels,
     pytest.mark.skipif(DEVICE == "cpu" and not IS_INTERPRETED, reason="needs a GPU, or TRITON_INTERPRET=1"),
 ]
+
+
+def _round_as_a_gpu():
+    """The interpreter makes bfloat16 by cutting bits off, and a GPU rounds to the nearest."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    convert = interpreter._convert_float
+
+    def rounding(values, source, target, mode):
+        if not (source.is_fp32() and target.is_bf16()):
+            return convert(values, source, target, mode)
+        return torch.tensor(values).bfloat16().view(torch.int16).numpy().view(np.uint16)
+
+    interpreter._convert_float = rounding
+
+
+if IS_INTERPRETED:
+    _round_as_a_gpu()
 
 
 def assert_close(actual, exact, dtype):

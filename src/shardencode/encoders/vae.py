@@ -1,6 +1,7 @@
 """VAE latents through diffusers."""
 
-import logging
+import math
+import pkgutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -11,8 +12,8 @@ from shardencode.encoders.contract import Facts, FusableEncoder, Results
 from shardencode.encoders.file_choice import ModelRequest, read_json
 from shardencode.encoders.pixel_input import LoadedPixelEncoder, Normalise, PixelSettings, relative, with_pixels
 from shardencode.encoders.pretrained import from_pretrained, loading
-from shardencode.encoders.vae_file import config_from_shapes, from_one_file
-from shardencode.encoders.vae_kinds import kind_of
+from shardencode.encoders.vae_file import from_one_file
+from shardencode.encoders.vae_kinds import VaeKind, kind_of
 from shardencode.errors import UsageError, need_extra
 from shardencode.media.pixels import Pixels
 from shardencode.options import option
@@ -21,13 +22,15 @@ from shardencode.sample import Sample
 if TYPE_CHECKING:
     import torch
 
-log = logging.getLogger(__name__)
+    from shardencode.networks.operations import Operations
 
 
 class VaeSettings(PixelSettings):
     """`type = "vae"`."""
 
     config: str | None = option(default=None, recipe=False)  # Where the config.json of a one-file model is.
+    # The latents along the side of the denoiser's patch, if that is not the usual one for this VAE.
+    patch_size: int | None = option(default=None, recipe=False, minimum=1)
 
     outputs: ClassVar = ("mean", "std", "original_size", "crop_offset")
     integer_outputs: ClassVar = ("original_size", "crop_offset")
@@ -47,9 +50,9 @@ class VaeSettings(PixelSettings):
             if self.config:
                 raise UsageError(f"{self.where}.config is for a model that is one .safetensors file. Remove it.")
             return super().model_requests()
-        requests = {"model": ModelRequest(self.model, None, None, ())}
         beside = Path(self.model).expanduser().with_name("config.json")
         is_beside = beside.is_file() and "Autoencoder" in str(read_json(beside).get("_class_name"))
+        requests = {"model": ModelRequest(self.model, None, None, ())}
         if place := self.config or (is_beside and str(beside.parent)):
             path = Path(place).expanduser()
             place = str(path.parent) if path.name == "config.json" else place
@@ -60,31 +63,45 @@ class VaeSettings(PixelSettings):
     def examine(self, facts: Facts) -> Facts:
         files = facts.files["model"]
         if self._is_one_file and "config" not in facts.files:
-            config = config_from_shapes(files, self.where)
-            log.warning(
-                "%s does not say what scales its latents, so the manifest cannot. To record that, set %s.config",
-                *(self.model, self.where),
+            # Shapes cannot tell: FLUX.1's and SD3's VAEs have the same, and so have SD's and SDXL's.
+            raise UsageError(
+                f"{self.model} does not say which VAE it holds, or what scales its latents. "
+                f"Set {self.where}.config to the Hub id or the folder that has the model's config.json."
             )
-        else:
-            config = facts.files.get("config", files).config()
+        config = facts.files.get("config", files).config()
         kind = kind_of(config, files, self.where)
-        multiple = kind.factor if self.buckets else kind.factor * kind.patch
-        pixels = self.pixels(Pixels(kind.side, kind.side, "crop", "pillow_lanczos"), multiple)
-        if pixels.resolution % kind.factor:
-            raise UsageError(f"{self.where}.resolution does not fit this model. Use a multiple of {kind.factor}.")
-        details = {"config": config, "takes_frames": kind.takes_frames}
-        return with_pixels(facts, pixels, kind.scales, details=details, cpu_batch_size=1, is_fusable=kind.is_fusable)
+        return with_pixels(
+            facts,
+            self._view(kind),
+            kind.scales,
+            details={"config": config, "kind": kind},
+            gpu_precision=kind.gpu_precision,
+            cpu_batch_size=1,
+            is_fusable=kind.is_fusable,
+        )
+
+    def _view(self, kind: VaeKind) -> Pixels:
+        patch = self.patch_size or kind.patch
+        multiple, resolution = kind.factor * patch, self.resolution or kind.side
+        sides = [("buckets", side) for shape in self.buckets for side in shape] if self.buckets else []
+        for key, side in sides or [("resolution", resolution)]:
+            if side % multiple:
+                unpatched = f" For a denoiser without patches, such as a UNet, set {self.where}.patch_size = 1."
+                raise UsageError(
+                    f"{self.where}.{key} has a side of {side}, which does not fit this model. "
+                    f"Use a multiple of {multiple}.{'' if side % kind.factor else unpatched}"
+                )
+        # The usual buckets suit every denoiser that is trained on this VAE, where the resolution does.
+        usual = math.lcm(multiple, kind.factor * kind.patch)
+        step = kind.factor if self.buckets else multiple if resolution % usual else usual
+        return self.pixels(Pixels(kind.side, kind.side, "crop", "pillow_lanczos"), step)
 
     def load(self, facts: Facts, device: "torch.device") -> "LoadedVae":
-        import torch
-
-        from shardencode.networks.plain import layout_on
-
         def encoder_half() -> Any:
-            network = self._network(facts)
-            network.decoder = torch.nn.Identity()
-            layout = torch.contiguous_format if facts.details["takes_frames"] else layout_on(device)
-            return network.to(device=device, memory_format=layout)
+            network = pkgutil.resolve_name(f"shardencode.networks.{facts.details['kind'].network}")
+            vae = self._network(facts)
+            with loading(facts.files["model"], self.where):
+                return network(vae).requires_grad_(False).to(device)
 
         network = facts.shared(repr(facts.details["config"]), device, encoder_half)
         return LoadedVae(facts, network, Normalise([0.5], [0.5], device))
@@ -94,7 +111,7 @@ class VaeSettings(PixelSettings):
 
         def decode(latents: "torch.Tensor") -> "torch.Tensor":
             image = network.decode(latents[None]).sample[0]
-            return (image[:, 0] if facts.details["takes_frames"] else image) / 2 + 0.5
+            return (image[:, 0] if facts.details["kind"].takes_frames else image) / 2 + 0.5
 
         return decode
 
@@ -111,13 +128,18 @@ class VaeSettings(PixelSettings):
 
 
 class LoadedVae(LoadedPixelEncoder, FusableEncoder):
-    """diffusers' own model is the plain path."""
+    """One network, with either path's operations."""
 
     compared: ClassVar = ("mean", "std")
 
     def __init__(self, facts: Facts, network: Any, normalise: Normalise) -> None:
+        import torch
+
+        from shardencode.networks.plain import Plain
+
         super().__init__(facts.pixels)
-        self._network, self._normalise, self._takes_frames = network, normalise, facts.details["takes_frames"]
+        self._network, self._normalise, self._kind = network, normalise, facts.details["kind"]
+        self._plain = Plain(torch.contiguous_format)  # On a CPU too, whose fastest convolution takes no other.
 
     def prepare(self, sample: Sample) -> dict[str, Any]:
         _, (width, height), left, top, _ = sample.placement(self.pixels)
@@ -128,31 +150,29 @@ class LoadedVae(LoadedPixelEncoder, FusableEncoder):
         }
 
     def encode(self, batch: Results) -> Results:
-        import torch
-
-        from shardencode.networks.plain import Plain
-
-        images = self._normalise(batch["pixels"])
-        encoded = self._network.encode(images[:, :, None].contiguous() if self._takes_frames else Plain().enter(images))
-        if "latent" in encoded:  # AutoencoderDC gives one value, and no distribution.
-            return batch | {"mean": encoded.latent, "std": torch.zeros_like(encoded.latent)}
-        return batch | {"mean": encoded.latent_dist.mean, "std": encoded.latent_dist.std}
+        return self._encode_with(self._plain, batch)
 
     def fuse(self, precision: str) -> None:
-        from shardencode.networks.autoencoder_kl import AutoencoderKl
         from shardencode.networks.fused import fused_at
 
-        self._fused, self._described = fused_at(precision), AutoencoderKl(self._network)
+        self._fused = fused_at(precision)
 
     def encode_fused(self, batch: Results) -> Results:
-        from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
-
-        latents = DiagonalGaussianDistribution(self._described(self._fused, self._normalise(batch["pixels"])))
-        return batch | {"mean": latents.mean, "std": latents.std}
+        return self._encode_with(self._fused, batch)
 
     def distance(self, ours: Results, reference: Results) -> "torch.Tensor":
-        mean, std = (relative(ours[name] - reference[name], reference[name]) for name in self.compared)
-        return mean + std
+        import torch
+
+        # As one vector: a published VAE's `std` is so small that its own relative error is large, and means nothing.
+        first, second = (torch.cat([each["mean"], each["std"]], 1).float() for each in (ours, reference))
+        return relative(first - second, second)
 
     def inputs_of(self, pixels: "torch.Tensor") -> dict[str | None, Any]:
         return {"pixels": pixels}
+
+    def _encode_with(self, ops: "Operations[Any]", batch: Results) -> Results:
+        latents = self._network(ops, self._normalise(batch["pixels"])).float()
+        if not self._kind.has_variance:
+            return batch | {"mean": latents, "std": latents.new_zeros(latents.shape)}
+        mean, log_variance = latents.chunk(2, dim=1)
+        return batch | {"mean": mean, "std": (log_variance.clamp(-30, 20) / 2).exp()}  # diffusers' limits.

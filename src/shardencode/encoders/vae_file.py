@@ -30,34 +30,6 @@ def own_names(names: Collection[str]) -> dict[str, str]:
     return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
 
 
-def config_from_shapes(files: ModelFiles, where: str) -> dict[str, Any]:
-    """For the layout of Stable Diffusion and FLUX.1, whose code fixes all that the shapes do not say."""
-    path = files.folder / files.names[0]
-    with open_tensors(path) as file:
-        shapes = {name: file.get_slice(stored).get_shape() for name, stored in own_names(file.keys()).items()}
-    found = [re.fullmatch(r"encoder\.down\.(\d+)\.block\.(\d+)\.conv2\.weight", name) for name in shapes]
-    blocks = sorted((int(match[1]), int(match[2]), shapes[match[0]][0]) for match in found if match)
-    latent = shapes.get("decoder.conv_in.weight", [0, 0])[1]
-    is_plain = not any(re.match(r"encoder\.down\.\d+\.attn\.|bn\.", name) for name in shapes)
-    if not (blocks and is_plain and shapes.get("encoder.conv_out.weight", [0])[0] == 2 * latent):
-        raise UsageError(
-            f"{path} does not say which VAE it holds. "
-            f"Set {where}.config to the Hub id or the folder that has the model's config.json."
-        )
-    widths = [width for _, block, width in blocks if block == 0]
-    return {
-        "_class_name": "AutoencoderKL",
-        "block_out_channels": widths,
-        "down_block_types": ["DownEncoderBlock2D"] * len(widths),
-        "up_block_types": ["UpDecoderBlock2D"] * len(widths),
-        "layers_per_block": len(blocks) // len(widths),
-        "latent_channels": latent,
-        "use_quant_conv": "quant_conv.weight" in shapes,
-        "use_post_quant_conv": "post_quant_conv.weight" in shapes,
-        "scaling_factor": None,
-    }
-
-
 def from_one_file(model_class: Any, config: dict[str, Any], files: ModelFiles, where: str) -> Any:
     """diffusers' `from_single_file` takes only some of the classes, and makes up the tensors that a file lacks."""
     from diffusers.loaders import single_file_utils as converters

@@ -1,55 +1,99 @@
-"""What the config of each of diffusers' VAEs says about its latents."""
+"""One table of diffusers' VAEs: what each one's config says about its latents, and which network runs it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from shardencode.encoders.contract import Precision
 from shardencode.encoders.model_files import ModelFiles
 from shardencode.encoders.vae_file import open_tensors, own_names
 from shardencode.errors import UsageError
 
-_CLASSES = ("AutoencoderKL", "AutoencoderKLFlux2", "AutoencoderDC", "AutoencoderKLQwenImage", "AutoencoderKLWan")
+Config = dict[str, Any]  # Where it is silent, the values are diffusers' defaults.
+
+_KL_BLOCKS = {"DownEncoderBlock2D", "AttnDownEncoderBlock2D"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VaeKind:
     """How to run one VAE."""
 
+    network: str  # The class in `networks` that takes diffusers' model and runs its encoder, as `module:Class`.
     factor: int  # The pixels along the side of one latent.
-    side: int  # The resolution, unless the job has one.
     scales: dict[str, Any]  # What a trainer does to the latents, for the manifest.
+    side: int = 1024  # The resolution, unless the job has one.
     patch: int = 2  # The latents along the side of a patch, in the models that are trained on them.
+    gpu_precision: Precision = "bf16"  # As its pipelines are run.
+    has_variance: bool = True  # The network gives the mean and the log variance, joined along the channels.
     takes_frames: bool = False  # It is a video model, for which a picture is one frame.
-    is_fusable: bool = False  # It has AutoencoderKL's encoder.
+    is_fusable: bool = True  # The network is written in `Operations`.
 
 
-def kind_of(config: dict[str, Any], files: ModelFiles, where: str) -> VaeKind:
-    """Where a config is silent, the values are diffusers' defaults."""
-    name = config.get("_class_name")
-    if name not in _CLASSES:
+def kind_of(config: Config, files: ModelFiles, where: str) -> VaeKind:
+    name = config.get("_class_name", "")
+    if name not in KINDS:
         raise UsageError(
-            f"{where}.model is a {name or config.get('model_type')}, and a vae encoder takes {', '.join(_CLASSES)}. "
+            f"{where}.model is a {name or config.get('model_type')}, and a vae encoder takes {', '.join(KINDS)}. "
             "Correct the model or its subfolder, or write your own encoder class."
         )
-    statistics = {key: config[key] for key in ("latents_mean", "latents_std") if config.get(key)}
-    if name == "AutoencoderDC":
-        factor = 2 ** (len(config.get("encoder_block_out_channels", range(6))) - 1)
-        return VaeKind(factor, 1024, {"scaling_factor": config.get("scaling_factor", 1.0)}, patch=1)
-    if name in ("AutoencoderKLQwenImage", "AutoencoderKLWan"):
-        if len(statistics) < 2:
-            raise UsageError(f"the config of {where}.model lacks latents_mean or latents_std. Use the published one.")
-        factor = 2 ** (len(config.get("dim_mult", range(4))) - 1) * (config.get("patch_size") or 1)
-        return VaeKind(factor, 1024, statistics, takes_frames=True)
-    is_flux2 = name == "AutoencoderKLFlux2"
-    factor = 2 ** (len(config.get("block_out_channels", range(4 if is_flux2 else 1))) - 1)
-    side = config.get("sample_size", 1024 if is_flux2 else 512)
+    if config.get("scaling_factor", 1) is None:
+        raise UsageError(f"the config of {where}.model has a scaling_factor of null. Use the published one.")
+    return KINDS[name](config, files, where)
+
+
+def _kl(config: Config, files: ModelFiles, where: str) -> VaeKind:
+    side, blocks = config.get("sample_size", 512), set(config.get("down_block_types", ()))
+    is_usual = config.get("act_fn", "silu") in ("silu", "swish") and blocks <= _KL_BLOCKS
     scales = {"scaling_factor": config.get("scaling_factor", 0.18215), "shift_factor": config.get("shift_factor")}
-    scales = _batch_norm(config, files, where) if is_flux2 else scales | statistics
-    return VaeKind(factor, side[0] if isinstance(side, list) else side, scales, is_fusable=True)
+    return VaeKind(
+        network="autoencoder_kl:AutoencoderKl" if is_usual else "autoencoder_kl:LibraryEncoder",
+        factor=2 ** (len(config.get("block_out_channels", range(1))) - 1),
+        scales=scales | _statistics(config),
+        side=side[0] if isinstance(side, list) else side,
+        # The VAEs of Stable Diffusion 1 and XL, which have four channels, are run in fp32.
+        gpu_precision="bf16" if config.get("latent_channels", 4) > 4 else "tf32",
+        is_fusable=is_usual,
+    )
 
 
-def _batch_norm(config: dict[str, Any], files: ModelFiles, where: str) -> dict[str, Any]:
+def _flux2(config: Config, files: ModelFiles, where: str) -> VaeKind:
+    defaults = {"block_out_channels": range(4), "sample_size": 1024, "latent_channels": 32}
+    return replace(_kl(defaults | config, files, where), scales=_batch_norm(config, files, where))
+
+
+def _dc(config: Config, files: ModelFiles, where: str) -> VaeKind:
+    factor = 2 ** (len(config.get("encoder_block_out_channels", range(6))) - 1)
+    scales = {"scaling_factor": config.get("scaling_factor", 1.0)}
+    return VaeKind(network="autoencoder_dc:AutoencoderDc", factor=factor, scales=scales, patch=1, has_variance=False)
+
+
+def _qwen_image(config: Config, files: ModelFiles, where: str) -> VaeKind:
+    if len(scales := _statistics(config)) < 2:
+        raise UsageError(f"the config of {where}.model lacks latents_mean or latents_std. Use the published one.")
+    factor = 2 ** (len(config.get("dim_mult", range(4))) - 1) * (config.get("patch_size") or 1)
+    return VaeKind(network="autoencoder_wan:AutoencoderWan", factor=factor, scales=scales, takes_frames=True)
+
+
+def _wan(config: Config, files: ModelFiles, where: str) -> VaeKind:
+    return replace(_qwen_image(config, files, where), gpu_precision="tf32")
+
+
+KINDS: dict[str, Callable[[Config, ModelFiles, str], VaeKind]] = {
+    "AutoencoderKL": _kl,
+    "AutoencoderKLFlux2": _flux2,
+    "AutoencoderDC": _dc,
+    "AutoencoderKLQwenImage": _qwen_image,
+    "AutoencoderKLWan": _wan,
+}
+
+
+def _statistics(config: Config) -> dict[str, Any]:
+    return {key: config[key] for key in ("latents_mean", "latents_std") if config.get(key)}
+
+
+def _batch_norm(config: Config, files: ModelFiles, where: str) -> dict[str, Any]:
     """FLUX.2 normalises patches of latents, with statistics that are among its weights."""
     found: dict[str, np.ndarray] = {}
     for path in (files.folder / name for name in files.names if name.lower().endswith((".safetensors", ".sft"))):

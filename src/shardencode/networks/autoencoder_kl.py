@@ -2,30 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shardencode.networks.operations import Map, Operations
-from shardencode.networks.resnet import ResnetEncoder, Shape
-
-_ATTENDS = {"DownEncoderBlock2D": False, "AttnDownEncoderBlock2D": True}
-# From our names to diffusers', in this order.
-_RENAMED = {
-    "down.": "down_blocks.",
-    ".block.": ".resnets.",
-    ".attn.": ".attentions.",
-    ".downsample.": ".downsamplers.0.",
-    "mid.block_1.": "mid_block.resnets.0.",
-    "mid.block_2.": "mid_block.resnets.1.",
-    "mid.attn_1.": "mid_block.attentions.0.",
-    ".nin_shortcut.": ".conv_shortcut.",
-    ".norm.": ".group_norm.",
-    ".q.": ".to_q.",
-    ".k.": ".to_k.",
-    ".v.": ".to_v.",
-    ".proj_out.": ".to_out.0.",
-    "norm_out.": "conv_norm_out.",
-}
+from shardencode.networks.resnet import Attention, Block, Halve
 
 
 class AutoencoderKl(nn.Module):
@@ -33,32 +13,38 @@ class AutoencoderKl(nn.Module):
 
     def __init__(self, vae: Any) -> None:
         super().__init__()
-        config = vae.config
-        if config.act_fn not in ("silu", "swish") or set(config.down_block_types) - _ATTENDS.keys():
-            raise NotImplementedError(f"there are no kernels for {config.act_fn} in {config.down_block_types}")
-        shape = Shape(
-            channels=config.in_channels,
-            stem=config.block_out_channels[0],
-            widths=config.block_out_channels,
-            attends=[_ATTENDS[kind] for kind in config.down_block_types],
-            blocks=config.layers_per_block,
-            attends_in_middle=config.mid_block_add_attention,
-            latent=2 * config.latent_channels,
-            groups=config.norm_num_groups,
-        )
-        with torch.device("meta"):
-            self.encoder = ResnetEncoder(shape)
-        theirs = vae.encoder.state_dict()
-        ours = {name: theirs[_their_name(name)].view(like.shape) for name, like in self.encoder.state_dict().items()}
-        self.encoder.requires_grad_(False).load_state_dict(ours, assign=True)
-        self.quant_conv = vae.quant_conv
+        encoder, self.quant_conv = vae.encoder, vae.quant_conv
+        self.conv_in, self.norm_out, self.conv_out = encoder.conv_in, encoder.conv_norm_out, encoder.conv_out
+        self.parts = nn.ModuleList()
+        for level in (*encoder.down_blocks, encoder.mid_block):
+            attentions = list(getattr(level, "attentions", ()))
+            for block in level.resnets:
+                self.parts.append(Block(block.norm1, block.conv1, block.norm2, block.conv2, block.conv_shortcut))
+                if attentions and (theirs := attentions.pop(0)):
+                    layers = map(_pointwise, (theirs.to_q, theirs.to_k, theirs.to_v, theirs.to_out[0]))
+                    self.parts.append(Attention(theirs.group_norm, *layers))
+            self.parts.extend(Halve(step.conv) for step in getattr(level, "downsamplers", None) or ())
 
     def forward(self, ops: Operations[Map], images: Tensor) -> Tensor:
-        x = self.encoder(ops, ops.enter(images))
+        x = ops.conv(self.conv_in, ops.enter(images))
+        for part in self.parts:
+            x = part(ops, x)
+        x = ops.conv(self.conv_out, ops.norm(self.norm_out, x, silu=True))
         return ops.leave(ops.conv(self.quant_conv, x) if self.quant_conv else x)
 
 
-def _their_name(name: str) -> str:
-    for ours, theirs in _RENAMED.items():
-        name = name.replace(ours, theirs)
-    return name
+class LibraryEncoder(nn.Module):
+    """For blocks or an activation that no published model has. It has no fused path."""
+
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(vae.encoder, vae.quant_conv or nn.Identity())
+
+    def forward(self, ops: Operations[Tensor], images: Tensor) -> Tensor:
+        return ops.run(self.layers, ops.enter(images))
+
+
+def _pointwise(linear: nn.Linear) -> nn.Conv2d:
+    layer = nn.Conv2d(linear.in_features, linear.out_features, 1, device="meta")
+    layer.weight, layer.bias = nn.Parameter(linear.weight[:, :, None, None]), linear.bias
+    return layer

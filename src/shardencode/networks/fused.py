@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from shardencode.networks.kernels import depthwise, group_norm, nearest, sums
+from shardencode.networks.attention import attention
+from shardencode.networks.kernels import depthwise, group_norm, nearest, rms_norm, sums
+from shardencode.networks.operations import Norm, RmsNorm
 
 T = TypeVar("T")
 
@@ -64,20 +66,32 @@ class Fused:
     def pool(self, x: Sum) -> Sum:
         return Sum(_nhwc(F.avg_pool2d(self._without_residual(x).permute(0, 3, 1, 2), 2)), x.bias)
 
-    def norm(self, layer: nn.GroupNorm, x: Sum, *, silu: bool) -> Sum:
+    def norm(self, layer: Norm, x: Sum, *, silu: bool) -> Sum:
+        if isinstance(layer, RmsNorm):
+            normed, total = rms_norm.apply(layer, x.values, x.bias, x.residual, silu=silu)
+            if total is not None:
+                x.settle(total)
+            return Sum(normed)
         moments, total = group_norm.moments(x.values, x.bias, x.residual)
         if total is not None:
             x.settle(total)
         affine = group_norm.affine(moments, x.values, x.bias, layer.num_groups, layer.weight, layer.bias, layer.eps)
         return Sum(group_norm.apply(x.values, affine, silu=silu))
 
+    def silu(self, x: Sum) -> Sum:
+        return Sum(sums.add(x.values, x.bias, x.residual, silu=True))
+
+    def run(self, module: nn.Module, x: Sum) -> Sum:
+        weights = self._once(module, lambda: {name: each.to(self._dtype) for name, each in module.named_parameters()})
+        return Sum(_nhwc(torch.func.functional_call(module, weights, self._total(x).permute(0, 3, 1, 2))))
+
     def add(self, change: Sum, x: Sum) -> Sum:
         values, residual = self._without_residual(change), self._without_residual(x)
         return Sum(values, _plus(change.bias, x.bias), residual)
 
     def attend(self, query: Sum, key: Sum, value: Sum) -> Sum:
-        q, k, v = (self._total(part).flatten(1, 2)[:, None] for part in (query, key, value))
-        return Sum(F.scaled_dot_product_attention(q, k, v).reshape(query.values.shape).contiguous())
+        q, k, v = (self._total(part).flatten(1, 2) for part in (query, key, value))
+        return Sum(attention(q, k, v).reshape(query.values.shape).contiguous())
 
     def mix(self, layer: nn.Conv2d, gammas: Tensor, x: Sum) -> tuple[Sum, Sum]:
         taps = self._once(layer, lambda: depthwise.folded_taps(layer.weight, layer.bias, gammas))

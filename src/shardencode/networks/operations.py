@@ -7,6 +7,17 @@ from torch import Tensor, nn
 Map = TypeVar("Map")
 
 
+class RmsNorm(nn.Module):
+    """The weights of a norm of each pixel's channels: x / sqrt(mean(x^2) + eps) * weight + bias."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, eps: float) -> None:
+        super().__init__()
+        self.weight, self.bias, self.eps = nn.Parameter(weight), None if bias is None else nn.Parameter(bias), eps
+
+
+Norm = nn.GroupNorm | RmsNorm
+
+
 class Operations(Protocol[Map]):
     """One way to run a network. A `Map` is a batch of feature maps, in whatever form suits that way."""
 
@@ -27,7 +38,13 @@ class Operations(Protocol[Map]):
     def pool(self, x: Map) -> Map:
         """The mean of each 2 x 2 patch."""
 
-    def norm(self, layer: nn.GroupNorm, x: Map, *, silu: bool) -> Map: ...
+    def norm(self, layer: Norm, x: Map, *, silu: bool) -> Map: ...
+
+    def silu(self, x: Map) -> Map:
+        """`x` may be overwritten."""
+
+    def run(self, module: nn.Module, x: Map) -> Map:
+        """Any module of N x C x H x W tensors."""
 
     def add(self, change: Map, x: Map) -> Map:
         """`change` may be overwritten."""

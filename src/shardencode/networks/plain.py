@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from shardencode.networks.attention import attention
+from shardencode.networks.operations import Norm, RmsNorm
+
 LAYER_NORM_EPS = 1e-6
 _MAX_SCORES = 1 << 27  # Half a gigabyte.
 
@@ -16,8 +19,11 @@ def layout_on(device: torch.device) -> torch.memory_format:
 class Plain:
     """`Operations` whose maps are N x C x H x W tensors."""
 
+    def __init__(self, layout: torch.memory_format | None = None) -> None:
+        self._layout = layout
+
     def enter(self, images: Tensor) -> Tensor:
-        return images.contiguous(memory_format=layout_on(images.device))
+        return images.contiguous(memory_format=self._layout or layout_on(images.device))
 
     def leave(self, x: Tensor) -> Tensor:
         return x
@@ -36,18 +42,26 @@ class Plain:
     def pool(self, x: Tensor) -> Tensor:
         return F.avg_pool2d(x, 2)
 
-    def norm(self, layer: nn.GroupNorm, x: Tensor, *, silu: bool) -> Tensor:
-        # F.group_norm refuses a 1 x 1 map in a batch of one, and values must not depend on the batch.
-        normed = torch.group_norm(x, layer.num_groups, layer.weight, layer.bias, layer.eps)
-        return F.silu(normed, inplace=True) if silu else normed
+    def norm(self, layer: Norm, x: Tensor, *, silu: bool) -> Tensor:
+        if isinstance(layer, RmsNorm):
+            normed = _rms_norm(layer, x)
+        else:  # F.group_norm refuses a 1 x 1 map in a batch of one, and values must not depend on the batch.
+            normed = torch.group_norm(x, layer.num_groups, layer.weight, layer.bias, layer.eps)
+        return self.silu(normed) if silu else normed
+
+    def silu(self, x: Tensor) -> Tensor:
+        return F.silu(x, inplace=True)
+
+    def run(self, module: nn.Module, x: Tensor) -> Tensor:
+        return module(x)
 
     def add(self, change: Tensor, x: Tensor) -> Tensor:
         return change.add_(x)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # The fast kernels need each pixel's channels side by side.
-        q, k, v = (part.flatten(2).mT[:, None].contiguous() for part in (query, key, value))
-        return self.enter(F.scaled_dot_product_attention(q, k, v)[:, 0].mT.reshape(query.shape))
+        q, k, v = (part.flatten(2).mT.contiguous() for part in (query, key, value))
+        return self.enter(attention(q, k, v).mT.reshape(query.shape))
 
     def mix(self, depthwise: nn.Conv2d, gammas: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         normed = self.enter(_modulated(x, gammas[0], gammas[1]))
@@ -68,6 +82,16 @@ def without_autocast(tensor: Tensor) -> torch.autocast:
     return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
 
 
+def _rms_norm(layer: RmsNorm, x: Tensor) -> Tensor:
+    """In fp32. The squares' memory takes the result, because a CPU pays for each new large map in page faults."""
+    exact = x.float()
+    normed = exact.square()
+    torch.mul(exact, normed.mean(1, keepdim=True).add_(layer.eps).rsqrt_(), out=normed).mul_(
+        layer.weight[:, None, None]
+    )
+    return normed if layer.bias is None else normed.add_(layer.bias[:, None, None])
+
+
 def _add_scaled(x: Tensor, change: Tensor, gain: Tensor) -> Tensor:
     with without_autocast(x):  # Which would make the sum, and all later ones, fp32.
         return torch.addcmul(x, change, gain)
@@ -84,7 +108,7 @@ def _suits_winograd(layer: nn.Conv2d, x: Tensor) -> bool:
     """On a CPU, NNPACK's Winograd convolution is about twice as fast on wide, large feature maps."""
     if not x.is_cpu or (layer.kernel_size, layer.stride) != ((3, 3), (1, 1)):
         return False
-    if min(layer.in_channels, layer.out_channels) < 128 or x.shape[-1] < 32:
+    if min(layer.in_channels, layer.out_channels) < 96 or x.shape[-1] < 32:
         return False
     is_eager_fp32 = not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
     return is_eager_fp32 and torch.backends.nnpack.is_available()

@@ -1,4 +1,4 @@
-"""A map's bias and residual, added in one pass that can also pad it."""
+"""A map's bias and residual, added in one pass that can also apply SiLU and pad it."""
 
 import triton
 import triton.language as tl
@@ -7,15 +7,14 @@ from torch import Tensor
 from shardencode.networks.kernels import launching
 
 
-def add(values: Tensor, bias: Tensor | None, residual: Tensor | None, pad: int = 0) -> Tensor:
+def add(values: Tensor, bias: Tensor | None, residual: Tensor | None, pad: int = 0, *, silu: bool = False) -> Tensor:
     """`pad` is the number of rows of zeros below, and of columns on the right."""
     count, height, width, channels = values.shape
     total = values.new_empty((count, height + pad, width + pad, channels))
     rows, columns = launching.tile(height * width, channels)
     programs = count * triton.cdiv((height + pad) * (width + pad), rows) * triton.cdiv(channels, columns)
-    launching.launch(
-        add_and_pad, programs, values, bias, residual, total, height, width, PAD=pad, C=channels, BP=rows, BC=columns
-    )
+    constants = {"SILU": silu, "PAD": pad, "C": channels, "BP": rows, "BC": columns}
+    launching.launch(add_and_pad, programs, values, bias, residual, total, height, width, **constants)
     return total
 
 
@@ -57,6 +56,7 @@ def add_and_pad(
     out: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
+    SILU: tl.constexpr,
     PAD: tl.constexpr,
     C: tl.constexpr,
     BP: tl.constexpr,
@@ -69,5 +69,7 @@ def add_and_pad(
     inside = ((row < height) & (column < width))[:, None] & (c < C)[None, :]
     offsets = (row * width + column - start).to(tl.int64)[:, None] * C + c[None, :]
     total = load_sum(values, bias, residual, (image * height * width + start) * C, offsets, c, inside, C)
+    if SILU:
+        total *= tl.sigmoid(total)
     target = out + (image * padded + start) * C + (tl.arange(0, BP)[:, None] * C + c[None, :])
     tl.store(target, tl.where(inside, total, 0.0), (pixel < padded)[:, None] & (c < C)[None, :])
