@@ -136,10 +136,10 @@ def test_only_the_columns_that_the_job_reads_make_it_stale_and_a_filter_may_then
     assert "Encoded 1 shard" in cli("run", *job).out and read_tar(out / "00000.tar") == {}
 
 
-def test_a_second_caption_that_the_job_does_not_choose_is_noted(source, out):
+def test_a_second_caption_that_the_job_does_not_choose_stops_the_run(source, out):
     Path("t.csv").write_text("key,caption\n0,caption 0\n1,another\n")
-    result = cli("run", *probe(source, out, "--start-shard", 0, input__join="t.csv"))
-    assert "noted 1: caption in both the sample and input.join" in result.out
+    result = cli("run", *probe(source, out, input__join="t.csv", run__workers=0), code=2)
+    assert "000001 has two captions: txt is 'caption 1', and caption is 'another'" in result.err
 
 
 def test_a_joined_column_does_not_get_the_type_of_the_one_that_it_replaces(out):

@@ -67,7 +67,7 @@ def test_an_image_folder_with_metadata_is_what_datasets_loads(form):
 
 
 def test_metadata_as_people_edit_it():
-    rows = [("sub\\r.png", "one"), ("./sub/r.png", "two"), ("g.png", "overruled"), ("gone.png", "lost")]
+    rows = [("sub\\r.png", "one"), ("./sub/r.png", "two"), ("g.png", "own"), ("gone.png", "lost")]
     table = csv_of([{"File Name": name, "Caption": text} for name, text in rows], ";")
     write({"sub/r.png": flat(RED), "g.png": flat(GREEN), "g.txt": "own", "Metadata.CSV": table.encode("utf-16")})
     run("folder", input__shard_size=1)
@@ -75,6 +75,13 @@ def test_metadata_as_people_edit_it():
     assert "is in the metadata, and not in the folder" in skipped()["gone.png"]
     write({"Metadata.CSV": table.replace("two", "edited")})
     assert status("out")["shards"]["stale"] == 1
+
+
+def test_a_caption_file_that_differs_from_the_metadata_stops_the_run():
+    write({"a.png": flat(RED), "a.txt": "own", "metadata.csv": "file_name,caption\na.png,listed\n"})
+    assert "has two captions" in run("folder", code=2)
+    run("folder", out="chosen", input__text="caption")
+    assert written("chosen") == {"a.png": (RED, "listed")}
 
 
 def test_metadata_can_name_another_image_and_need_not_be_about_images():

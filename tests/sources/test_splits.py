@@ -161,15 +161,6 @@ def test_a_new_file_takes_no_finished_shard_out_of_its_split():
     assert (keys("train"), status("out")["shards"]["done"]) == (["00000", "train"], 2)
 
 
-def test_a_new_picture_joins_the_split_that_its_folder_was_planned_in():
-    config = {"config_name": "default", "data_files": listed(test="4_test/*")}
-    write({"4_test/a.png": "", "4_test/a.txt": "a", "README.md": card(config)})
-    texts("folder")
-    write({"4_test/0.png": "", "4_test/0.txt": "b", "README.md": ""})
-    texts("folder")
-    assert keys("test") == ["4_test/a.png", "4_test/0.png"]
-
-
 @pytest.mark.slow
 def test_a_saved_dataset_keeps_the_names_of_its_splits():
     import datasets

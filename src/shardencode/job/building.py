@@ -45,7 +45,7 @@ def build_job(file: JobFile) -> Job:
     filters, join, extends = tuple(parse_filters(file.section("filters"))), build_join(file), extends_of(file)
     job = Job(file.name, file, source, MappingProxyType(built), sink, tuple(fields), run, filters, join, extends)
     _check_references(job)
-    return replace(job, source=replace(source, reads=job.reads, run=run))
+    return replace(job, source=replace(source, reads=job.reads, run=run, has_join=bool(join.join)))
 
 
 def reading_named(source: Source, recipe: Mapping[str, Any]) -> Source:

@@ -22,6 +22,7 @@ class Decoder:
     """One field of one sample, as one kind. It does nothing until it is asked, and then does it once."""
 
     usual_names: ClassVar[Names]  # The fields and extensions that hold this kind, best first.
+    extensions: ClassVar[Names] = ()  # Of its files, if such a file makes a sample in a folder or a tar.
     stored: ClassVar[Mapping[str, str]] = {}  # The attribute that a stored `input.NAME` gives, by NAME.
     measures: ClassVar[Mapping[str, str]] = {}  # The attribute that a filter's `field` gives. It should be cheap.
     has_views: ClassVar[bool] = False  # It is made of pixels. Filters judge it last, and a sample without it is bad.

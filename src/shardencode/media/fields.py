@@ -16,6 +16,8 @@ from shardencode.reasons import Obstacle, Reason, over_limit
 from shardencode.wording import some
 
 ABSENT: Any = object()
+ADDRESSES = ("http://", "https://")
+DOWNLOAD_FIRST = "first download the files, as img2dataset does, and give those as --input"
 JSON_NAMES = ("json", "meta")
 Names = tuple[str, ...]  # Of fields. The first that a sample has is taken.
 
@@ -33,7 +35,6 @@ class Decoding:
     draft: int | None = None  # The largest short side of any view, if nothing needs the full size.
     renamed: Mapping[str, str] = field(default_factory=dict)  # By kind, where the source puts what [input] names.
     caption_hint: str | None = None  # Where captions come from, if not from the sample's fields.
-    root_name: str | None = None  # That of the input's folder, if each sample's folder is its label.
 
     def names(self, kind: str, own: Names = ()) -> Names:
         """The fields to decode as that kind, for a reader that may name its `own`. Empty for the usual ones."""
@@ -67,8 +68,6 @@ class Fields:
         for other, value in self.values.items():  # `txt.gz` stands in for `txt`.
             if isinstance(value, bytes) and without_compression(other).lower() == name.lower():
                 return value if is_left_packed else self.unpacked(value)
-        if name == "label" and self.decoding.root_name is not None:
-            return FolderName(self.key.rpartition("/")[0].rpartition("/")[2] or self.decoding.root_name)
         outer, _, inner = name.rpartition(".")
         holder = self.get(outer, is_left_packed=True) if outer else None
         if inner.isdigit() and isinstance(holder, bytes | str) and not self._is_json(outer, holder):

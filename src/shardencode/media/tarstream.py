@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardencode.media.containers import DECOMPRESSION_ERRORS, decompressor, other_kind
+from shardencode.reasons import Reason, over_limit
 
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
@@ -40,7 +41,7 @@ class Member:
     data: bytes | None = None  # None for a link, or with a `problem`.
     link: str | None = None  # The name that it points to, if it is a link.
     symbolic: bool = False  # That name starts at its own folder.
-    problem: str | None = None  # Why it has no data.
+    problem: Reason | str | None = None  # Why it has no data.
 
 
 class TarStream:
@@ -97,7 +98,9 @@ class TarStream:
                 member.problem = f"unsupported member: {member.name} is sparse or split; pack it again without"
             elif member.size > self._max_member:
                 self._skip(member.size)
-                member.problem = f"sample too large: {member.name} has {member.size:,} bytes, over run.max_sample_mb"
+                member.problem = over_limit(
+                    "max_sample_mb", f"sample too large: {member.name} has {member.size:,} bytes, over"
+                )
             else:
                 member.data = self._data(member.size)
             yield member

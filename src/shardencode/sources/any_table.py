@@ -1,6 +1,7 @@
 """The rows of a table that describes an input, whatever its format: a folder's metadata, or a joined table."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from shardencode.errors import ShardFailed, UsageError, need_extra
@@ -30,7 +31,7 @@ def table_rows(
     if f".{kind}" in _TEXT:
         keys = source.access() | {"path": url, "encoding": source.encoding}
         reader = CsvSource if kind in ("csv", "tsv") else JsonListSource
-        yield from build(reader, keys, source.where, run=source.run).entries(known)
+        yield from replace(build(reader, keys, source.where), run=source.run).entries(known)
         return
     need_extra("pyarrow", "parquet", url)
     try:

@@ -4,17 +4,19 @@ import codecs
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from shardencode.errors import UsageError
 from shardencode.media.fields import Decoding, as_names
-from shardencode.media.kinds import MediaKeys
+from shardencode.media.kinds import KINDS, MediaKeys
 from shardencode.media.reads import ANYTHING, Read
 from shardencode.options import RunOptions, attached, option
 from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.storage import Entry, Location, Store
 
+FILE_KINDS = {name: kind for name, kind in KINDS.items() if kind.extensions}  # Such a file makes a sample.
 Sieve = Callable[[list[Entry]], list[Entry]]
 
 
@@ -55,6 +57,7 @@ class Source(MediaKeys, Location):
     location_keys: ClassVar[tuple[str, ...]] = ("path",)  # The keys that hold paths.
     reads: tuple[Read, ...] = attached(default=(ANYTHING,))  # The job's, resolved.
     run: RunOptions = attached(default=RunOptions())  # For its limits.
+    has_join: bool = attached(default=False)  # The job has `input.join`.
 
     def named(self, kind: str) -> list[str]:
         """The fields that [input], an encoder or a filter names as that kind."""
@@ -65,6 +68,46 @@ class Source(MediaKeys, Location):
     def named_fields(self) -> frozenset[str]:
         """Of any kind, in lower case and without what follows a dot."""
         return frozenset(name.lower().partition(".")[0] for read in self.reads for name in read.fields)
+
+    def wants(self, field: str) -> bool:
+        """Whether anything may read it. What is not wanted need not be fetched."""
+        if field not in self._wanted_fields:
+            self._wanted_fields[field] = any(read.covers(field) for read in self.reads)
+        return self._wanted_fields[field]
+
+    @cached_property
+    def _wanted_fields(self) -> dict[str, bool]:
+        return {}
+
+    @cached_property
+    def extensions(self) -> dict[str, str]:
+        """Those of the files that make samples, each with its kind. Pictures always do."""
+        kinds = [name for name in FILE_KINDS if name == "image" or any(read.kind == name for read in self.reads)]
+        return {extension: name for name in kinds for extension in FILE_KINDS[name].extensions}
+
+    def kind_of(self, name: str) -> str | None:
+        """That of a file which makes a sample."""
+        stem, _, extension = name.rpartition(".")
+        return self.extensions.get(extension.lower()) if stem else None
+
+    def main_field(self, kind: str) -> str | None:
+        """The field in which a record has the file that [input] names for that kind."""
+        name: str | None = getattr(self, kind)
+        return name
+
+    @cached_property
+    def file_fields(self) -> dict[str, str]:
+        """The further ones that encoders name, such as the `source` of an editing pair, each with its kind."""
+        named = ((name, read.kind) for read in self.reads if read.kind in FILE_KINDS for name in read.fields)
+        return {
+            name: kind
+            for name, kind in named
+            if kind and not (self.main_field(kind) and name in (self.main_field(kind), getattr(self, kind)))
+        }
+
+    def key_prefixes(self, shard: Shard) -> list[str]:
+        """What `export` may have put before the shard's keys, longest first."""
+        return []
 
     def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         """The shards of the input as it is now. One that was `planned` before keeps its name and its samples.

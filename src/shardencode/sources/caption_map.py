@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import unicodedata
 from collections import Counter
 from functools import cached_property
 from typing import Any
@@ -12,6 +11,7 @@ from shardencode.media.containers import without_compression
 from shardencode.sources.base import Source
 from shardencode.sources.documents import parse_json, read_lines
 from shardencode.sources.files import extension
+from shardencode.sources.paths import composed, tidy
 from shardencode.storage import split
 
 _LIST_TYPES = {"jsonl": "manifest", "ndjson": "manifest", "csv": "csv", "tsv": "csv", "parquet": "parquet"}
@@ -83,12 +83,3 @@ def list_type(path: str) -> str | None:
 
 def as_list(path: str) -> str:
     return f"give --input {path} --set input.type={list_type(path)}"
-
-
-def tidy(path: str) -> str:
-    return path if "://" in path else posixpath.normpath(path.replace("\\", "/"))
-
-
-def composed(name: str) -> str:
-    """macOS spells accents in file names as two characters, and editors as one."""
-    return unicodedata.normalize("NFC", name)

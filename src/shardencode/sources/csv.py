@@ -9,9 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardencode.errors import UsageError
-from shardencode.media.images import EXTENSIONS
 from shardencode.sample import TEXT_NAMES
-from shardencode.sources.files import extension
 from shardencode.sources.json_list import JsonListSource, path_spellings
 from shardencode.sources.rows import squashed
 
@@ -52,7 +50,7 @@ class CsvSource(JsonListSource):
         try:
             for cells in reader:
                 trimmed = [cell.strip() for cell in cells]
-                if self.quotes is None and any("\n" in cell and _holds_rows(cell, separator) for cell in cells):
+                if self.quotes is None and any("\n" in cell and self._holds_rows(cell, separator) for cell in cells):
                     raise UsageError(
                         f"{self.path}, line {line}, opens a quote that takes in the rows below it.\n"
                         "Set input.quotes = false if quotes are part of the text, or true if that is one cell."
@@ -78,7 +76,15 @@ class CsvSource(JsonListSource):
     def _dialect(self, start: list[str], further: Iterable[str]) -> tuple[str, int, list[str]]:
         """The separator, how many lines stand before the data, and the header's cells."""
         separators = (self.separator,) if self.separator else SEPARATORS
-        names = (*path_spellings(None), *TEXT_NAMES, *(self.columns or ()), self.image, *self.named("text"), *further)
+        names = (
+            *path_spellings(None),
+            *TEXT_NAMES,
+            *(self.columns or ()),
+            self.image,
+            *self.file_fields,
+            *self.named("text"),
+            *further,
+        )
         known = {_name_in(name) for name in names if name}
         candidates = []
         for number, line in enumerate(start):
@@ -106,12 +112,16 @@ class CsvSource(JsonListSource):
         return max(separators, key=lambda s: sum(len(cells) == width for cells in self._reader(start, s))), 0, []
 
     def _heads_images(self, header: list[str], below: list[str], separator: str) -> bool:
-        names = path_spellings(self.image)
+        names = {name for chosen in (self.image, *self.file_fields) for name in path_spellings(chosen)}
         row: list[str] = next((cells for cells in self._reader(below, separator) if any(cells)), [])
         return any(
-            _name_in(name) in names and extension(cell.strip()) in EXTENSIONS
-            for name, cell in zip(header, row, strict=False)
+            _name_in(name) in names and self.kind_of(cell.strip()) for name, cell in zip(header, row, strict=False)
         )
+
+    def _holds_rows(self, cell: str, separator: str) -> bool:
+        """Whether a cell of several lines looks like rows between two stray quotes."""
+        parts = [part.strip() for line in cell.splitlines() if separator in line for part in line.split(separator)]
+        return bool(parts) and (separator == "\t" or any(map(self.kind_of, parts)))
 
     def _reader(self, lines: Iterable[str], separator: str, strict: bool = False) -> Any:
         csv.field_size_limit(1 << 24)
@@ -122,9 +132,3 @@ class CsvSource(JsonListSource):
 def _name_in(cell: str) -> str:
     """A cell that holds a separator, or ends as a sentence does, is no other spelling of a column's name."""
     return squashed(cell) if re.fullmatch(r"\w+([ -]\w+)*", cell) else cell.lower()
-
-
-def _holds_rows(cell: str, separator: str) -> bool:
-    """Whether a cell of several lines looks like rows between two stray quotes."""
-    parts = [part.strip() for line in cell.splitlines() if separator in line for part in line.split(separator)]
-    return bool(parts) and (separator == "\t" or any(extension(part) in EXTENSIONS for part in parts))

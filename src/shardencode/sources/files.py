@@ -4,11 +4,10 @@ import fnmatch
 import itertools
 import logging
 import os
-import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cache, cached_property
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
 from typing import ClassVar
 
 from braceexpand import braceexpand
@@ -18,6 +17,7 @@ from shardencode.media.containers import ARCHIVE_EXTENSIONS
 from shardencode.shard import Shard, fingerprint
 from shardencode.sources.base import InputFile, Listing, Sieve, Source
 from shardencode.sources.card import read_config
+from shardencode.sources.pieces import whole_name
 from shardencode.sources.splits import Splits, split_by_name
 from shardencode.storage import AccessDenied, Entry, Store, absolute, in_parallel, split
 from shardencode.storage.base import STATE_FOLDER
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 
 _MAX_NAMES = 2_000_000
+_PART = re.compile(r"\.t(ar|gz)\b.*?[._-](part[-_.]?)?(\d+|a[a-z]{1,2})$", re.IGNORECASE)
 _NUMBER = re.compile(r"(\d{1,15})(?:-of-\d+[^/]*|[^\d/]*)$")
 
 
@@ -55,26 +56,14 @@ def is_behind(name: str, broken_links: Collection[str]) -> bool:
     )
 
 
-def finder(store: Store) -> Callable[[str], Entry | None]:
-    """For the many files that a list names. On remote storage a folder is listed once, to spare a request a file."""
-
-    @cache
-    def listed(folder: str) -> dict[str, Entry]:
-        return {entry.name: entry for entry in store.list(folder, recursive=False)}
-
-    def find(path: str) -> Entry | None:
-        if "://" in path or "\0" in path:
-            return None
-        return listed(posixpath.dirname(path)).get(path) if store.remote and store.can_list else store.stat(path)
-
-    return find
-
-
 def contents_text(entries: Iterable[Entry]) -> str:
-    kinds = Counter(extension(entry.name) or "(no extension)" for entry in entries)
+    names = [entry.name for entry in entries]
+    kinds = Counter(extension(name) or "(no extension)" for name in names)
     if not kinds:
         return "It is empty or does not exist."
     holds = f"It holds {some((f'{count:,} .{kind}' for kind, count in kinds.most_common()), 6)}."
+    if any(_PART.search(name) for name in names):
+        return f"{holds} If those are the parts of an archive, first join them with `cat`."
     packed = [kind for kind in kinds if kind in ARCHIVE_EXTENSIONS and not kind.startswith("t")]
     return f"{holds} A .{packed[0]} file is not read in place, so unpack it first." if packed else holds
 
@@ -112,6 +101,9 @@ class FileSource(Source):
 
     def files_of(self, shard: Shard) -> list[InputFile]:
         return [InputFile(self.store, self.entry(shard))]
+
+    def key_prefixes(self, shard: Shard) -> list[str]:
+        return [f"{whole_name(shard.name)}/"]
 
     def splits_of(self, entries: list[Entry], listed: list[Entry]) -> Splits:
         """A file that is in none is left out. `listed` has the other files of the input's folder too."""

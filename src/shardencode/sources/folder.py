@@ -3,25 +3,31 @@
 import logging
 import os
 import posixpath
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import ClassVar
+from functools import cached_property
+from typing import Any, ClassVar
 
 from shardencode.errors import UsageError
 from shardencode.media.containers import other_kind, without_compression
-from shardencode.media.fields import Decoding, as_names
-from shardencode.media.images import EXTENSIONS
+from shardencode.media.fields import Decoding, FolderName
+from shardencode.media.reads import Read
 from shardencode.options import RunOptions, option
-from shardencode.sample import TEXT_NAMES
+from shardencode.sample import Record
+from shardencode.shard import Shard
 from shardencode.sources.base import NoInput, Sieve
-from shardencode.sources.caption_map import CaptionMap, as_list, composed, list_type
-from shardencode.sources.card import read_config
+from shardencode.sources.caption_map import CaptionMap, as_list, list_type
+from shardencode.sources.card import Config, read_config
 from shardencode.sources.files import contents_text, extension, mention_broken_links, visible
-from shardencode.sources.loose import LooseSource, Row
-from shardencode.sources.metadata import METADATA_NAMES, Metadata, read_metadata
-from shardencode.sources.rows import FAILED_DOWNLOAD, is_failed_download
+from shardencode.sources.loose import LooseSource
+from shardencode.sources.loose_rows import FURTHER, Row
+from shardencode.sources.metadata import Metadata, read_metadata
+from shardencode.sources.paired import PairedFolder
+from shardencode.sources.paths import composed
+from shardencode.sources.rows import FAILED_DOWNLOAD, NOT_IN_METADATA, is_failed_download, numbered
 from shardencode.sources.splits import split_of_pictures
-from shardencode.storage import Entry, split
+from shardencode.storage import Entry, absolute, split
 from shardencode.wording import some
 
 log = logging.getLogger(__name__)
@@ -29,13 +35,15 @@ log = logging.getLogger(__name__)
 _CAPTIONS = ("txt", "caption")
 _COMPANIONS = (*_CAPTIONS, "json")
 _LITTER = ("ds_store", "db", "ini")
-_NO_FILES = ("key", "text", "meta", "image", "image_sha256")  # Fields that every sample has.
+_REPEATS = re.compile(r"(?:^|/)([1-9]\d{0,2})_(?=[^/])")  # As in `30_cat`, and not `2019_summer` or `007_cat`.
 
 
 class FolderSource(LooseSource):
     """`type = "folder"`."""
 
     captions: str | None = option(default=None, recipe=False)  # A JSON map of path to caption.
+    folders: dict[str, str] | None = option(default=None, recipe=False)  # By field, where its files are.
+    config: str | None = None  # One of those in the dataset's card.
 
     location_keys: ClassVar = ("path", "captions")
 
@@ -43,69 +51,113 @@ class FolderSource(LooseSource):
         given = self.path if "://" in self.path else os.path.normpath(self.path)
         return "" if given == "." else f"{given.rstrip('/')}/"
 
+    def key_prefixes(self, shard: Shard) -> list[str]:
+        """The folder may have been given in another way then."""
+        parts = absolute(self.path).split("/")
+        prefixes = {self.index_prefix(), *("/".join([*parts[at:], ""]) for at in range(len(parts)))}
+        return sorted(filter(None, prefixes), key=len, reverse=True)
+
+    def main_field(self, kind: str) -> str | None:
+        return None if getattr(self, kind) in (self.folders or ()) else super().main_field(kind)
+
     def decoding(self, run: RunOptions, draft: int | None = None) -> Decoding:
         place = f"in {self.captions}" if self.captions else "in a .txt file beside the picture, or in metadata.jsonl,"
         hint = None if self.text else f"put it {place} and run again"
-        # `image` may name a column of a metadata file, and the bytes arrive under the usual name.
-        return replace(
-            super().decoding(run, draft), renamed={"image": "image"}, caption_hint=hint, root_name=split(self.path)[1]
-        )
+        return replace(super().decoding(run, draft), caption_hint=hint)
 
     def would_read(self, names: Iterable[str]) -> bool:
-        return any(extension(name) in EXTENSIONS for name in names)
+        return any(map(self.kind_of, names))
 
     def rows(self, without_outputs: Sieve) -> Iterator[Row | Entry]:
         entries = visible(without_outputs(list(self.store.list())))
-        images = [entry for entry in entries if self._is_image(entry.name)]
         yield from (entry for entry in entries if entry.is_broken_link)
-        if not images:
+        if not (media := {composed(entry.name): entry for entry in entries if self.kind_of(entry.name)}):
             raise self._no_image(entries)
-        mention_broken_links(entry for entry in entries if extension(entry.name) not in (*EXTENSIONS, *_COMPANIONS))
-        names, beside = [image.name for image in images], self._companions(entries)
+        config = read_config(self.store, {entry.name for entry in entries}, self.config, must_choose=False)
+        metadata = Metadata() if self.captions else read_metadata(self, config, entries, media)
+        paired = [PairedFolder(self, field, folder, entries) for field, folder in (self.folders or {}).items()]
+        for name in self.file_fields.keys() - (self.folders or {}).keys() if not metadata.folders else ():
+            raise UsageError(
+                f"the job reads the {self.file_fields[name]} {name}, and nothing in {self.path} gives that.\n"
+                f'Name its folder, as in input.folders = {{ {name} = "control" }}, or add a column to metadata.jsonl.'
+            )
+        own = self._own_files(entries, paired, metadata)
+        names, beside = [entry.name for entry in own], self._companions(entries, own)
         mapped = CaptionMap(self, self.captions).fields_of(names) if self.captions else {}
-        metadata = self._metadata(entries, names)
-        splits = self._splits([*names, *metadata.rows], entries)
-        read = {entry.name for files in beside.values() for entry in files.values()}
-        self._mention_others([e.name for e in entries if not e.is_broken_link], read, bool(metadata.folders))
+        splits = _splits([*names, *metadata.rows], config)
+        read = {entry.name for files in beside.values() for entry in files.values()} | metadata.files
+        self._mention_others(entries, read.union(*(each.inside for each in paired)), bool(metadata.folders))
 
-        for image in images:
-            name = composed(image.name)
-            files = {"image": image, **beside.get(name.rpartition(".")[0], {}), **beside.get(name, {})}
-            row = Row(image.name, mapped.get(image.name, {}), files, split=splits.get(image.name, "train"))
-            if image.is_broken_link:
-                row.problem = "missing image: it is a link to nothing"
-            yield from self._described(row, metadata)
+        for entry in own:
+            name, kind = composed(entry.name), str(self.kind_of(entry.name))
+            files = {kind: entry, **beside.get(name.rpartition(".")[0], {}), **beside.get(name, {})}
+            row = Row(entry.name, mapped.get(entry.name, {}), files, split=splits[entry.name])
+            row.problem = f"missing {kind}: it is a link to nothing" if entry.is_broken_link else None
+            for each in paired:
+                each.add_to(row)
+            yield from map(self._with_repeats, self._described(row, metadata, media))
         for path, described in metadata.rows.items():  # Those that are left have no image.
-            for number, (fields, problem) in enumerate(described, 1):
-                row = Row(_numbered(path, number), fields, lacks_image=True, split=splits.get(path, "train"))
+            for number, (fields, problem, _) in enumerate(described, 1):
+                row = Row(numbered(path, number), fields, lacks_image=True, split=splits[path])
                 if is_failed_download(fields):
                     row.filtered = FAILED_DOWNLOAD
                 else:
                     row.problem = problem or f"missing image: {path} is in the metadata, and not in the folder"
                 yield row
+        for key, problem in dict(pair for each in paired for pair in each.unpaired()).items():
+            yield Row(key, problem=problem, split=split_of_pictures(posixpath.dirname(key)))
 
-    def _described(self, row: Row, metadata: Metadata) -> Iterator[Row]:
+    def record(self, row: Row, run: RunOptions) -> Record:
+        record = super().record(row, run)
+        if "label" in self.named_fields and "label" not in map(str.lower, record.fields):
+            record.fields["label"] = FolderName(self._folder_of(row).rpartition("/")[2])
+        return record
+
+    def _folder_of(self, row: Row) -> str:
+        """From the input's own name on."""
+        return posixpath.dirname(f"{self._name}/{row.key}")
+
+    @cached_property
+    def _name(self) -> str:
+        return split(self.path)[1]
+
+    def _with_repeats(self, row: Row) -> Row:
+        """In `30_red car`, the number says how often a trainer repeats the pictures, and the words are their label."""
+        has_repeats, folder = "repeats" in self.named_fields, self._folder_of(row)
+        fields: dict[str, Any] = {"repeats": int([1, *_REPEATS.findall(folder)][-1])} if has_repeats else {}
+        if "label" in self.named_fields and (found := _REPEATS.match(name := folder.rpartition("/")[2])):
+            fields |= {"label": name[found.end() :]} if has_repeats or "label" in self.named("text") else {}
+        return replace(row, fields=fields | row.fields) if fields else row
+
+    def _own_files(self, entries: list[Entry], paired: list[PairedFolder], metadata: Metadata) -> list[Entry]:
+        """Those that each make a sample. If all are in `folders`, those of the first do."""
+        media = [entry for entry in entries if self.kind_of(entry.name)]
+        halves = {path for rows in metadata.rows.values() for row in rows for path in row.further.values()}
+        halves = (halves - metadata.rows.keys()).union(*(map(composed, each.inside) for each in paired))
+        choices = ([entry for entry in media if entry.name in each.inside] for each in paired)
+        return [entry for entry in media if composed(entry.name) not in halves] or next(filter(None, choices), [])
+
+    def _described(self, row: Row, metadata: Metadata, media: dict[str, Entry]) -> Iterator[Row]:
         """The image's row, once for each row that the metadata has for it. This takes those out of `metadata`."""
-        has_own_caption = any(without_compression(kind) in _CAPTIONS for kind in row.files)
         described = metadata.rows.pop(composed(row.key), [])
-        for number, (fields, problem) in enumerate(described, 1):
-            if has_own_caption and not self.text:
-                fields = {name: value for name, value in fields.items() if name.lower() not in TEXT_NAMES}
-            yield replace(row, key=_numbered(row.key, number), fields=fields, problem=row.problem or problem)
+        for number, (fields, problem, further) in enumerate(described, 1):
+            files = {FURTHER + name: media[path] for name, path in further.items() if path in media}
+            for name in (name for name, path in further.items() if path not in media):
+                problem = problem or f"missing {self.file_fields[name]} {name}: {further[name]} is not in the folder"
+            key = numbered(row.key, number)
+            yield replace(row, key=key, fields=fields, files=row.files | files, problem=row.problem or problem)
         if not described:
-            if row.key.startswith(metadata.folders) and not has_own_caption and self.missing_text == "skip":
-                row.filtered = "not in the metadata"  # `datasets` leaves these out too. Many are masks.
+            if row.key.startswith(metadata.folders) and self.missing_text == "skip":
+                captions = (Read("text"), Read("text", tuple(self.named("text"))))
+                if not any(read.covers(role.removeprefix(FURTHER)) for read in captions for role in row.files):
+                    row.filtered = NOT_IN_METADATA
             yield row
 
-    def _is_image(self, name: str) -> bool:
-        return extension(name) in EXTENSIONS
-
-    def _companions(self, entries: list[Entry]) -> dict[str, dict[str, Entry]]:
+    def _companions(self, entries: list[Entry], own: list[Entry]) -> dict[str, dict[str, Entry]]:
         """The files that hold fields, by the name before their extension, and then by that extension."""
-        usual = {*_COMPANIONS, *(name.lower().partition(".")[0] for name in (*as_names(self.text), self.meta) if name)}
-        named = self.named_fields.difference(_NO_FILES, EXTENSIONS)
-        images = {composed(entry.name) for entry in entries if extension(entry.name) in EXTENSIONS}
-        owners = images | {name.rpartition(".")[0] for name in images}
+        usual = {*_COMPANIONS, *(n.lower().partition(".")[0] for n in (*self.named("text"), *self.named("meta")))}
+        named = self.named_fields.difference(self.extensions, self.extensions.values())
+        owners = {name for entry in own for name in (composed(entry.name), composed(entry.name).rpartition(".")[0])}
         beside: dict[str, dict[str, Entry]] = {}
         for entry in entries:
             plain = entry.name if extension(entry.name) in usual else without_compression(entry.name)
@@ -115,20 +167,6 @@ class FolderSource(LooseSource):
                 continue
             beside.setdefault(stem, {})[role] = entry
         return beside
-
-    def _metadata(self, entries: list[Entry], images: list[str]) -> Metadata:
-        files = [
-            e for e in entries if posixpath.basename(e.name).lower() in METADATA_NAMES and (e.size or e.is_broken_link)
-        ]
-        if not files or self.captions:
-            return Metadata()
-        files.sort(key=lambda entry: METADATA_NAMES.index(posixpath.basename(entry.name).lower()))
-        return read_metadata(self, files, set(map(composed, images)))
-
-    def _splits(self, images: list[str], entries: list[Entry]) -> dict[str, str]:
-        in_card = read_config(self.store, {entry.name for entry in entries}, None, must_choose=False).splits(images)
-        by_folder = {folder: split_of_pictures(folder) for folder in set(map(posixpath.dirname, images))}
-        return {n: in_card[n][0] if len(in_card.get(n, ())) == 1 else by_folder[posixpath.dirname(n)] for n in images}
 
     def _no_image(self, entries: list[Entry]) -> UsageError:
         folder, name = split(self.path)
@@ -143,15 +181,25 @@ class FolderSource(LooseSource):
             )
         return NoInput(f"no image in {self.path}. {contents_text(entries)}\nCorrect --input, or input.type.")
 
-    def _mention_others(self, names: list[str], read: set[str], has_metadata: bool) -> None:
-        others = [n for n in names if extension(n) not in (*EXTENSIONS, *_COMPANIONS, *_LITTER) and n not in read]
-        others = [name for name in others if not has_metadata or posixpath.basename(name).lower() not in METADATA_NAMES]
-        lists = [name for name in others if list_type(name)]
-        if lists and not (self.captions or has_metadata or any(extension(name) in _CAPTIONS for name in names)):
+    def _mention_others(self, entries: list[Entry], read: set[str], has_metadata: bool) -> None:
+        others = [e for e in entries if not self.kind_of(e.name) and extension(e.name) not in _COMPANIONS]
+        mention_broken_links(others)
+        names = [e.name for e in others if not (e.is_broken_link or e.name in read or extension(e.name) in _LITTER)]
+        lists = list(filter(list_type, names))
+        if lists and not (self.captions or has_metadata or any(extension(e.name) in _CAPTIONS for e in entries)):
             log.warning("%s is not read. If it holds the captions, %s", lists[0], as_list(self.store.url(lists[0])))
-        elif others:
-            log.info("left out, because their extensions are not those of images: %s", some(others, 3))
+        elif names:
+            log.info("left out, because their extensions are not those of images: %s", some(names, 3))
+        folders = sorted({posixpath.dirname(f"{self._name}/{e.name}") for e in entries if self.kind_of(e.name)})
+        if "repeats" not in self.named_fields and (counted := list(filter(_REPEATS.search, folders))):
+            log.warning(
+                'the repeats in folder names such as %s are not stored. To train by them, store "input.repeats" as a '
+                'field `repeats`, and give Loader repeats="repeats"',
+                counted[0],
+            )
 
 
-def _numbered(key: str, number: int) -> str:
-    return key if number == 1 else f"{key}#{number}"
+def _splits(names: list[str], config: Config) -> dict[str, str]:
+    in_card = config.splits(names)
+    by_folder = {folder: split_of_pictures(folder) for folder in set(map(posixpath.dirname, names))}
+    return {n: in_card[n][0] if len(in_card.get(n, ())) == 1 else by_folder[posixpath.dirname(n)] for n in names}

@@ -3,32 +3,34 @@
 import itertools
 import json
 import posixpath
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, ClassVar
 
 from shardencode.errors import UsageError
 from shardencode.media.containers import is_base64_image
-from shardencode.media.fields import Decoding
-from shardencode.media.images import EXTENSIONS
-from shardencode.options import RunOptions, option
+from shardencode.options import option
 from shardencode.shard import Shard
-from shardencode.sources.base import NoInput, Sieve
+from shardencode.sources.base import FILE_KINDS, NoInput, Sieve
 from shardencode.sources.caption_map import list_type
 from shardencode.sources.documents import parse_json, read_lines
-from shardencode.sources.files import extension, finder
-from shardencode.sources.loose import LooseSource, Row
-from shardencode.sources.rows import FAILED_DOWNLOAD, RepeatedKeys, is_failed_download, squashed
+from shardencode.sources.loose import LooseSource
+from shardencode.sources.loose_rows import FURTHER, Row
+from shardencode.sources.paths import Paths, cell_of
+from shardencode.sources.rows import FAILED_DOWNLOAD, RepeatedKeys, is_failed_download, numbered, squashed
 from shardencode.storage import Store, split
 from shardencode.wording import some
 
 PATH_NAMES = ("file_path", "file_name", "filename", "image_path", "image", "img", "path", "file", "filepath")
 KEY_NAMES = ("id", "cocoid", "key")
 _RARER_NAMES = ("image_name", "image_file", "image_file_name", "img_path", "img_name", "image_base64")
+_RARER_NAMES += ("images", *(f"{kind}{end}" for kind in FILE_KINDS for end in ("", "_path", "_file_name")))
 _MOST_INLINE_MB = 256
+
+
+class NoRows(UsageError):
+    """The JSON is valid, and no list of rows."""
 
 
 class JsonListSource(LooseSource):
@@ -47,62 +49,80 @@ class JsonListSource(LooseSource):
     def files(self) -> Store:
         return self.open_store(self.root) if self.root else self.store
 
-    def decoding(self, run: RunOptions, draft: int | None = None) -> Decoding:
-        # Here `image` names the column of paths, and the bytes arrive under the usual name.
-        return replace(super().decoding(run, draft), renamed={"image": "image"})
-
     def is_row_number(self, shard: Shard, key: str) -> bool:
         return key.startswith("row-") and key[4:].isdigit()
 
     def rows(self, without_outputs: Sieve) -> Iterator[Row]:
-        find = finder(self.files)
-        repeats, repeated_ids = Counter[str](), RepeatedKeys()
-        first_path, found, count, inline_bytes = None, 0, 0, 0
+        paths, repeats, repeated_ids = Paths(self.files, self.extensions, lists=True), Counter[str](), RepeatedKeys()
+        first_problem, found, count, clashes, inline_bytes = None, 0, 0, 0, 0
         for count, (fields, problem) in enumerate(self.entries(), 1):
             by_name = {name.strip().lower(): value for name, value in fields.items() if value not in (None, "")}
-            column = self._image_column(by_name)
-            inline = by_name[column] if column and is_base64_image(by_name[column]) else None
-            path = self._path(by_name, column) if column and not inline else None
+            row, cells = Row("", fields, problem=problem), self._file_cells(by_name)
+            named = [path for role, cell in cells.items() if (path := self._add_file(row, role, cell, paths))]
             if (key := self._key(by_name, count)) is None:
-                key = path or f"row-{count}"  # One image on several rows is several samples.
+                key = named[0] if named else f"row-{count}"  # One image on several rows is several samples.
                 repeats[key] += 1
-                key += f"#{repeats[key]}" if repeats[key] > 1 else ""
+                row.key = numbered(key, repeats[key])
             else:
-                key = repeated_ids.key_for(key, hash(path or inline), hash(repr(fields)))
-            row = Row(key, fields, problem=problem)
-            if inline:
-                row.fields = {n: v for n, v in fields.items() if n.strip().lower() != column} | {"image": inline}
-                if (inline_bytes := inline_bytes + len(inline)) > _MOST_INLINE_MB << 20:
-                    raise UsageError(
-                        f"{self.path} holds over {_MOST_INLINE_MB} MB of base64 images, and every rank would keep them "
-                        'in memory.\nSave the table as Parquet, as it is, and set input.type = "parquet".'
-                    )
-            if path:
-                first_path = first_path or path
-                entry = find(path) or find(unicodedata.normalize("NFC" if _decomposed(path) else "NFD", path))
-                row.lacks_image = entry is None or entry.is_broken_link
-                if entry:
-                    row.files["image"] = entry
-                    found += 1
-                else:
-                    row.problem = problem or f"missing image: {path} does not exist"
+                clashes += repeated_ids.clashes(key, image := hash(repr(named or cells)))
+                row.key = repeated_ids.key_for(key, image, hash(repr(fields)))
+            inline = sum(len(cell) for cell in cells.values() if isinstance(cell, str) and is_base64_image(cell))
+            if (inline_bytes := inline_bytes + inline) > _MOST_INLINE_MB << 20:
+                raise UsageError(
+                    f"{self.path} holds over {_MOST_INLINE_MB} MB of base64 images, and every rank would keep them "
+                    'in memory.\nSave the table as Parquet, as it is, and set input.type = "parquet".'
+                )
+            found += bool(row.files)
+            first_problem = first_problem or (paths.why_missing(named[0]) if named else None)
             if not (row.files or inline) and is_failed_download(by_name):
                 row.problem, row.filtered = None, FAILED_DOWNLOAD
             yield row
         if not count:
             raise UsageError(f"{self.path} lists no sample. Correct --input.")
-        if first_path and not found:
+        if first_problem and not found:
             raise NoInput(
-                f"none of the images in {self.path} exists; the first would be {self.files.url(first_path)}.\n"
-                "Set input.root to the folder that its paths start from. If they are in a zip file, unpack it first."
+                f"none of the images in {self.path} exists: {first_problem}.\n"
+                "If they are in a zip file, unpack it first."
             )
+        if 2 * clashes >= count and not self.key:
+            raise UsageError(
+                f"{clashes:,} of the {count:,} rows of {self.path} repeat an id, such as {key}, with another image.\n"
+                f"Set input.key to a column that tells them apart. It has {some(fields)}."
+            )
+
+    def _file_cells(self, row: dict[str, Any]) -> dict[str, Any]:
+        """By their roles in `Row.files`. Until its path is known, the sample's own file has its column's name."""
+        column = self._image_column(row)
+        cell = cell_of(row, column) if column else None
+        if column == "filename" and isinstance(row.get("filepath"), str):
+            cell = posixpath.join(row["filepath"].strip(), str(cell).strip())
+        further = {FURTHER + name: cell_of(row, path_column(row, name) or name) for name in self.file_fields}
+        return ({column: cell} if column else {}) | further
+
+    def _add_file(self, row: Row, role: str, cell: Any, paths: Paths) -> str | None:
+        """Returns the path that the cell holds."""
+        name, path = role.removeprefix(FURTHER), paths.path_in(cell)
+        entry = paths.find(path) if path else None
+        kind = self.file_fields[name] if role != name else self.kind_of(entry.name if entry else "") or "image"
+        if isinstance(cell, list) and cell:
+            row.problem = row.problem or f'several {kind}s: {name} is a list; name one, as in {kind} = "{name}.0"'
+        elif cell and not path and role == name:
+            row.fields = {n: v for n, v in row.fields.items() if n.strip().lower() != name}
+            row.fields[self.main_field(kind) or kind] = cell
+        elif path and entry:
+            row.files[role if role != name else kind] = entry
+        elif path:
+            what = kind if role == name else f"{kind} {name}"
+            row.problem = row.problem or f"missing {what}: {paths.why_missing(path)}"
+        row.lacks_image |= bool(path) and (entry is None or entry.is_broken_link)
+        return path
 
     def entries(self, known: Iterable[str] = ()) -> Iterator[tuple[dict[str, Any], str | None]]:
         """Each row's fields, and what is wrong with it. `known` has further names of columns."""
         lines = enumerate(self.lines(), 1)
         filled = ((number, line) for number, line in lines if line.strip())
         start = list(itertools.islice(filled, 2))
-        if len(start) >= (1 if list_type(self.path) else 2) and _is_object(start[0][1]):
+        if len(start) >= (1 if list_type(self.path) == "manifest" else 2) and _is_object(start[0][1]):
             items: Any = (parse_json(line, self.path, number) for number, line in itertools.chain(start, filled))
         else:
             items = self._items(parse_json("".join(self.lines()), self.path))
@@ -121,7 +141,7 @@ class JsonListSource(LooseSource):
             if isinstance(document, dict) and self._is_row({n.lower(): value for n, value in document.items()}):
                 return [document]
             holds = f"an object with {some(document, 5)}" if isinstance(document, dict) else "a single value"
-            raise UsageError(
+            raise NoRows(
                 f'{self.path} holds {holds}; a manifest is a list, or an object with an "images" list.\n'
                 'For a map of paths to captions, use input.type = "folder" and input.captions.'
             )
@@ -137,22 +157,18 @@ class JsonListSource(LooseSource):
         return list(document["images"])
 
     def _is_row(self, row: dict[str, Any]) -> bool:
-        return bool(path_column(row, self.image)) or any(name.endswith("_file_name") for name in row)
+        return any(path_column(row, name) for name in (self.image, *self.file_fields)) or any(
+            name.endswith("_file_name") for name in row
+        )
 
     def _image_column(self, row: dict[str, Any]) -> str | None:
-        column = path_column(row, self.image)
-        if column is None or column in ((self.image.lower(),) if self.image else PATH_NAMES):
+        chosen = next(filter(None, (getattr(self, kind) for kind in FILE_KINDS)), None)
+        column = path_column(row, chosen)
+        if column is None or chosen or column in PATH_NAMES:
             return column
         # A job that needs no image may have such a column for other ends.
-        names_image = extension(row[column].strip()) in EXTENSIONS or is_base64_image(row[column])
-        return column if names_image else None
-
-    def _path(self, row: dict[str, Any], name: str) -> str:
-        path = row[name].strip()
-        if name == "filename" and isinstance(row.get("filepath"), str):
-            path = posixpath.join(row["filepath"].strip(), path)
-        path = path.removeprefix(f"{self.files.root}/") if "://" in path else path
-        return path if "://" in path else posixpath.normpath(path.replace("\\", "/"))
+        cell = str(cell_of(row, column)).strip()
+        return column if self.kind_of(cell) or is_base64_image(cell) else None
 
     def _key(self, row: dict[str, Any], count: int) -> str | None:
         name = self.key.lower() if self.key else next((name for name in KEY_NAMES if name in row), None)
@@ -163,10 +179,11 @@ class JsonListSource(LooseSource):
 
 def path_column(row: dict[str, Any], chosen: str | None) -> str | None:
     """The one that holds the row's image. The row's names are in lower case, and an exact spelling comes first."""
-    exact = next((n for n in ((chosen.lower(),) if chosen else PATH_NAMES) if isinstance(row.get(n), str)), None)
-    if exact:
+    if chosen and cell_of(row, chosen) is not None:
+        return chosen.lower()
+    if exact := next((name for name in (() if chosen else PATH_NAMES) if isinstance(row.get(name), str)), None):
         return exact
-    spelled = {squashed(name): name for name, value in row.items() if isinstance(value, str)}
+    spelled = {squashed(name): name for name in row if isinstance(cell_of(row, name), str)}
     return next((spelled[name] for name in path_spellings(chosen) if name in spelled), None)
 
 
@@ -174,10 +191,6 @@ def path_column(row: dict[str, Any], chosen: str | None) -> str | None:
 def path_spellings(chosen: str | None) -> tuple[str, ...]:
     """The names of a column of images, squashed."""
     return tuple(map(squashed, (chosen,) if chosen else (*PATH_NAMES, *_RARER_NAMES)))
-
-
-def _decomposed(path: str) -> bool:
-    return not unicodedata.is_normalized("NFC", path)
 
 
 def _id_text(value: Any) -> str:

@@ -2,50 +2,26 @@
 
 import contextlib
 import json
-import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, cached_property
 from typing import Any
 
 from shardencode.errors import UsageError
 from shardencode.media.containers import is_base64_image, without_compression
+from shardencode.media.fields import Decoding
+from shardencode.media.reads import ANYTHING
 from shardencode.options import RunOptions, option
+from shardencode.reasons import over_limit
 from shardencode.sample import META_NAMES, Record
 from shardencode.shard import Shard, digest, fingerprint
-from shardencode.sources.base import InputFile, Listing, NoInput, Sieve, Source
-from shardencode.sources.files import finder, is_behind
-from shardencode.storage import Entry, Store, absolute, in_parallel
-
-
-@dataclass
-class Row:
-    """One sample, as the plan lists it."""
-
-    key: str  # Unique in the input.
-    fields: dict[str, Any] = field(default_factory=dict)  # Those that the list itself holds.
-    files: dict[str, Entry] = field(default_factory=dict)  # Fields that are read from files.
-    problem: str | None = None  # Why it is known to be bad.
-    lacks_image: bool = False  # A list names one that is not there. The plan does not hold this.
-    filtered: str | None = None  # The name under which it is left out on purpose.
-    split: str = "train"  # The plan holds this for its shard.
-
-    def traits(self) -> set[int | str | None]:
-        """What may survive a move. A row that has its key and one of these is taken for the same sample."""
-        size = self.files["image"].size if "image" in self.files else None
-        return {size, digest(json.dumps(self.fields, sort_keys=True)) if self.fields else None} - {None}
-
-    def packed(self) -> str:
-        files = {name: entry[:3] for name, entry in self.files.items()}
-        parts = [self.key, self.fields, files, self.problem, *([self.filtered] if self.filtered else [])]
-        return json.dumps(parts, separators=(",", ":"))
-
-
-def _unpack(part: str) -> Iterator[Row]:
-    for line in part.splitlines():
-        key, fields, files, problem, *filtered = json.loads(line)
-        entries = {name: Entry(*entry) for name, entry in files.items()}
-        yield Row(key, fields, entries, problem, filtered=filtered[0] if filtered else None)
+from shardencode.sources.base import FILE_KINDS, InputFile, Listing, NoInput, Sieve, Source
+from shardencode.sources.files import is_behind
+from shardencode.sources.loose_rows import FURTHER, Row, unpack
+from shardencode.sources.paths import Paths
+from shardencode.sources.rows import NOT_IN_METADATA
+from shardencode.storage import Entry, Store, absolute, in_parallel, split
 
 
 class LooseSource(Source):
@@ -62,15 +38,21 @@ class LooseSource(Source):
         """Where the rows' files are."""
         return self.store
 
+    def main_field(self, kind: str) -> str | None:
+        """Here [input] names a column of paths, which stays as it is."""
+        return kind if getattr(self, kind) in (None, kind) else f"{getattr(self, kind)} file"
+
+    def decoding(self, run: RunOptions, draft: int | None = None) -> Decoding:
+        return Decoding(self, run, draft, {kind: name for kind in FILE_KINDS if (name := self.main_field(kind))})
+
     def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
-        homes = {row.key: shard.name for shard in planned for row in _unpack(shard.part)}
+        homes = {row.key: shard.name for shard in planned for row in unpack(shard.part)}
         members: dict[str, list[str]] = defaultdict(list, {shard.name: [] for shard in planned})
         has_moved = any(not shard.was_at(self._place) for shard in planned)
-        traits = {row.key: row.traits() for shard in planned for row in _unpack(shard.part)} if has_moved else {}
+        traits = {row.key: row.traits() for shard in planned for row in unpack(shard.part)} if has_moved else {}
         before, kept, sizes = len(homes), 0, Counter[str]()
         splits, filling = {shard.name: shard.split for shard in planned}, dict[str, str]()  # A shard has one split.
         links, lacking, nothing_there = set[str](), set[str](), None
-        added, kept_splits = list[tuple[str, str, str]](), dict[tuple[str, str], str]()
         try:
             for row in self.rows(without_outputs):
                 if isinstance(row, Entry):
@@ -80,21 +62,15 @@ class LooseSource(Source):
                     kept += not has_moved or not row.traits().isdisjoint(traits.get(row.key, ()))
                     if row.lacks_image:
                         lacking.add(row.key)
-                    members[homes[row.key]].append(row.packed())
-                    kept_splits[posixpath.dirname(row.key), row.split] = splits[homes[row.key]]
                 else:
-                    added.append((row.key, row.split, row.packed()))
+                    if sizes[row.split] % self.shard_size == 0:
+                        filling[row.split] = f"{len(splits):05d}"
+                        splits[filling[row.split]] = row.split
+                    homes[row.key] = filling[row.split]
+                    sizes[row.split] += 1
+                members[homes[row.key]].append(row.packed())
         except NoInput as error:
             nothing_there = error
-        for key, its_split, packed in added:
-            its_split = kept_splits.get((posixpath.dirname(key), its_split), its_split)  # That of its neighbours.
-            if key not in homes:
-                if sizes[its_split] % self.shard_size == 0:
-                    filling[its_split] = f"{len(splits):05d}"
-                    splits[filling[its_split]] = its_split
-                homes[key] = filling[its_split]
-                sizes[its_split] += 1
-            members[homes[key]].append(packed)
         unreachable = self._unreachable(planned, links, lacking) if links or lacking else {}
         if nothing_there and (has_moved or not unreachable):
             raise nothing_there
@@ -112,17 +88,23 @@ class LooseSource(Source):
         listed: dict[str, dict[str, Any]] = {}
         with contextlib.suppress(UsageError):
             listed = {row.key: row.fields for row in self.rows(list) if isinstance(row, Row)}
-        find, listing = finder(self.files), Listing([])
+        paths, listing = cache(lambda store: Paths(store, (), lists=True)), Listing([])
+
+        def find(old: Entry) -> Entry | None:
+            store, inner = self._located(old)
+            entry = paths(store).stat(inner.name)
+            return entry and entry._replace(name=old.name)
+
         for shard in planned:
             rows, had, has = [], 0, 0
-            for row in _unpack(shard.part):
-                files = {name: entry for name, old in row.files.items() if (entry := find(old.name))}
+            for row in unpack(shard.part):
+                files = {name: entry for name, old in row.files.items() if (entry := find(old))}
                 fields = {name: listed.get(row.key, {}).get(name, value) for name, value in row.fields.items()}
                 rows.append(replace(row, fields=fields, files=files).packed())
                 had += sum(not entry.is_broken_link for entry in row.files.values())
                 has += sum(not entry.is_broken_link for entry in files.values())
                 if lost := [e.name for name, e in row.files.items() if name not in files or files[name].is_broken_link]:
-                    is_named = row.key in listed and "image" not in files
+                    is_named = row.key in listed and files.keys().isdisjoint(FILE_KINDS)
                     if not row.problem and (is_named or any(entry.is_broken_link for entry in files.values())):
                         listing.unreachable.setdefault(shard.name, self.files.url(lost[0]))
             if has or not had:
@@ -130,12 +112,13 @@ class LooseSource(Source):
         return listing
 
     def files_of(self, shard: Shard) -> list[InputFile]:
-        rows = (row for row in _unpack(shard.part) if not row.problem and not row.filtered)
-        return [InputFile(self.files, entry, row.key, name) for row in rows for name, entry in row.files.items()]
+        rows = (row for row in unpack(shard.part) if not self._is_left_out(row))
+        files = ((row.key, role, entry) for row in rows for role, entry in row.files.items())
+        return [InputFile(*self._located(entry), key, self._field(role)) for key, role, entry in files]
 
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record]:
-        rows = list(_unpack(shard.part))
-        records = in_parallel(lambda row: self._record(row, run), rows, 16 if self.files.remote else 1)
+        rows = list(unpack(shard.part))
+        records = in_parallel(lambda row: self.record(row, run), rows, 16 if self.files.remote else 1)
         for done, record in enumerate(records, 1):
             record.position = done / len(rows)
             yield record
@@ -151,30 +134,62 @@ class LooseSource(Source):
         """`lacking` has the keys of rows without their image."""
         found: dict[str, str] = {}
         for shard in planned:
-            for row in _unpack(shard.part):
+            for row in unpack(shard.part):
                 for entry in row.files.values():
                     if not entry.is_broken_link and (row.key in lacking or is_behind(entry.name, links)):
                         found.setdefault(shard.name, self.files.url(entry.name))
         return found
 
-    def _record(self, row: Row, run: RunOptions) -> Record:
-        if row.filtered:
+    def record(self, row: Row, run: RunOptions) -> Record:
+        if row.filtered and self._is_left_out(row):
             return Record(row.key, row.fields, filtered=row.filtered)
-        size = sum(entry.size for entry in row.files.values())
-        if size > run.max_sample_mb << 20:
-            return Record(row.key, {}, problem=f"sample too large: its {size:,} bytes are over run.max_sample_mb")
-        fields = row.fields | {name: b"".join(self.files.blocks(entry)) for name, entry in row.files.items()}
+        files = self._needed(row)
+        if (size := sum(entry.size for entry in files.values())) > run.max_sample_mb << 20:
+            problem = over_limit("max_sample_mb", f"sample too large: its {size:,} bytes are over")
+            return Record(row.key, {}, problem=problem)
+        fields = dict(row.fields)
+        for name, (store, entry) in zip(files, map(self._located, files.values()), strict=True):
+            fields[name] = b"".join(store.blocks(entry))
         if not (fields.keys() & META_NAMES or any(without_compression(name) == "json" for name in row.files)):
-            is_inline = isinstance(image := fields.get("image"), str) and is_base64_image(image)
-            fields["meta"] = {name: value for name, value in row.fields.items() if not is_inline or name != "image"}
-        return Record(row.key, fields, problem=row.problem)
+            inline = {self._field(kind) for kind in FILE_KINDS} | self.file_fields.keys()
+            fields["meta"] = {n: v for n, v in row.fields.items() if n not in inline or not is_base64_image(str(v))}
+        for kind in FILE_KINDS.keys() - self.file_fields.keys() if ANYTHING in self.reads else ():
+            if self._field(kind) in fields:  # Where a user's encoder looks for it.
+                fields[kind] = fields[self._field(kind)]
+        return Record(row.key, fields, problem=row.problem, filtered=row.filtered)
+
+    def _needed(self, row: Row) -> dict[str, Entry]:
+        """By field. If a caption is lacking, the small files are read too, for the reason to name their fields."""
+        files = {self._field(role): entry for role, entry in row.files.items()}
+        if all(map(self.wants, files)):
+            return files
+        names = [*row.fields, *files, "meta"]
+        is_lacking = any(not any(map(read.covers, names)) for read in self.reads if read.kind)
+        return {n: e for n, e in files.items() if self.wants(n) or (is_lacking and not self.kind_of(e.name))}
+
+    def _field(self, role: str) -> str:
+        return (self.main_field(role) or role) if role in FILE_KINDS else role.removeprefix(FURTHER)
+
+    def _is_left_out(self, row: Row) -> bool:
+        """A joined table may have the caption that the metadata lacks."""
+        return bool(row.problem or (row.filtered and not (self.has_join and row.filtered == NOT_IN_METADATA)))
+
+    def _located(self, entry: Entry) -> tuple[Store, Entry]:
+        """For a file that may be named by its whole path, on other storage."""
+        if "://" not in entry.name and not (self.files.remote and entry.name.startswith("/")):
+            return self.files, entry
+        folder, name = split(entry.name)
+        return self._other_store(folder), entry._replace(name=name)
+
+    @cached_property
+    def _other_store(self) -> Callable[[str], Store]:
+        return cache(self.open_store)
 
     def _shard(self, name: str, part: str, split: str) -> Shard:
         content, versions, size = [], [], 0
-        for row in _unpack(part):
+        for row in unpack(part):
             sizes = [[role, entry.size] for role, entry in row.files.items()]
-            is_left_out = bool(row.problem or row.filtered)
-            content.append(digest([row.key, json.dumps(row.fields, sort_keys=True), sizes, is_left_out]))
+            content.append(digest([row.key, json.dumps(row.fields, sort_keys=True), sizes, self._is_left_out(row)]))
             versions += [entry.version for entry in row.files.values()]
             size += sum(entry.size for entry in row.files.values())
         identity = fingerprint(self._place, [name, *content], versions)

@@ -9,6 +9,7 @@ from shardencode.sample import IMAGE_NAMES, Record
 from shardencode.sources.base import Source
 
 FAILED_DOWNLOAD = "failed download"  # The name under which such rows are counted as filtered.
+NOT_IN_METADATA = "not in the metadata"  # Likewise. `datasets` leaves these out too, and many are masks.
 
 
 def is_failed_download(row: Mapping[str, Any]) -> bool:
@@ -24,19 +25,29 @@ def squashed(column: str) -> str:
 class RepeatedKeys:
     """An image may have a row for each of its captions, all with one id. The second gets the key `ID#2`."""
 
-    def __init__(self) -> None:
-        self._first: dict[str, tuple[Hashable, Hashable]] = {}
+    def __init__(self, earlier: Mapping[str, int] | None = None) -> None:
+        """`earlier` says how many rows have a key in the shards that precede this one in their file."""
+        self._first: dict[str, tuple[Hashable, Hashable, str]] = {}
         self._later: set[tuple[str, Hashable]] = set()
-        self._further: Counter[str] = Counter()
+        self._counts = Counter(earlier)
+
+    def clashes(self, key: str, image: Hashable) -> bool:
+        return key in self._first and self._first[key][0] != image
 
     def key_for(self, key: str, image: Hashable, row: Hashable) -> str:
-        """An id with two images, or a row that is there twice, is a mistake. It keeps its key, and so is skipped."""
-        first_image, first_row = self._first.setdefault(key, (image, row))
-        if image != first_image or row == first_row or (key, row) in self._later:
-            return key
+        """An id with two images, or a row that is there twice, is a mistake. It repeats a key, and is skipped."""
+        if key not in self._first:
+            self._first[key] = image, row, numbered(key, self._counts[key] + 1)
+            return self._first[key][2]
+        if self.clashes(key, image) or row == self._first[key][1] or (key, row) in self._later:
+            return self._first[key][2]
         self._later.add((key, row))
-        self._further[key] += 1
-        return f"{key}#{self._further[key] + 1}"
+        self._counts[key] += 1
+        return numbered(key, self._counts[key] + 1)
+
+
+def numbered(key: str, number: int) -> str:
+    return key if number == 1 else f"{key}#{number}"
 
 
 class AdjacentRepeats:
@@ -59,5 +70,9 @@ class AdjacentRepeats:
         return self._repeats.key_for(record.key, image, row) if image else record.key
 
     def _parts(self, fields: dict[str, Any]) -> tuple[Hashable, Hashable]:
-        names = (self._source.image.lower(),) if self._source.image else IMAGE_NAMES
-        return tuple(hash(fields[name]) for name in names if name in fields), hash(frozenset(fields.items()))
+        files = tuple(hash(data) for name, data in fields.items() if self._is_file(name))
+        return files, hash(frozenset(fields.items()))
+
+    def _is_file(self, field: str) -> bool:
+        source = self._source
+        return field in IMAGE_NAMES or bool(source.kind_of(f"_.{field}")) or field == (source.image or "").lower()

@@ -8,12 +8,14 @@ from dataclasses import replace
 from typing import IO
 
 from shardencode.media.containers import without_compression
-from shardencode.media.images import EXTENSIONS
+from shardencode.media.kinds import KINDS
 from shardencode.media.tarstream import Member
-from shardencode.sample import IMAGE_NAMES, META_NAMES, TEXT_NAMES, Record
+from shardencode.reasons import over_limit
+from shardencode.sample import Record
+from shardencode.sources.base import FILE_KINDS
 
-_IMAGE_RANK = {name: rank for rank, name in enumerate(IMAGE_NAMES)}
-_SAMPLE_NAMES = {*IMAGE_NAMES, *TEXT_NAMES, *META_NAMES, "cls"}
+_RANK = {name: rank for kind in FILE_KINDS.values() for rank, name in enumerate(kind.extensions)}
+_SAMPLE_NAMES = {"cls", *(name for kind in KINDS.values() for name in kind.usual_names)}
 _LITTER = re.compile(r"(?:^|/)(?:\._[^/]*$|__MACOSX/|Thumbs\.db$|desktop\.ini$)|^__[^/]*__(?:/|$)")
 _MAX_LINK_HOPS = 16
 
@@ -101,7 +103,7 @@ def _own_samples(fields: Collection[str]) -> dict[str, list[str]]:
 
 
 def _is_usual(field: str) -> bool:
-    return field.rpartition(".")[2] in _SAMPLE_NAMES or _is_picture(without_compression(field))
+    return without_compression(field).rpartition(".")[2] in _SAMPLE_NAMES
 
 
 def _infix(field: str) -> str:
@@ -111,7 +113,7 @@ def _infix(field: str) -> str:
 
 
 def _is_picture(field: str) -> bool:
-    return field.rpartition(".")[2] in EXTENSIONS
+    return field.rpartition(".")[2] in _RANK
 
 
 def records_of(
@@ -136,7 +138,7 @@ def _separated(key: str, members: dict[str, Member], pictures: list[str], notes:
         spelled = members[next(filter(_is_picture, own))].name.rpartition(".")[0][-len(infix) :]
         name = f"{key}.{spelled if spelled.lower() == infix else infix}"
         yield _record(name, {field[len(infix) + 1 :]: rest.pop(field) for field in own})
-    plain = sorted((field for field in pictures if "." not in field), key=_IMAGE_RANK.__getitem__)
+    plain = sorted((field for field in pictures if "." not in field), key=_RANK.__getitem__)
     if plain and any("." in field and field in rest for field in pictures):
         notes["further image taken for a field of its sample"] += 1
     if rest:
@@ -166,7 +168,9 @@ def _follow(member: Member, offset: int, by_name: dict[str, tuple[Member, int]])
 def _within(member: Member, total: int, max_bytes: int) -> Member:
     if total <= max_bytes or member.problem:
         return member
-    return replace(member, data=None, problem="sample too large: its members together are over run.max_sample_mb")
+    return replace(
+        member, data=None, problem=over_limit("max_sample_mb", "sample too large: its members together are over")
+    )
 
 
 def _normal(name: str) -> str:

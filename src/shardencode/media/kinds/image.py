@@ -11,6 +11,7 @@ from shardencode.errors import BadSample
 from shardencode.media import images
 from shardencode.media.containers import base64_image
 from shardencode.media.decoder import Decoder, Placement
+from shardencode.media.fields import ADDRESSES, DOWNLOAD_FIRST
 from shardencode.media.pixels import Pixels, as_image
 from shardencode.options import Options
 
@@ -29,6 +30,7 @@ class ImageDecoder(Decoder):
     """Its views are `Pixels`."""
 
     usual_names: ClassVar = ("image", "img", *images.EXTENSIONS)
+    extensions: ClassVar = tuple(images.EXTENSIONS)
     stored: ClassVar = {"image": "data", "image_sha256": "sha256"}
     measures: ClassVar = {"image.short_side": "short_side", "image.aspect": "aspect"}
     has_views: ClassVar = True
@@ -54,6 +56,9 @@ class ImageDecoder(Decoder):
             return self.fields.unpacked(value)
         if self.names != self.fields.decoding.names("image"):
             raise self.fields.lacks(f"missing image {self.names[0]}", "the encoder's image")
+        for name, cell in self.fields.values.items():
+            if isinstance(cell, str) and cell.startswith(ADDRESSES):
+                raise self.fields.lacks("missing image", f"input.image. If {name} is its address, {DOWNLOAD_FIRST}")
         raise self.fields.lacks("missing image", "input.image")
 
     @property

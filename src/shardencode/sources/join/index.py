@@ -3,31 +3,43 @@
 import pickle
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shardencode.errors import UsageError
+from shardencode.sources.join.cache import Database
 from shardencode.sources.join.rows import Columns
+from shardencode.sources.pieces import whole_name
 
-_WHOLE_NUMBER = re.compile(r"0*([0-9]+?)(?:\.0+)?")
+_WHOLE_NUMBER = re.compile(r"(?<![^/])0*([0-9]+?)(?:\.0+)?(?![^/])")
 _LARGEST_EXACT_FLOAT = 2**53
 
 
-def write_index(database: sqlite3.Connection, rows: Iterable[tuple[Any, Columns]], url: str) -> None:
-    names: set[str] = set()
+def write_index(
+    database: sqlite3.Connection,
+    rows: Iterable[tuple[Any, Columns]],
+    url: str,
+    wants: Callable[[str], bool],
+    by_shard: bool,
+) -> None:
+    """With `by_shard`, a column `shard` is part of the key, which is then SHARD/KEY as `export` writes it."""
+    is_wanted: dict[str, bool] = {}
 
     def packed() -> Iterator[tuple[str, str, bytes]]:
         for key, row in rows:
-            names.update(row)
+            if not row.keys() <= is_wanted.keys():
+                is_wanted.update({name: wants(name) for name in row})
             text = _key_text(key, url)
-            yield _loosely(text), text, pickle.dumps(row)
+            if by_shard and row.get("shard") not in (None, ""):
+                text = f"{_key_text(row['shard'], url)}/{text}"
+            text = whole_name(text)
+            yield _loosely(text), text, pickle.dumps({name: cell for name, cell in row.items() if is_wanted[name]})
 
     database.executescript(
-        "PRAGMA journal_mode = OFF; CREATE TABLE rows (loose, key, row); CREATE TABLE columns (name);"
+        "PRAGMA journal_mode = OFF; CREATE TABLE rows (loose, key, row); CREATE TABLE columns (name, is_held);"
     )
     database.executemany("INSERT INTO rows VALUES (?, ?, ?)", packed())
-    database.executemany("INSERT INTO columns VALUES (?)", zip(names))
+    database.executemany("INSERT INTO columns VALUES (?, ?)", is_wanted.items())
     database.commit()
     try:
         database.execute("CREATE UNIQUE INDEX by_key ON rows (loose, key)")  # Last, since one sort is much faster.
@@ -35,7 +47,7 @@ def write_index(database: sqlite3.Connection, rows: Iterable[tuple[Any, Columns]
         key, count = database.execute("SELECT key, count(*) FROM rows GROUP BY key HAVING count(*) > 1").fetchone()
         raise UsageError(
             f"{url} has {count:,} rows with the key {key!r}, and a sample can have only one.\n"
-            "Remove the repeated rows or, if shards share keys, give input.join one table for each shard."
+            "Remove the repeated rows or, if shards share keys, add a column `shard` with their names."
         ) from None
     database.commit()
 
@@ -43,16 +55,25 @@ def write_index(database: sqlite3.Connection, rows: Iterable[tuple[Any, Columns]
 class Index:
     """For one reading of one shard."""
 
-    def __init__(self, database: sqlite3.Connection, url: str) -> None:
-        self._database, self.url = database, url
+    def __init__(self, database: Database, prefixes: list[str]) -> None:
+        """`prefixes` are what `export` may have put before the shard's keys."""
+        database.check()
+        self._database, self.url = database, database.url
         self._takers: dict[str, str] = {}
-        self.columns = [name for (name,) in database.execute("SELECT name FROM columns")]
+        self.columns: dict[str, bool] = dict(database.ask("SELECT name, is_held FROM columns"))
+        # `pics/a.jpg` may be a key itself, so a prefix comes first only if all the table's keys have it.
+        ends = [database.ask(f"SELECT {end}(loose) FROM rows")[0][0] or "" for end in ("min", "max")]
+        shared = [prefix for prefix in prefixes if all(end.startswith(_loosely(prefix)) for end in ends)]
+        query = "SELECT 1 FROM rows WHERE loose > ?1 AND loose < ?1 || char(1114111) LIMIT 1"
+        self._prefixes = [*shared, "", *(p for p in prefixes if p not in shared and database.ask(query, _loosely(p)))]
 
     def row(self, key: str) -> Columns | None:
         """The row with exactly this key or, failing that, the only one with the same number."""
-        found = dict(self._database.execute("SELECT key, row FROM rows WHERE loose = ?", (_loosely(key),)))
-        written = key if key in found or len(found) != 1 else next(iter(found))
-        if written not in found:
+        for whole in (prefix + key for prefix in self._prefixes):
+            found = dict(self._database.ask("SELECT key, row FROM rows WHERE loose = ?", _loosely(whole)))
+            if (written := whole if whole in found or len(found) != 1 else next(iter(found))) in found:
+                break
+        else:
             return None
         if (other := self._takers.setdefault(written, key)) != key:
             raise UsageError(
@@ -62,11 +83,7 @@ class Index:
         return dict(pickle.loads(found[written]))
 
     def some_keys(self) -> list[str]:
-        with closing(self._database.execute("SELECT key FROM rows LIMIT 3")) as keys:
-            return [key for (key,) in keys]
-
-    def close(self) -> None:
-        self._database.close()
+        return [key for (key,) in self._database.ask("SELECT key FROM rows LIMIT 3")]
 
 
 def _key_text(key: Any, url: str) -> str:
@@ -81,5 +98,4 @@ def _key_text(key: Any, url: str) -> str:
 
 def _loosely(key: str) -> str:
     """Spreadsheets and pandas turn 000012 into 12 or 12.0."""
-    found = _WHOLE_NUMBER.fullmatch(key)
-    return found[1] if found else key
+    return _WHOLE_NUMBER.sub(lambda found: found[1], key)

@@ -1,29 +1,28 @@
 """Finding the joined tables, telling which belongs to a shard, and giving its rows to the records."""
 
+import itertools
 import logging
 import sqlite3
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar
 
-from filelock import FileLock
-
-from shardencode.errors import Error, ShardFailed, UsageError, first_line
+from shardencode.errors import ShardFailed, UsageError, first_line
+from shardencode.media.reads import Read
 from shardencode.options import Options, build, option
-from shardencode.sample import IMAGE_NAMES, TEXT_NAMES, Record, new_checksum
+from shardencode.sample import Record, new_checksum
 from shardencode.shard import Shard, digest
 from shardencode.sources.any_table import SUFFIXES
-from shardencode.sources.base import Listing, Restart, Source
+from shardencode.sources.base import FILE_KINDS, Listing, Restart, Source
 from shardencode.sources.files import FileSource
+from shardencode.sources.join.cache import Database
 from shardencode.sources.join.index import Index, write_index
 from shardencode.sources.join.rows import Columns, keyed_rows
+from shardencode.sources.pieces import whole_name
+from shardencode.sources.rows import NOT_IN_METADATA
 from shardencode.storage import Entry, absolute
-from shardencode.storage.cache import node_cache
 from shardencode.wording import size_text, some
 
 log = logging.getLogger(__name__)
@@ -84,10 +83,11 @@ class Join:
         assert options.join
         self._path, self._key = absolute(options.join), options.join_key
         keys = source.access() | {"path": self._path.replace("{shard}", "*"), "encoding": source.encoding}
-        self._files = build(_TableFiles, keys, "input")
-        self._names_caption = bool(source.text)
+        self._source, self._files = source, replace(build(_TableFiles, keys, "input"), run=source.run)
+        self._own_database = lru_cache(2)(self._new_database)  # The pieces of a file share its table.
         # A column of paths must not take the place of the image.
-        self._not_joined = {name.lower() for name in (*IMAGE_NAMES, source.image) if name}
+        files = (name for kind in FILE_KINDS for name in (*FILE_KINDS[kind].usual_names, *source.named(kind)))
+        self._not_joined = set(map(str.lower, files))
 
     def stamp(self, listing: Listing) -> None:
         """Make each shard's fingerprint cover its table."""
@@ -103,42 +103,43 @@ class Join:
     def check(self, shard: Shard) -> None:
         """Raise what is wrong with the table of the first shard to do, before a GPU is asked for."""
         if shard.fingerprint.table.startswith(_WHOLE) or self._own_table(shard):
-            self._index(shard).close()
+            self._index(shard)
 
     def joined(
         self, shard: Shard, records: Iterable[Record | Restart], notes: Counter[str]
     ) -> Iterator[Record | Restart]:
-        with closing(self._index(shard)) as index:
-            replaced = self._replaced(index)
-            for record in records:
-                if isinstance(record, Restart) or record.problem or record.filtered:
-                    yield record
-                    continue
-                row = index.row(record.key)
-                notes.update([NO_ROW] if row is None else ())
-                # Without a row too, so that a sample's old caption never stands in for a new one.
-                fields = {name: value for name, value in record.fields.items() if name.lower() not in replaced}
-                fields |= {name: value for name, value in (row or {}).items() if name.lower() in replaced}
-                if not self._names_caption and _has_two_captions(fields, replaced):
-                    notes["caption in both the sample and input.join, of which input.text should name one"] += 1
-                yield JoinedRecord(record.key, fields, record.position, place=record.place, row=row, own=record.fields)
+        index = self._index(shard)
+        replaced = self._replaced(index)
+        # A column that nothing reads is not held. Its name is still given, for a message to suggest.
+        unread = {name: None for name, is_held in index.columns.items() if not is_held}
+        for record in records:
+            if isinstance(record, Restart) or record.problem or record.filtered not in (None, NOT_IN_METADATA):
+                yield record
+                continue
+            row = index.row(record.key)
+            notes.update([NO_ROW] if row is None else ())
+            # Without a row too, so that a sample's old caption never stands in for a new one.
+            fields = {name: value for name, value in record.fields.items() if name.lower() not in replaced}
+            fields |= {n: v for n, v in ({} if row is None else row | unread).items() if n.lower() in replaced}
+            joined = JoinedRecord(record.key, fields, record.position, place=record.place, row=row, own=record.fields)
+            if record.filtered and not any(value and self._is_caption(name) for name, value in (row or {}).items()):
+                joined.filtered = record.filtered
+            yield joined
 
     def checksums(self, shard: Shard, keys: list[str]) -> dict[str, str]:
         """Of the rows that these keys have now."""
-        rows = JoinedRows()
-        with closing(self._index(shard)) as index:
-            for key in keys:
-                rows.add(key, index.row(key))
+        rows, index = JoinedRows(), self._index(shard)
+        for key in keys:
+            rows.add(key, index.row(key))
         return rows.checksums()
 
     def replaced(self, shard: Shard) -> set[str]:
         """The fields that the shard's table gives, in lower case."""
-        with closing(self._index(shard)) as index:
-            return self._replaced(index)
+        return self._replaced(self._index(shard))
 
     def mismatch(self, shard: Shard, keys: list[str]) -> UsageError:
-        with closing(self._index(shard)) as index:
-            theirs = some(map(repr, index.some_keys())) or "nothing, because it is empty"
+        index = self._index(shard)
+        theirs = some(map(repr, index.some_keys())) or "nothing, because it is empty"
         return UsageError(
             f"no sample of shard {shard.number} has a row in {index.url}. The samples have keys like "
             f"{some(map(repr, keys[:3]))}, and the table like {theirs}.\n"
@@ -168,62 +169,39 @@ class Join:
     def _replaced(self, index: Index) -> set[str]:
         return {name.lower() for name in index.columns} - self._not_joined
 
+    def _is_caption(self, column: str) -> bool:
+        return any(read.kind == "text" and read.covers(column) for read in (Read("text"), *self._source.reads))
+
     def _own_table(self, shard: Shard) -> Entry | None:
-        return self._tables.get(shard.name) or self._by_stem.get(_stem(shard.name))
+        return self._tables.get(name := whole_name(shard.name)) or self._by_stem.get(_stem(name))
 
     def _index(self, shard: Shard) -> Index:
-        with _explained(self._path):
-            if shard.fingerprint.table.startswith(_WHOLE):
-                return Index(_connect(f"{self._shared_index.as_uri()}?immutable=1"), self._path)
-            if not (own := self._own_table(shard)):
-                raise ShardFailed(f"{self._path} has no table named {_stem(shard.name)} for it. Supply one.")
-            url = self._files.store.url(own.name)
-            write_index(database := _connect(""), keyed_rows(self._files, own, self._key, bool), url)
-            return Index(database, url)
+        if shard.fingerprint.table.startswith(_WHOLE):
+            return Index(self._shared_database, self._source.key_prefixes(shard))
+        if not (own := self._own_table(shard)):
+            raise ShardFailed(f"{self._path} has no table named {_stem(whole_name(shard.name))} for it. Supply one.")
+        return Index(self._own_database(own), self._source.key_prefixes(shard))
+
+    def _new_database(self, entry: Entry) -> Database:
+        url = self._files.store.url(entry.name)
+        return Database(url, partial(self._write, [entry], url, False))
 
     @cached_property
-    def _shared_index(self) -> Path:
-        """One rank of a node builds it. It takes the place of the one for the table's earlier version."""
-        entries, folder, table = list(self._tables.values()), node_cache("joins"), digest([self._path, self._key])
-        path = folder / f"{table}.{digest([[entry[:3] for entry in entries], self._files.encoding])}.sqlite"
-        with FileLock(folder / f"{table}.lock"):
-            if not path.exists():
-                log.info("indexing %s (%s) in %s", self._path, size_text(sum(e.size for e in entries)), folder)
-                for old in (*folder.glob(f"{table}.*.sqlite"), partial := folder / f"{table}.partial"):
-                    old.unlink(missing_ok=True)
-                rows = (row for entry in entries for row in keyed_rows(self._files, entry, self._key, bool))
-                try:
-                    with closing(_connect(partial.as_uri())) as database:
-                        write_index(database, rows, self._path)
-                    partial.replace(path)
-                finally:
-                    partial.unlink(missing_ok=True)
-        return path
+    def _shared_database(self) -> Database:
+        entries, by_shard = list(self._tables.values()), not self._source.unique_keys
+        version = digest([[entry[:3] for entry in entries], self._files.encoding])
+        name = digest([self._path, self._key]), version, digest([sorted(map(repr, self._source.reads)), by_shard])
 
+        def write(connection: sqlite3.Connection) -> None:
+            log.info("indexing %s (%s)", self._path, size_text(sum(entry.size for entry in entries)))
+            self._write(entries, self._path, by_shard, connection)
 
-def _has_two_captions(fields: Columns, replaced: set[str]) -> bool:
-    if replaced.isdisjoint(TEXT_NAMES):
-        return False
-    captions = (value for name, value in fields.items() if name.lower() in TEXT_NAMES)
-    return (
-        len({(text.decode(errors="replace") if isinstance(text, bytes) else str(text)).strip() for text in captions})
-        > 1
-    )
+        return Database(self._path, write, name)
 
-
-def _connect(uri: str) -> sqlite3.Connection:
-    return sqlite3.connect(uri, uri=True, check_same_thread=False)  # A reader may be closed from another thread.
-
-
-@contextmanager
-def _explained(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.Error, OSError) as error:
-        raise Error(
-            f"cannot keep the index of {path} in {tempfile.gettempdir()}: {error}.\n"
-            "Set TMPDIR to a local disk with room for it, and run again."
-        ) from None
+    def _write(self, entries: list[Entry], url: str, by_shard: bool, connection: sqlite3.Connection) -> None:
+        wants = self._source.wants
+        rows = (keyed_rows(self._files, e, self._key, lambda name: name == "shard" or wants(name)) for e in entries)
+        write_index(connection, itertools.chain.from_iterable(rows), url, wants, by_shard)
 
 
 def _stem(name: str) -> str:
