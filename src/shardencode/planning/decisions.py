@@ -1,5 +1,6 @@
 """The part of a recipe that only a rank can know, such as what `precision = "auto"` comes to on its device."""
 
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,11 +20,11 @@ def decide(ledger: Ledger, manifest: Manifest, topic: str, ours: Mapping[str, An
     check(manifest["recipe"])
     if ours.items() <= manifest["recipe"].items():
         return
-    if not ledger.exists(path := decision_path(topic)):  # First, because some stores ignore the condition.
-        ledger.write_new(path, Decision(recipe=dict(ours)))
-    decided = (ledger.read(path, Decision) or Decision(recipe={}))["recipe"]
-    check(decided)
-    if (now := ledger.manifest()) and not decided.items() <= now["recipe"].items():
+    # The first look is for stores that ignore the condition. The token keeps all but one of a race from the manifest.
+    is_late = ledger.exists(path := decision_path(topic))
+    has_won = not is_late and ledger.write_new(path, {"recipe": dict(ours), "token": uuid.uuid4().hex})
+    check(decided := (ledger.read(path, Decision) or Decision(recipe={}))["recipe"])
+    if (has_won or is_late) and (now := ledger.manifest()) and not decided.items() <= now["recipe"].items():
         ledger.write("manifest", now | {"recipe": now["recipe"] | decided})
 
 

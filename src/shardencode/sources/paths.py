@@ -9,6 +9,7 @@ from typing import Any
 
 from shardencode.media.containers import is_base64_image
 from shardencode.media.fields import ADDRESSES, DOWNLOAD_FIRST
+from shardencode.secrecy import without_credentials
 from shardencode.sources.files import extension
 from shardencode.storage import Entry, Store
 
@@ -43,7 +44,7 @@ class Paths:
         path = cell.get("path") if isinstance(cell, dict) and not cell.get("bytes") else cell
         if type(path) not in (str, int) or not (path := str(path).strip()) or is_base64_image(path):
             return None
-        return tidy(path.removeprefix(f"{self.store.root}/") if "://" in path else path)
+        return tidy(without_credentials(path.removeprefix(f"{self.store.root}/")) if "://" in path else path)
 
     def find(self, path: str) -> Entry | None:
         """Also if its accents are spelled as macOS does, its folder has moved, or it lacks its extension."""
