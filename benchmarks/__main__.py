@@ -14,6 +14,7 @@ NAMES = (
     "serial",
     "released",
     "traffic",
+    "diffusion",
     "latency",
     "peer",
     "compact",
