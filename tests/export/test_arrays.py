@@ -68,3 +68,14 @@ def test_an_export_follows_its_output_and_overwrites_nothing_else(tmp_path, sour
     cli("export", out, "arrays")
     index = json.loads((tmp_path / "arrays/index.json").read_text())
     assert len(index) == 16 and np.load("arrays/probe.colour.npy")[index["00003/000000"]].tolist() == colour(77)
+
+
+def test_two_splits_never_share_an_array(tmp_path):
+    for split, numbers in {"train": (0, 1), "test": (2,)}.items():
+        write_tar(tmp_path / f"in/{split}/0.tar", [member for n in numbers for member in members(str(n), n)])
+        cli("run", *probe("in", "out", run__workers=0))
+        cli("export", "out", "arrays")
+    assert sorted(os.listdir("arrays")) == ["test", "train"]
+    assert np.load("arrays/train/probe.colour.npy").tolist() == [colour(0), colour(1)]
+    assert np.load("arrays/test/probe.colour.npy").tolist() == [colour(2)]
+    assert json.loads((tmp_path / "arrays/test/index.json").read_text()) == {"2": 0}

@@ -1,6 +1,8 @@
 import json
 import tempfile
 from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import models
@@ -8,7 +10,9 @@ from support.commands import cli, finish, sets, start
 from support.data import members, probe, write_imagenet, write_shards, write_tar
 from support.hub import Hub, commit_in_pairs, limit_folders
 from support.layouts import write
+from support.outputs import numbered, values
 from support.servers import http_server
+from support.tables import write_table
 
 from shardencode.export.hub_paths import within_limit
 
@@ -44,6 +48,44 @@ def test_a_hub_export_resumes_and_loads_as_splits(tmp_path, out):
     card = hub.files["README.md"].decode()
     assert all(words in card for words in ("My own words.", "license: mit", '"encoders.clip.normalize": true'))
     assert str(tmp_path) not in card and "not finished" not in card
+
+
+@pytest.mark.parametrize("second", ["parquet", "npy"])
+def test_a_chain_goes_to_the_hub_as_one_dataset_and_waits_when_told_to(tmp_path, second):
+    import datasets
+
+    kept = [0, 2, 3, 5]
+    base = numbered(tmp_path, "parquet", [3, 3])
+    Path("more.toml").write_text(f'output = {{type = "{second}", fields.better = "input.better"}}\nrun.workers = 0')
+    more = sets(input__join=write_table("t.parquet", kept, key=int), input__join_key="key", run__max_bad_fraction=1)
+    cli("run", "more.toml", "--output", "more", *sets(output__extends=base), *more)
+    hub, refusals = Hub(), [True, False]
+    hub.throttles = lambda path: "/commit/" in path and bool(refusals) and refusals.pop()
+    with http_server(hub.handler) as url:
+        assert push(url, "more") == 0
+    assert hub.commits == 3 and not refusals and "waiting 1" in Path("log").read_text()
+    write(hub.files, "clone")
+    rows = list(datasets.load_dataset(str(tmp_path / "clone"), cache_dir="cache")["train"])
+    assert [(row["txt"], len(row["better"]) - 1) for row in rows] == [(f'a "{n}"', n) for n in kept]
+    assert [row.get("v") or row["v.npy"] for row in rows] == [values(n).tolist() for n in kept]
+    assert second == "npy" or [row["n"] for row in rows] == kept
+
+
+@pytest.mark.parametrize(("count", "hours"), [(75_000, 0), (250_000, 2)])
+def test_many_files_take_few_commits_an_hour(monkeypatch, count, hours):
+    from shardencode.export import hub_commits
+
+    clock, commits = Counter(), []
+    time = SimpleNamespace(monotonic=clock.total, sleep=lambda seconds: clock.update(slept=seconds))
+    api = SimpleNamespace(create_repo=lambda *_, **__: None)
+    api.create_commit = lambda _, operations, **__: commits.append((clock.total(), len(operations)))
+    monkeypatch.setattr(hub_commits, "time", time)
+    monkeypatch.setattr(hub_commits.hub, "HfApi", lambda: api)
+    monkeypatch.setattr(hub_commits.Repository, "_sent", lambda *_: [SimpleNamespace(path_or_fileobj=b"")] * count)
+    hub_commits.Repository("me/set").add(range(count))
+    times, sizes = zip(*commits, strict=True)
+    assert sum(sizes) == count and max(sizes) <= 1000 and clock.total() == 3600 * hours
+    assert max(Counter(times).values()) <= 100
 
 
 def listing(**splits):

@@ -105,14 +105,14 @@ def dataset_handler(files, sent):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
             path, _, query = urllib.parse.unquote(self.path).partition("?")
             if "/resolve/" in path:
-                data = files[path.partition("/resolve/main/")[2]]
+                data = files[path.partition("/resolve/" + "a" * 40 + "/")[2]]
                 first, last = map(int, self.headers.get("Range", f"bytes=0-{len(data) - 1}")[6:].split("-"))
                 sent.append(len(data := data[first : last + 1]))
                 return self.answer(206 if "Range" in self.headers else 200, data)
             if "/paths-info/" in path:
                 answer = [about(name) for name in urllib.parse.parse_qs(body)["paths"] if name in files]
             elif "/tree/" in path:
-                folder = path.partition("/tree/main")[2].strip("/")
+                folder = path.partition("/tree/" + "a" * 40)[2].strip("/")
                 is_deep = "recursive=true" in query.lower()
                 answer = [about(n) for n in files if n.rpartition("/")[0] == folder or (is_deep and not folder)]
                 answer += [] if folder else [{"type": "directory", "path": "data", "oid": "0" * 40}]

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from shardencode.export import hub, hub_paths
+from shardencode.export import hub_paths
 from support.servers import Handler
 
 
@@ -31,7 +31,9 @@ def skip_if_withheld(model, *files):
 
 def commit_in_pairs():
     expect_loopback()
-    hub._FILES_A_COMMIT = 2
+    from shardencode.export import hub_commits
+
+    hub_commits.FILES_AT_ONCE = 2
 
 
 def model_handler(folder, file_status=200):
@@ -53,13 +55,17 @@ def model_handler(folder, file_status=200):
 
 class Hub:
     def __init__(self):
-        self.files, self.blobs, self.uploads = {}, {}, 0
+        self.files, self.blobs, self.uploads, self.commits = {}, {}, 0, 0
+        self.throttles = lambda path: False
         self.refuses_upload = lambda number: False
         hub = self
 
         class Serve(Handler):
             def serve(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                if hub.throttles(self.path):
+                    self.answer(429, b"{}", {"Retry-After": "1"})
+                    return
                 status, answer = hub.answer(self.path.partition("?")[0], body, f"http://{self.headers['Host']}")
                 data = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
                 self.answer(status, data, dict.fromkeys(("ETag", "X-Repo-Commit"), hashlib.sha1(data).hexdigest()))
@@ -77,7 +83,7 @@ class Hub:
             return 200, self.files["README.md"]
         if "/preupload/" in path:
             names = [file["path"] for file in json.loads(body)["files"]]
-            modes = ["regular" if name.endswith(".md") else "lfs" for name in names]
+            modes = ["regular" if name.endswith((".md", ".json")) else "lfs" for name in names]
             return 200, {
                 "files": [
                     {"path": n, "uploadMode": m, "shouldIgnore": False} for n, m in zip(names, modes, strict=True)
@@ -96,6 +102,7 @@ class Hub:
             self.blobs[hashlib.sha256(body).hexdigest()] = body
             return 200, {}
         if "/commit/" in path:
+            self.commits += 1
             for line in map(json.loads, body.splitlines()):
                 kind, value = line["key"], line["value"]
                 if kind == "deletedFile":

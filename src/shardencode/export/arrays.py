@@ -4,10 +4,10 @@ import array
 import json
 import os
 import shutil
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,14 +15,14 @@ import numpy as np
 
 from shardencode.errors import Error, UsageError
 from shardencode.ledger.state import FORMAT
-from shardencode.output import Finished, stored
+from shardencode.output import Chain, Finished, stored
 from shardencode.planning.survey import Survey
 from shardencode.shard import digest
-from shardencode.sinks.base import is_trimmed, row_bytes
+from shardencode.sinks.base import Forms, common_shape, is_trimmed, row_bytes
 from shardencode.sinks.checked import checked_blocks
 from shardencode.sinks.columns import field_stem
 from shardencode.sinks.index import read_index
-from shardencode.sinks.members import json_text, npy_header
+from shardencode.sinks.members import escape, json_text, npy_header
 from shardencode.sinks.npy import HEADER_SIZE, NpySink
 from shardencode.storage import in_parallel
 from shardencode.storage.local import explained, sync_folder
@@ -35,21 +35,42 @@ _CHECKPOINT_BYTES = 64 << 20
 
 
 def export_arrays(survey: Survey, folder: Path) -> list[Path]:
+    """Of several splits, each gets a subfolder."""
+    chain, by_split = survey.chain, defaultdict(list)
+    for finished in chain.finished(allow_unfinished=True):
+        by_split[finished.shard.split].append(finished)
+    if not by_split:
+        raise Error(f"{chain.root} holds no sample. `shardencode status` says why.")
     with explained("write to", str(folder)):
-        return _Export(survey, folder).run()
+        if len(by_split) == 1:
+            return _Export(chain, *by_split.values(), folder).run()
+        exports = (_Export(chain, done, folder / escape(split, dots=True)) for split, done in by_split.items())
+        paths = [path for export in exports for path in export.run()]
+        if (state := _state_in(folder)).get("manifest") == chain.newest.manifest["created"]:  # It would pass for all.
+            for name in (_INDEX, *state["offsets"].keys() - {_KEYS}, _STATE):
+                (folder / name).unlink(missing_ok=True)
+        return paths
+
+
+def _state_in(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / _STATE).read_bytes())) if (folder / _STATE).exists() else {}
 
 
 class _Export:
     """Files grow under hidden names. The state file says how much of them is safely on the disk."""
 
-    def __init__(self, survey: Survey, folder: Path) -> None:
-        self._chain, self._output, self._folder = survey.chain, survey.output, folder
-        self._done = self._chain.finished(allow_unfinished=True)
-        if not self._done:
-            raise Error(f"{self._output.root} holds no sample. `shardencode status` says why.")
+    def __init__(self, chain: Chain, done: list[Finished], folder: Path) -> None:
+        self._chain, self._output, self._done, self._folder = chain, chain.newest, done, folder
         self._rows = sum(finished.count for finished in self._done)
-        parts = self._chain.parts(self._done[0])
-        self._forms = {name: form for part in parts for name, form in part.receipt["fields"].items()}
+        self._forms: Forms = {}
+        self._field_bytes = Counter[str]()
+        for parts in in_parallel(chain.parts, done):
+            for name, form in {name: form for part in parts for name, form in part.receipt["fields"].items()}.items():
+                if "shape" in self._forms.setdefault(name, form):  # An own encoder's may differ from shard to shard.
+                    self._forms[name] = form | {"shape": common_shape([self._forms[name]["shape"], form["shape"]])}
+            self._field_bytes.update(
+                {n: size for part in parts for n, size in part.receipt.get("field_bytes", {}).items()}
+            )
         fields = {field.name: field for output in self._chain.outputs for field in output.fields}.values()
         self._names = {f.name: f"{field_stem(f.name)}.{'npy' if f.is_array else 'jsonl'}" for f in fields}
         self._arrays = {f.name: self._forms[f.name] for f in fields if f.is_array}
@@ -88,8 +109,7 @@ class _Export:
 
     def _starting_state(self, finals: list[Path]) -> dict[str, Any]:
         self._folder.mkdir(parents=True, exist_ok=True)
-        path = self._folder / _STATE
-        state = json.loads(path.read_bytes()) if path.exists() else {}
+        state = _state_in(self._folder)
         if state.get("manifest") != self._output.manifest["created"] and (found := [p for p in finals if p.exists()]):
             raise UsageError(f"{found[0]} exists, and is no export of {self._output.root}. Use another folder.")
         if state.get("identity") == self._identity and self._is_still_there(state["offsets"]):
@@ -108,17 +128,10 @@ class _Export:
             if not (name == _KEYS and has_index)
         )
 
-    @cached_property
-    def _array_bytes(self) -> int:
-        size = self._rows * sum(row_bytes(f) for name, f in self._arrays.items() if name not in self._offset_names)
-        if self._offset_names:  # Only the receipts know how large those are.
-            for parts in in_parallel(self._chain.parts, self._done):
-                sizes = {name: count for part in parts for name, count in part.receipt.get("field_bytes", {}).items()}
-                size += sum(sizes.get(name, 0) for name in self._offset_names)
-        return size
-
     def _check_space(self, there: int) -> None:
-        needed, free = self._array_bytes - there, shutil.disk_usage(self._folder).free
+        fixed = sum(row_bytes(form) for name, form in self._arrays.items() if name not in self._offset_names)
+        size = self._rows * fixed + sum(self._field_bytes[name] for name in self._offset_names)
+        needed, free = size - there, shutil.disk_usage(self._folder).free
         if needed > free:
             raise Error(
                 f"the export needs {size_text(needed)}, and {self._folder} has {size_text(free)} free. Make room."

@@ -1,7 +1,7 @@
 """What a sink provides."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, Self
 
@@ -141,6 +141,11 @@ def form_of(value: Any) -> dict[str, Any]:
     if isinstance(value, np.ndarray):
         return {"kind": "array", "dtype": value.dtype.name, "shape": list(value.shape)}
     return {"kind": kind_of(value)}
+
+
+def common_shape(shapes: Iterable[Sequence[int]]) -> list[int]:
+    """An axis in which they differ is -1."""
+    return [lengths[0] if len(set(lengths)) == 1 else -1 for lengths in zip(*shapes, strict=False)]
 
 
 def is_trimmed(form: dict[str, Any]) -> bool:

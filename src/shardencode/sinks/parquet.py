@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import yaml
 
 from shardencode.errors import ShardFailed, UsageError, need_extra
 from shardencode.media.images import EXTENSIONS
@@ -70,11 +71,17 @@ class ParquetSink(Sink):
             }
             files = [{"split": split, "path": paths} for split, paths in globs.items()]
             configs.append({"config_name": folder or "default", "default": not configs, "data_files": files})
-        return {"README.md": _card(json.dumps(configs))}
+        return {"README.md": _card(configs).content}
 
     def is_unedited(self, extra_file: bytes) -> bool:
-        text = extra_file.decode(errors="replace")
-        return text == _card(text.partition("configs: ")[2].partition("\n")[0])
+        from huggingface_hub import DatasetCard
+
+        try:
+            card = DatasetCard(extra_file.decode())
+            ours = _card(card.data.get("configs"))
+        except (ValueError, TypeError, yaml.YAMLError):
+            return False
+        return bool((card.data.to_dict(), card.text.strip()) == (ours.data.to_dict(), ours.text.strip()))
 
     def column_types(self, stated: dict[str, Any], finished: Shard) -> dict[str, Any]:
         import pyarrow as pa
@@ -212,9 +219,12 @@ class _Writer:
             ) from None
 
 
-def _card(configs: str) -> str:
+def _card(configs: list[dict[str, Any]]) -> Any:
     """The digest shows whether anyone has edited the configs."""
-    return f"---\nconfigs: {configs}\n---\nEncoded by shardencode. <!-- {digest(configs)} -->\n"
+    from huggingface_hub import DatasetCard, DatasetCardData
+
+    header = DatasetCardData(configs=configs).to_yaml()
+    return DatasetCard(f"---\n{header}\n---\nEncoded by shardencode. <!-- {digest(json.dumps(configs))} -->\n")
 
 
 def _as_text(value: Any) -> str | None:

@@ -93,6 +93,9 @@ class Store(ABC):
     def publish(self, staged: Staged) -> bool:
         """Give a staged file its name. False if it is staged no longer: it was published before, or discarded."""
 
+    def require_writable(self) -> None:  # noqa: B027
+        """Raise UsageError if this kind of store is no place for an output."""
+
     def assume_reachable(self) -> None:  # noqa: B027
         """Another process has reached this store, so a refused connection is an outage and not a wrong address."""
 

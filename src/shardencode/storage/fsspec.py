@@ -35,15 +35,16 @@ class FsspecStore(Store):
         self._base = f"{path.rstrip('/')}/" if path else ""
 
     def list(self, folder: str = "", *, recursive: bool = True) -> Iterator[Entry]:
-        path = (self._base + folder).rstrip("/")
+        path = self._path(folder).rstrip("/")
         depth = None if recursive else 1
         found = self._try("list", folder, lambda: self._files.find(path, maxdepth=depth, detail=True))
         for name, info in (found or {}).items():
             if name != path:
-                yield _entry(name.lstrip("/")[len(self._base.lstrip("/")) :], info)
+                yield _entry(posixpath.join(folder, name.lstrip("/")[len(path.lstrip("/")) :].lstrip("/")), info)
 
     def stat(self, name: str) -> Entry | None:
-        info = self._try("read", name, lambda: self._files.info(self._base + name))
+        path = self._path(name)
+        info = self._try("read", name, lambda: self._files.info(path))
         if not info or info["type"] == "directory" or (info["size"] is None and "html" in info.get("mimetype", "")):
             return None
         if info["size"] is None:
@@ -51,7 +52,8 @@ class FsspecStore(Store):
         return _entry(name, info)
 
     def read(self, name: str) -> bytes | None:
-        return self._try("read", name, lambda: self._files.cat_file(self._base + name))
+        path = self._path(name)
+        return self._try("read", name, lambda: self._files.cat_file(path))
 
     def read_range(self, entry: Entry, start: int, end: int) -> bytes:
         data = self._try("read", entry.name, lambda: self._fetch(entry, start, end))
@@ -77,10 +79,12 @@ class FsspecStore(Store):
     def move(self, old: str, new: str) -> bool:
         return self.stat(old) is not None and self._put_at(new, lambda path: self._files.mv(self._base + old, path))
 
+    def _path(self, name: str) -> str:
+        """To read from."""
+        return self._base + name
+
     def _fetch(self, entry: Entry, start: int, end: int) -> bytes:
-        # The Hub's driver opens a file for each range. That would list its folder for the size, and read 5 MB ahead.
-        exactly = {"cache_type": "none", "size": entry.size} if self.root.startswith("hf://") else {}
-        return self._files.cat_file(self._base + entry.name, start=start, end=end, **exactly)
+        return self._files.cat_file(self._path(entry.name), start=start, end=end)
 
     def _put_at(self, name: str, put: Callable[[str], object]) -> bool:
         def attempt() -> bool:

@@ -48,6 +48,10 @@ class Location(Options):
 
             keys = (self.endpoint_url, self.profile, self.region, self.anonymous, self.timeout_seconds)
             return S3Store(root, connect(self.where, self.requester_pays, self.retries, *keys))
+        if root.startswith("hf://"):
+            from shardencode.storage.hub import HubStore
+
+            return HubStore(root, self.retries)
         if "://" in root:
             from shardencode.storage.fsspec import FsspecStore
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from shardencode.errors import UsageError
 from shardencode.options import show
 from shardencode.output import Chain, Finished, Part
 from shardencode.shard import digest
-from shardencode.sinks.base import Forms, row_bytes
+from shardencode.sinks.base import Forms, common_shape, row_bytes
 from shardencode.sinks.fields import is_output
 from shardencode.sinks.index import index_name
 from shardencode.storage import in_parallel
@@ -114,10 +114,6 @@ def _common_forms(outputs: list[Contents], fields: list[str]) -> Forms:
             if "shape" in theirs:
                 forms[name] = forms[name] | {"shape": common_shape([forms[name]["shape"], theirs["shape"]])}
     return forms
-
-
-def common_shape(shapes: Iterable[Sequence[int]]) -> list[int]:
-    return [lengths[0] if len(set(lengths)) == 1 else -1 for lengths in zip(*shapes, strict=False)]
 
 
 def _making_of(contents: Contents, name: str) -> dict[str, Any]:
