@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from benchmarks import inputs
 from benchmarks.harness import judge, timed
 from shardencode.ledger.plan import read_plan
-from shardencode.ledger.records import ReceiptName, build_receipt
+from shardencode.ledger.records import build_receipt, name_of
 from shardencode.ledger.state import Ledger, commit_path, encoded
 from shardencode.storage import Location
 from tests.support.servers import Handler, http_server
@@ -43,8 +43,9 @@ def pretend_progress(out: Path) -> None:
     for name in ("receipts", "commits"):
         (out / "_shardencode" / name).mkdir()
     for shard in read_plan(ledger)[:DONE]:
-        receipt = build_receipt(shard, manifest, **counts, notes={}, files=[], fields={}, checksum="", details={})
-        Path(ledger.url(ReceiptName(shard.number, shard.fingerprint, 9_997, 3).path)).write_bytes(encoded(receipt))
+        made_from = {"size": shard.size, "fingerprint": str(shard.fingerprint)}
+        receipt = build_receipt(shard, manifest, **counts, notes={}, files=[], fields={}, input=made_from, details={})
+        Path(ledger.url(name_of(receipt).path)).write_bytes(encoded(receipt))
         Path(ledger.url(commit_path(shard.number, 1))).touch()
         (out / f"{shard.name}.tar").touch()
 

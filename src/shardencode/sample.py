@@ -33,16 +33,7 @@ class Record:
     problem: Reason | str | None = None  # Why the source knows it to be bad. Plain text is a fault in the data.
     place: str | None = None  # Where to look in the input, if the key does not say.
     filtered: str | None = None  # The name under which a source or a filter leaves it out on purpose.
-    _checksum: bytes | None = None  # Kept, once the fields are dropped.
     part: int = 0  # Which of several samples that were made of the same fields.
-
-    def checksum(self) -> bytes:
-        """Of the key and the fields as they were read. Receipts hold these, so it must never change."""
-        if self._checksum:
-            return self._checksum
-        checksum = new_checksum()
-        _feed(checksum, [self.key.encode("utf-8", "backslashreplace"), self.fields])
-        return checksum.digest()
 
     @property
     def whole_key(self) -> str:
@@ -60,18 +51,6 @@ class Record:
 def new_checksum() -> "hashlib._Hash":
     """It guards against accidents only, and SHA-1 is the fastest that Python has."""
     return hashlib.sha1(usedforsecurity=False)
-
-
-def _feed(checksum: "hashlib._Hash", value: Any) -> None:
-    if isinstance(value, dict | list):
-        checksum.update(b"[%d" % len(value))
-        for item in (part for pair in value.items() for part in pair) if isinstance(value, dict) else value:
-            _feed(checksum, item)
-        return
-    if not isinstance(value, bytes):
-        value = value.tobytes() if hasattr(value, "tobytes") else ascii(value).encode()
-    checksum.update(b" %d:" % len(value))
-    checksum.update(value)
 
 
 def weigh(value: Any) -> int:

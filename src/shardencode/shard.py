@@ -55,23 +55,6 @@ class Shard:
         """Whether output made from the input with that fingerprint is current."""
         return encoded_from == self.fingerprint or encoded_from in self.moved_from
 
-    def succeed(self, planned: "Shard") -> None:
-        self.number, self.ordinal = planned.number, planned.ordinal
-        if self.fingerprint == planned.fingerprint:
-            self.moved_from = planned.moved_from
-        elif self.has_input_of(planned) and self.fingerprint.table == planned.fingerprint.table:
-            self.moved_from = sorted({*planned.moved_from, planned.fingerprint}, key=str)
-
-    def looks_like(self, other: Fingerprint) -> bool:
-        return (self.fingerprint.outline, self.fingerprint.base) == (other.outline, other.base)
-
-    def has_input_of(self, planned: "Shard") -> bool:
-        is_unchanged = self.fingerprint.version == planned.fingerprint.version
-        return self.looks_like(planned.fingerprint) and (is_unchanged or self.has_moved_since(planned))
-
-    def has_moved_since(self, planned: "Shard") -> bool:
-        return self.fingerprint.place != planned.fingerprint.place
-
     def was_at(self, location: str) -> bool:
         return self.fingerprint.place == digest(location, 3)
 

@@ -2,7 +2,10 @@
 
 import difflib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -14,6 +17,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def some(items: Iterable[object], most: int = 10) -> str:
     words = [str(item) for item in items]
     return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """All of them, or that many at even steps."""
+    return list(items) if len(items) <= most else [items[at * len(items) // most] for at in range(most)]
 
 
 def printable(text: str) -> str:

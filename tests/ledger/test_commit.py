@@ -55,7 +55,13 @@ def write(place, version, writer, step=lambda _: None):
     ledger = Ledger(Stepping(place, step))
     shard = Shard(name="s", number=0, size=1, fingerprint=fingerprint("in", version), part=None)
     draft, files = Draft(ledger, shard, [], "attempt", writer), DraftFiles(ledger, POOL)
-    about = {"written": 1, "skipped": [], "notes": {}, "fields": {}, "checksum": ""}
+    about = {
+        "written": 1,
+        "skipped": [],
+        "notes": {},
+        "fields": {},
+        "input": {"size": 1, "fingerprint": str(shard.fingerprint)},
+    }
     about["details"] = {"rank": f"{version}.{writer}"}
     try:
         draft.begin()

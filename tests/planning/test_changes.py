@@ -63,7 +63,7 @@ def test_input_out_of_reach_leaves_its_shards_finished(out, kind, lost):
     for more in ([], ["--set", "input.allow_missing=true"]):
         result = cli("run", *arguments, *more)
         assert "cannot be reached" in result.err and "Nothing to encode: 2 shards" in result.out
-    assert "cannot be reached" in cli("verify", out, "--deep").err and colours(out) == [colour(n) for n in range(4)]
+    assert "out of reach" in cli("verify", out, "--deep").out and colours(out) == [colour(n) for n in range(4)]
     os.rename("away", gone)
     assert "warning" not in cli("run", *arguments).err and (data_files(out), receipts(out)) == before
 
@@ -88,7 +88,7 @@ def test_touched_input_is_compared_once_and_stays_readable(out, kind, monkeypatc
         os.utime(path, (5, 5))
     assert status(out)["shards"]["done"] == 2 and len(colours(out)) == 4
     monkeypatch.setattr(survey, "MOST_COMPARED", 0)  # As with an input that is too large for `status` to read.
-    assert "is taken to be the same" in cli("verify", out).err
+    assert status(out)["input"] == {"gone": 0, "unchecked": 2} and "2 of 2 shards sound" in cli("verify", out).out
     assert "comparing the content of 2 shards" in cli("run", *arguments).err
     assert "comparing" not in cli("run", *arguments).err and receipts(out) == before and len(colours(out)) == 4
 

@@ -151,12 +151,13 @@ def test_it_follows_an_output_that_is_unfinished_or_grows(source, out):
     assert pairs("more") == right(range(16))
 
 
-def test_an_input_in_another_order_and_with_other_samples_is_matched_by_key(source, out):
-    cli("run", *probe(source, out))
-    write_tar(source / "00000.tar", [member for n in (4, 99, 2, 0, 3) for member in members(f"{n:06d}", n)])
-    cli("run", *recaptioned(out, "more"))
-    assert pairs("more") == right([0, *range(2, 15)])
-    assert cli("status", "more", "--skipped").out == "00000\t000001\tnot in the input any more\n"
+def test_a_picture_that_was_deleted_since_is_left_out_of_the_chain(tmp_path, out):
+    folder = write_pictures(tmp_path / "in", ["a.png", "b.png", "c.png"])
+    cli("run", *probe(folder, out, input__type="folder", input__missing_text="empty"))
+    (folder / "b.png").unlink()
+    cli("run", *extension(out, "more"))
+    assert [key for key, _, _ in pairs("more")] == ["a.png", "c.png"]
+    assert cli("status", "more", "--skipped").out == "00000\tb.png\tnot in the input any more\n"
 
 
 def test_a_folder_keeps_the_shards_that_it_had(tmp_path, out):
@@ -167,14 +168,14 @@ def test_a_folder_keeps_the_shards_that_it_had(tmp_path, out):
     cli("run", *first)
     for length, name in enumerate("abcd", 1):
         (folder / f"{name}.txt").write_text("x" * length)
-    assert "Samples are paired by their keys" in cli("run", *extension(out, "more")).err
+    cli("run", *extension(out, "more"))
     assert [(key, length) for key, _, length in pairs("more")] == [
         ("b.png", 2),
         ("c.png", 3),
         ("d.png", 4),
         ("a.png", 1),
     ]
-    assert "3 shards stale" in cli("verify", "more").out
+    assert "Ready: 3 of 3" in cli("prepare", *first).out
 
 
 def test_row_numbers_pair_samples_only_in_an_unchanged_input(out):
@@ -185,7 +186,7 @@ def test_row_numbers_pair_samples_only_in_an_unchanged_input(out):
     write([1, 2, 3])
     cli("run", *probe("a.parquet", out, input__type="parquet"))
     write([3, 1, 2])
-    assert "its keys are only row numbers" in cli("run", *extension(out, "more"), code=1).err
+    assert "could get the fields of others" in cli("run", *extension(out, "more"), code=2).err
     write([1, 2, 3])
     cli("run", *extension(out, "more"))
     assert [pair[1:] for pair in pairs("more")] == [pair[1:] for pair in right([1, 2, 3])]

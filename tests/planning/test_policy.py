@@ -41,13 +41,6 @@ def test_an_input_may_move_back_and_forth_but_another_is_refused(tmp_path, sourc
     assert data_files(out) == before and status(out)["shards"]["done"] == 3
 
 
-def test_a_move_that_is_trusted_by_sizes_says_so_once(source, out):
-    cli("run", *probe(source, out))
-    source.rename("moved")
-    assert "3 finished shards" in cli("run", *probe("moved", out)).err
-    assert "has moved" not in cli("run", *probe("moved", out)).err
-
-
 @pytest.mark.parametrize("pattern", ["", "/00000.tar", "/{00000..00001}.tar"])
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_smaller_input_does_not_replace_the_first_shards(tmp_path, out, pattern, count):
@@ -64,7 +57,7 @@ def test_an_input_repacked_into_fewer_tars_is_not_stored_twice(tmp_path, out, pa
     shutil.rmtree("in")
     write_shards(tmp_path / "in", shards=2, each=18)
     assert "repacked" in cli("run", *probe(f"in{pattern}", out), code=2).err and data_files(out) == before
-    assert "stored twice" in cli("run", *probe(f"in{pattern}", out, input__allow_missing=True)).err
+    assert "stored twice" in cli("run", *probe(f"in{pattern}", out, input__allow_missing=True), code=2).err
 
 
 @pytest.mark.parametrize("has_moved", [False, True])
@@ -127,15 +120,15 @@ def test_an_output_prepared_for_a_wrong_input_says_how_to_start_anew(tmp_path, s
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "code"),
-    [("00000", "train/00000", 2), ("a-00000-of-00001", "a-00000-of-00002", 2), ("cats", "kittens", 0)],
+    ("old", "new"),
+    [("00000", "train/00000"), ("a-00000-of-00001", "a-00000-of-00002"), ("cats", "kittens")],
 )
-def test_input_under_a_new_name_is_not_stored_twice_without_a_word(tmp_path, out, old, new, code):
+def test_input_under_a_new_name_is_not_stored_twice(tmp_path, out, old, new):
     path = write_tar(tmp_path / f"in/{old}.tar", members("a", 1))
     cli("run", *probe("in", out))
     os.renames(path, f"in/{new}.tar")
-    assert "be stored twice" in cli("run", *probe("in", out), code=code).err
-    assert len(written(out)) == (1 if code else 2)
+    assert "be stored twice" in cli("run", *probe("in", out), code=2).err
+    assert len(written(out)) == 1
 
 
 def test_a_plan_that_lost_a_finished_shard_is_not_whole(source, out):

@@ -1,19 +1,19 @@
 """Take over the tars that another program wrote for the same job."""
 
 import pickle
-import threading
 from collections import Counter
 from dataclasses import dataclass, field
 
 from shardencode.audit.verify import row_problem
-from shardencode.encoders.contract import Facts, LoadedEncoder
-from shardencode.errors import BadSample, Error, Filtered, ShardFailed, UsageError
+from shardencode.errors import ShardFailed, UsageError
 from shardencode.ledger.commit import record_failure
 from shardencode.ledger.draft import Draft, DraftFiles, Overtaken
 from shardencode.ledger.records import Receipt, build_receipt
 from shardencode.media.tarstream import DamagedTar
+from shardencode.planning.retrying import listed
 from shardencode.planning.setup import Setup
-from shardencode.sample import Record, Sample, new_checksum, passed_through
+from shardencode.planning.trial import Trial
+from shardencode.reasons import Obstacle
 from shardencode.shard import Shard
 from shardencode.sinks.base import Forms, Row, form_of
 from shardencode.sinks.fields import Field
@@ -41,17 +41,17 @@ class _Foreign(Exception):
 
 def adopt(setup: Setup) -> Adoption:
     ledger, sink, result = setup.ledger, setup.job.sink, Adoption()
-    listed = {entry.name: entry for entry in sink.store.list()}
+    entries = {entry.name: entry for entry in sink.store.list()}
     marked = ledger.owners()  # After the listing, since a run records that before it publishes the tar.
-    judge, pool = _Judge(setup), WritingPool(1, sink.part_mb << 20)
-    in_the_way = [s for s in setup.pending if not setup.receipts.of(s) and sink.names_of(s)[0] in listed]
+    trial, pool = Trial(setup.job, setup.encoders), WritingPool(1, sink.part_mb << 20)
+    in_the_way = [s for s in setup.pending if not setup.receipts.of(s) and sink.names_of(s)[0] in entries]
 
     def examine(shard: Shard) -> str | None:
-        entry = listed[sink.names_of(shard)[0]]
+        entry = entries[sink.names_of(shard)[0]]
         if shard.number in marked:
             return f"{sink.store.url(entry.name)} was released or begun, so a run replaces it. Move it away to keep it."
         try:
-            receipt = _receipt(setup, shard, entry, judge)
+            receipt = _receipt(setup, shard, entry, trial)
             draft = Draft(ledger, shard, [], "adopt", 0)
             try:
                 draft.commit(DraftFiles(ledger, pool), lambda _: receipt)
@@ -81,24 +81,25 @@ def require_tars(sink: object) -> None:
         raise UsageError("--adopt takes over tar shards only. Move the existing files away, or use another --output.")
 
 
-def _receipt(setup: Setup, shard: Shard, entry: Entry, judge: "_Judge") -> Receipt:
+def _receipt(setup: Setup, shard: Shard, entry: Entry, trial: Trial) -> Receipt:
     job = setup.job
     keys, forms, flaw = _contents(setup, shard, entry)
     found, lost = 0, 0
     skipped: list[tuple[str, str]] = []
-    seen, checksum = set[str](), new_checksum()
+    seen, checksums, obstacles = set[str](), setup.input.checksums(shard), dict[str, Obstacle]()
     for record in job.source.read(shard, job.run, Counter()):
         if isinstance(record, Restart):
-            found, lost, skipped, seen, checksum = 0, 0, [], set(), new_checksum()
+            found, lost, skipped, seen, checksums, obstacles = 0, 0, [], set(), setup.input.checksums(shard), {}
             continue
-        checksum.update(record.checksum())
+        checksums.add(record)
         if record.key in keys and record.key not in seen:
             seen.add(record.key)
             found += 1
         elif record.key in seen:
             skipped.append((record.key, "repeated key"))
-        elif not lost and not flaw and (reason := judge.why_bad(record)):
-            skipped.append((record.key, reason))
+        elif not lost and not flaw and (reason := trial.why_bad(record)):
+            skipped.append((record.key, reason.text))
+            obstacles |= {record.key: reason.obstacle} if reason.obstacle else {}
         else:
             lost += 1
     if found < len(keys):
@@ -115,7 +116,8 @@ def _receipt(setup: Setup, shard: Shard, entry: Entry, judge: "_Judge") -> Recei
         notes={},
         files=[StoredFile(name=entry.name, size=entry.size, sha256=job.sink.store.checksum(entry))],
         fields=forms,
-        checksum=checksum.hexdigest(),
+        input=checksums.for_receipt(),
+        obstacles=listed(obstacles, job.run),
         details={"adopted": True},
     )
 
@@ -171,47 +173,3 @@ def _checked_forms(setup: Setup, row: dict[str, object], entry: Entry) -> Forms:
                 f"and this job makes {shape}.\nDelete the output's _shardencode folder, and set the earlier resolution."
             )
     return forms
-
-
-class _Judge:
-    """The other program may rightly have dropped a sample that this one would skip too."""
-
-    def __init__(self, setup: Setup) -> None:
-        self._job, self._encoders, self._lock = setup.job, setup.encoders, threading.Lock()
-        self._loaded: dict[str, LoadedEncoder] = {}
-
-    def why_bad(self, record: Record) -> str | None:
-        job = self._job
-        if record.problem or record.filtered:
-            return record.problem or record.filtered
-        sample = Sample(record, job.source.decoding(job.run))
-        try:
-            for facts in self._encoders.values():
-                if facts.settings.is_opaque:
-                    self._prepare(facts, sample)
-                else:
-                    for kind, fields in facts.settings.reads():
-                        _ = kind and sample.decoder(kind, fields).value
-            for stored in job.fields:
-                if stored.value.startswith("input."):
-                    passed_through(sample, stored.value, stored.dtype, stored.default)
-        except (BadSample, Filtered) as bad:
-            return str(bad) or "rejected by an encoder"
-        except MemoryError:
-            raise ShardFailed(f"there was too little memory for the sample {record.key}.") from None
-        return None
-
-    def _prepare(self, facts: Facts, sample: Sample) -> None:
-        """Only a user's own encoder knows what it needs of a sample, and it may need its model to tell."""
-        import torch
-
-        name = facts.name
-        try:
-            with self._lock:
-                if name not in self._loaded:
-                    self._loaded[name] = facts.settings.load(facts, torch.device("cpu"))
-                self._loaded[name].prepare(sample)
-        except (BadSample, Filtered, Error, MemoryError):
-            raise
-        except Exception as error:
-            raise ShardFailed(f"encoders.{name} failed on the sample {sample.key}: {error!r}") from None

@@ -7,11 +7,13 @@ from typing import Any
 
 from shardencode.ledger.heartbeats import read_heartbeats
 from shardencode.ledger.records import Failure, Receipt, ReceiptName
-from shardencode.ledger.state import Ledger, failure_path
-from shardencode.planning.survey import STATES, Survey, spread
+from shardencode.ledger.state import Ledger, Receipts, failure_path
+from shardencode.planning.setup import Setup
+from shardencode.planning.survey import STATES, Survey
 from shardencode.sample import reasons
+from shardencode.shard import Shard
 from shardencode.storage import in_parallel
-from shardencode.wording import printable, time_text
+from shardencode.wording import count_text, printable, spread, time_text
 
 MOST_READ = 200
 _RANK_KEYS = ("attempt", "rank", "host", "state", "shard", "done", "shards", "rate", "cause")
@@ -22,6 +24,8 @@ def not_started(total: int) -> dict[str, Any]:
         "shards": {"total": total, **dict.fromkeys((*STATES, "missing"), 0), "pending": total},
         "samples": {"written": 0, "skipped": 0, "filtered": 0, "exact": True}
         | {"skipped_by_reason": {}, "filtered_by_name": {}, "notes": {}},
+        "splits": {},
+        "input": {"gone": 0, "unchecked": 0},
         "rate": None,
         "seconds_left": None,
         "ranks": [],
@@ -61,6 +65,8 @@ def status(survey: Survey) -> dict[str, Any]:
             "filtered_by_name": _scaled(by_name, filtered, by_name.total()),
             "notes": _scaled(notes, written + skipped + filtered, samples_seen),
         },
+        "splits": splits_of([s for s in survey.plan if survey.states[s.number] != "missing"], survey.receipts),
+        "input": {"gone": len(survey.gone), "unchecked": len(survey.unchecked)},
         "rate": rate,
         "seconds_left": written * bytes_left / bytes_done / rate if rate and bytes_done else None,
         "ranks": ranks,
@@ -82,6 +88,7 @@ def status_lines(report: dict[str, Any]) -> Iterator[str]:
     yield from (f"  noted {about}{count:,}: {note}" for note, count in samples["notes"].items())
     if not samples["exact"]:
         yield "  The counts by reason are estimates from a part of the receipts; `verify` gives exact ones."
+    yield from overview_lines(report["splits"], **report["input"])
     if report["rate"]:
         left = f", about {time_text(report['seconds_left'])} left" if report["seconds_left"] else ""
         yield f"rate     {report['rate']:,.1f} samples/s{left}"
@@ -99,6 +106,35 @@ def status_lines(report: dict[str, Any]) -> Iterator[str]:
     if base := report["extends"]:
         yield f"extends  {printable(base['path'])}"
         yield from (f"  {line}" for line in status_lines(base))
+
+
+def splits_of(plan: list[Shard], receipts: Receipts) -> dict[str, dict[str, int]]:
+    splits: dict[str, dict[str, int]] = {}
+    for shard in plan:
+        counts, name = splits.setdefault(shard.split, {"shards": 0, "done": 0, "written": 0}), receipts.current(shard)
+        counts["shards"] += 1
+        counts["done"] += bool(name)
+        counts["written"] += name.written if name else 0
+    return splits
+
+
+def summary_lines(setup: Setup) -> Iterator[str]:
+    """About the whole output, after a run. Only one with splits has its receipts listed again."""
+    plan = [shard for shard in setup.plan if not shard.absent or setup.receipts.current(shard)]
+    has_splits = any(shard.split != "train" for shard in plan)
+    gone = [shard for shard in plan if shard.absent]
+    splits = splits_of(plan, setup.ledger.receipts()) if has_splits else {}
+    return overview_lines(splits, len(gone) if setup.job.source.has_lost(gone) else 0)
+
+
+def overview_lines(splits: dict[str, dict[str, int]], gone: int, unchecked: int = 0) -> Iterator[str]:
+    for name, counts in splits.items() if splits.keys() - {"train"} else ():
+        shards = f"{counts['done']:,} of {count_text(counts['shards'], 'shard')}"
+        yield f"split    {printable(name)}: {count_text(counts['written'], 'sample')} in {shards}"
+    if gone:
+        yield f"input    is gone or out of reach for {count_text(gone, 'finished shard')}, whose samples stay stored"
+    if unchecked:
+        yield f"input    has moved or was touched for {count_text(unchecked, 'finished shard')}; `verify` compares it"
 
 
 def left_out_text(skipped: int, filtered: int) -> str:

@@ -1,12 +1,13 @@
 """Check each finished shard against its receipt, and release the damaged ones."""
 
+import contextlib
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardencode.errors import first_line
+from shardencode.errors import ShardFailed, first_line
 from shardencode.ledger.commit import basis_of, for_each
 from shardencode.ledger.heartbeats import at_work
 from shardencode.ledger.marks import delete_mark, read_marks
@@ -45,7 +46,8 @@ def verify(survey: Survey, *, deep: bool) -> Findings:
         shard, name = done
         try:
             receipt = output.receipt(name)
-            return shard, receipt, _problem(output, shard, receipt, name, listed, deep)
+            problem = _problem(output, shard, receipt, name, listed, deep)
+            return shard, receipt, problem or (_input_problem(survey, shard, receipt, name) if deep else None)
         except (DamagedState, KeyError, TypeError):
             return shard, None, f"its receipt {output.ledger.url(name.path)} is damaged"
         except Damaged as damage:
@@ -122,6 +124,16 @@ def _problem(
         if deep and store.checksum(entry, file.get("head", 0)) != file["sha256"]:
             return f"{store.url(entry.name)} has a wrong checksum"
     return _content_problem(output, shard, receipt) if deep else None
+
+
+def _input_problem(survey: Survey, shard: Shard, receipt: Receipt, name: ReceiptName) -> str | None:
+    """A move is accepted on a part of the input's bytes, so here all are compared."""
+    if not survey.contents or shard.number in survey.gone or shard.fingerprint.files == name.fingerprint.files:
+        return None
+    with contextlib.suppress(ShardFailed):  # An input that cannot be read has not changed.
+        if not survey.contents.has_its_samples(shard, receipt):
+            return f"it was encoded from other samples than {survey.input.source.url(shard)} has"
+    return None
 
 
 def _content_problem(output: Output, shard: Shard, receipt: Receipt) -> str | None:

@@ -59,7 +59,9 @@ def status(parsed: argparse.Namespace) -> int:
     else:
         file = job_file_of(parsed)
         base = open_extended(beside(output_of(parsed)[0], path)) if (path := extends_of(file)) else None
-        state = statuses.not_started(len(compare([], Input(build_source(file), JoinOptions(), base), Receipts()).plan))
+        state = statuses.not_started(
+            len(compare([], Input(build_source(file), JoinOptions(), base).plan([]), Receipts()).plan)
+        )
     print(json.dumps(state, indent=1) if parsed.json else "\n".join(statuses.status_lines(state)))
     return 0
 
@@ -71,7 +73,7 @@ def verify(parsed: argparse.Namespace) -> int:
     chain = Chain(location)
     if parsed.repair:
         finish_commits(chain.newest.ledger)
-    *extended, survey = Survey(chain, input_changes, reads_all_touched=parsed.deep).chained()
+    *extended, survey = Survey(chain, input_changes, is_thorough=True).chained()
     unsound = []
     for each in extended:
         print(f"{each.output.root}, which is extended:")
@@ -106,6 +108,8 @@ def _print_findings(survey: Survey, deep: bool) -> checks.Findings:
         f"{statuses.left_out_text(findings.skipped.total(), findings.filtered.total())}, {size_text(findings.size)}"
     )
     print_counts(findings.skipped, findings.filtered, findings.notes)
+    for line in statuses.overview_lines({}, len(survey.gone)):
+        print(line)
     return findings
 
 

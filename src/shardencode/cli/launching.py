@@ -60,6 +60,7 @@ def _on_slurm(job: Job, parsed: argparse.Namespace) -> int:
 
 def _print_done(setup: Setup) -> int:
     print(f"All {count_text(len(setup.selected), 'shard')} done in {setup.job.sink.store.root}")
+    running.print_summary(setup)
     return 0
 
 

@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 
 from shardencode.audit.price import price_lines
-from shardencode.audit.status import left_out_text
+from shardencode.audit.status import left_out_text, summary_lines
 from shardencode.cli.arguments import job_of, range_of
 from shardencode.cli.process import label_lines
 from shardencode.cluster import running
@@ -19,7 +19,7 @@ from shardencode.pipeline.outcome import Committed, Outcome
 from shardencode.pipeline.progress import Display
 from shardencode.pipeline.rank import run_rank
 from shardencode.pipeline.work import Place, Work
-from shardencode.planning.setup import set_up, set_up_dry_run
+from shardencode.planning.setup import Setup, set_up, set_up_dry_run
 from shardencode.wording import count_text, printable, size_text, time_text
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ def prepare(parsed: argparse.Namespace) -> int:
         f"Ready: {len(setup.pending):,} of {count_text(len(setup.selected), 'shard')} "
         f"to encode into {job.sink.store.root}"
     )
+    print_summary(setup)
     return 0
 
 
@@ -62,9 +63,11 @@ def _summarise(work: Work, outcome: Outcome | None) -> None:
         more = f"; {before:,} done before" if before else ""
         more += f"; {outcome.taken_over:,} taken over from other ranks" if outcome.taken_over else ""
         _print_outcome(outcome, f"{who}Encoded", f" to {root}{more}")
-        return
-    print(f"{who}Nothing to encode: {count_text(before, 'shard')} already done in {root}")
-    if before and place.ranks == 1:
+    else:
+        print(f"{who}Nothing to encode: {count_text(before, 'shard')} already done in {root}")
+    if place.ranks == 1:
+        print_summary(work.setup)
+    if not outcome and before and place.ranks == 1:
         log.info("that is by the receipts; `shardencode verify %s --repair` finds lost files", root)
 
 
@@ -94,6 +97,11 @@ def _print_outcome(outcome: Outcome, start: str, end: str) -> None:
     print_counts(outcome.skipped, outcome.filtered, outcome.notes)
     if outcome.example_skip:
         print(f"  for example {printable(': '.join(outcome.example_skip))}")
+
+
+def print_summary(setup: Setup) -> None:
+    for line in summary_lines(setup):
+        print(line)
 
 
 def print_counts(skipped: Counter[str], filtered: Counter[str], notes: Counter[str]) -> None:

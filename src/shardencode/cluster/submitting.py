@@ -56,7 +56,10 @@ def foreseen(job: Job, asked: Range) -> tuple[int, list[int]]:
     ledger = Ledger(job.sink.store)
     try:
         receipts = ledger.receipts()
-        plan = compare(read_plan(ledger), Input.of(job), receipts, ledger.store.root).plan
+        planned = read_plan(ledger)
+        comparison = compare(planned, Input.of(job).plan(planned, ledger.store.root), receipts)
+        resized = {number: shard for number, shard in comparison.touched.items() if comparison.is_resized(shard)}
+        plan = [resized.get(shard.number, shard) for shard in comparison.plan]
         selected = select(plan, asked, job.source, receipts)
     except Error as error:
         if isinstance(error, UsageError) or not job.source.named_count():

@@ -207,15 +207,15 @@ def build_receipt(
     notes: Mapping[str, int],
     files: list[StoredFile],
     fields: dict[str, Any],
-    checksum: str,
+    input: ReceiptInput,
     details: Details,
     filtered: Mapping[str, int] | None = None,
-    joined: dict[str, str] | None = None,
+    obstacles: Sequence[Any] = (),
 ) -> Receipt:
     receipt: Receipt = {
         "shard": shard.name,
         "number": shard.number,
-        "input": {"size": shard.size, "fingerprint": str(shard.fingerprint), "checksum": checksum},
+        "input": input,
         "manifest": manifest["created"],
         "finished": time.time(),
         "host": socket.gethostname(),
@@ -234,6 +234,6 @@ def build_receipt(
             receipt["index"] = file
     if filtered:
         receipt["filtered"] = dict(filtered)
-    if joined:
-        receipt["input"]["joined"] = joined
+    if skipped:
+        receipt["obstacles"] = [list(each) for each in obstacles]
     return receipt

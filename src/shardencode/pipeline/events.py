@@ -11,9 +11,9 @@ from typing import Any
 from weakref import WeakSet
 
 from shardencode.errors import ShardFailed
-from shardencode.sample import new_checksum
+from shardencode.planning.checksums import Checksums
+from shardencode.reasons import Obstacle
 from shardencode.shard import Shard
-from shardencode.sources.join.tables import JoinedRows
 
 
 class EncodeAgain(Exception):
@@ -54,10 +54,10 @@ class Repeats:
 class Read:
     """What the reader found in a shard."""
 
+    checksums: Checksums  # Of its records.
     count: int = 0  # Samples.
     position: float = 1.0  # How much of the shard those are, from 0 to 1.
     notes: Counter[str] = field(default_factory=Counter)  # The source's.
-    joined: JoinedRows = field(default_factory=JoinedRows)  # What the samples got from a joined table.
     seconds: float = 0.0  # Of work.
 
 
@@ -71,7 +71,7 @@ class Tally:
     notes: Counter[str] = field(default_factory=Counter)  # What was odd, and kept.
     buckets: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # As the receipt has them.
     cropped: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # Likewise.
-    checksum: Any = field(default_factory=new_checksum)  # Of the records that were read.
+    obstacles: dict[str, Obstacle] = field(default_factory=dict)  # By key, for the skips that have one.
     seconds: float = 0.0  # Of the workers' work.
 
 

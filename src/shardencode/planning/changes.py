@@ -1,22 +1,21 @@
-"""The one comparison of the plan with the input as it is now."""
+"""The plan beside a listing of the input. Nothing here reads a sample."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import partial
 
 from shardencode.ledger.state import Receipts
-from shardencode.planning.inner_outputs import without_outputs
-from shardencode.planning.input import Input
 from shardencode.shard import Shard
+from shardencode.sources.base import Listing
 
 
 class Change(Enum):
     """What has become of a shard's input."""
 
-    SAME = auto()  # Also after a move, if its names and sizes are.
-    TOUCHED = auto()  # Only an mtime or ETag differs from what it was encoded from, so its content decides.
-    CHANGED = auto()
+    SAME = auto()
+    TOUCHED = auto()  # It has a receipt and another fingerprint, and its content has yet to decide.
+    REPLACED = auto()  # Its files hold other samples than were encoded.
+    CHANGED = auto()  # In another way, such as its joined rows, or before it was encoded.
     NEW = auto()
     GONE = auto()  # Nothing names it any more.
     OUT_OF_REACH = auto()  # Its samples are stored, and a link or a list names a file of it that is not there.
@@ -27,9 +26,9 @@ class Comparison:
     """Everything is by shard number."""
 
     before: dict[int, Shard]  # The stored plan.
-    now: dict[int, Shard]  # The plan to go on with. It holds a finished shard as it was, until it is known to differ.
+    now: dict[int, Shard] = field(default_factory=dict)  # The plan to go on with. It has a touched shard as it was.
     changes: dict[int, Change] = field(default_factory=dict)  # For each shard of `now`.
-    touched: dict[int, Shard] = field(default_factory=dict)  # As found, while their content is not compared.
+    touched: dict[int, Shard] = field(default_factory=dict)  # As they were found.
     unreachable: dict[int, str] = field(default_factory=dict)  # The first file that is out of reach.
 
     @property
@@ -39,27 +38,30 @@ class Comparison:
     def shards(self, *changes: Change) -> list[Shard]:
         return [self.now[number] for number, change in self.changes.items() if change in changes]
 
+    def settle(self, number: int, change: Change, receipts: Receipts) -> None:
+        shard = self.touched.pop(number)
+        same_as = [name.fingerprint for name in receipts.of(shard)] if change is Change.SAME else []
+        self.now[number], self.changes[number] = replace(shard, moved_from=same_as), change
 
-def compare(
-    planned: list[Shard], input: Input, receipts: Receipts, output_root: str = "", *, adopting: bool = False
-) -> Comparison:
-    """This takes listings, and reads no sample. An output that is being adopted holds no input."""
-    listing = input.plan(planned, partial(without_outputs, input.source, output_root, adopting))
+    def has_moved(self, shard: Shard) -> bool:
+        return shard.fingerprint.place != self.before[shard.number].fingerprint.place
+
+    def is_resized(self, shard: Shard) -> bool:
+        return shard.fingerprint.outline != self.before[shard.number].fingerprint.outline
+
+
+def compare(planned: list[Shard], listing: Listing, receipts: Receipts) -> Comparison:
     found = {shard.name: shard for shard in listing.shards}
-    result = Comparison({shard.number: shard for shard in planned}, {})
+    result = Comparison({shard.number: shard for shard in planned})
     for old in planned:
-        if shard := found.pop(old.name, None):
-            shard.succeed(old)
+        shard = found.pop(old.name, None)
         if old.name in listing.unreachable and receipts.has_samples(old):
-            change, shard = Change.OUT_OF_REACH, replace(old, absent=False)
+            change, shard = Change.OUT_OF_REACH, _without_input(old, receipts, absent=False)
             result.unreachable[old.number] = listing.unreachable[old.name]
         elif shard is None:
-            change, shard = Change.GONE, replace(old, absent=True)
-        elif _is_touched(shard, receipts):
-            change, result.touched[old.number] = Change.TOUCHED, shard
-            shard = replace(old, absent=False) if receipts.current(old) else shard
-        else:
-            change = Change.SAME if shard.matches(old.fingerprint) else Change.CHANGED
+            change, shard = Change.GONE, _without_input(old, receipts, absent=True)
+        elif (change := _change(_succeeding(shard, old, receipts), old, receipts)) is Change.TOUCHED:
+            result.touched[old.number], shard = shard, replace(old, absent=False)
         result.now[old.number], result.changes[old.number] = shard, change
 
     if listing.nothing_there and not result.unreachable:
@@ -78,7 +80,29 @@ def compare(
     return result
 
 
-def _is_touched(shard: Shard, receipts: Receipts) -> bool:
-    """By its receipt, and not by the plan, since an input that was replaced may have been put back."""
-    names = receipts.of(shard)
-    return len(names) == 1 and not shard.matches(names[0].fingerprint) and shard.looks_like(names[0].fingerprint)
+def _succeeding(shard: Shard, old: Shard, receipts: Receipts) -> Shard:
+    """Give the listed shard what only the plan knows."""
+    shard.number, shard.ordinal, shard.skips_checked = old.number, old.ordinal, old.skips_checked
+    if retries := max(each.fingerprint.retries for each in (old, *receipts.of(old))):  # type: ignore[attr-defined]
+        shard.fingerprint = replace(shard.fingerprint, retries=retries)
+    if shard.fingerprint == old.fingerprint:
+        shard.moved_from = old.moved_from
+    return shard
+
+
+def _change(shard: Shard, old: Shard, receipts: Receipts) -> Change:
+    if shard.matches(old.fingerprint) or receipts.current(shard):
+        return Change.SAME
+    # By its receipt, and not by the plan, since an input that was replaced may have been put back.
+    now, made_from = shard.fingerprint, [name.fingerprint for name in receipts.of(shard)]
+    is_open = [(each.base, each.retries) for each in made_from] == [(now.base, now.retries)]
+    return Change.TOUCHED if is_open else Change.CHANGED
+
+
+def _without_input(old: Shard, receipts: Receipts, *, absent: bool) -> Shard:
+    """One that only waited for another try at its skipped samples is finished again."""
+    shard = replace(old, absent=absent)
+    if old.fingerprint.retries and len(names := receipts.of(old)) == 1:
+        before = replace(shard, fingerprint=replace(old.fingerprint, retries=names[0].fingerprint.retries))
+        return before if receipts.current(before) else shard
+    return shard

@@ -1,77 +1,168 @@
-"""Whether an input with a new mtime, or a new joined table, still has the samples that were encoded."""
+"""Whether a touched shard still has the samples that were encoded, with as little reading as can tell."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 
-from shardencode import encoders
-from shardencode.errors import ShardFailed
-from shardencode.job.building import named_fields
-from shardencode.ledger.records import Manifest, Receipt
-from shardencode.ledger.state import DamagedState, Ledger, Receipts
+from shardencode.errors import Error, ShardFailed
+from shardencode.job.building import build_source
+from shardencode.job.file import JobFile
+from shardencode.ledger.records import Receipt
+from shardencode.ledger.state import DamagedState, Receipts
 from shardencode.options import RunOptions
+from shardencode.output import Output
 from shardencode.planning.changes import Change, Comparison
+from shardencode.planning.checksums import GLIMPSE_BYTES, Checksums, among, differing, glimpse
 from shardencode.planning.input import Input
-from shardencode.sample import META_NAMES, TEXT_NAMES, new_checksum
+from shardencode.planning.older_receipts import has_samples_of
 from shardencode.shard import Shard
-from shardencode.sources.base import Restart
+from shardencode.sources.base import Source
 from shardencode.storage import in_parallel
+from shardencode.wording import spread
+
+_SPOT_CHECKS = 4  # Moved shards that are read whole, for what a glimpse may miss in every shard, such as new captions.
+_ENOUGH = 8  # If so many suspects all differ, the others are taken to differ too.
 
 
-def compare_contents(
-    comparison: Comparison, shards: list[Shard], input: Input, run: RunOptions, ledger: Ledger, receipts: Receipts
-) -> Iterator[Change]:
-    """Read these touched shards. Each is the same or changed in `comparison` by the time that it is yielded."""
+class Contents:
+    """Settles the touched shards of a comparison."""
 
-    manifest = ledger.manifest() if input.join and shards else None
+    def __init__(
+        self, comparison: Comparison, input: Input, output: Output, receipts: Receipts, run: RunOptions
+    ) -> None:
+        self._comparison, self._input, self._output = comparison, input, output
+        self._receipts, self._run = receipts, run
 
-    def is_same(shard: Shard) -> bool:
-        if not (receipt := ledger.read_if_sound(receipts.of(shard)[0].path, Receipt)):
-            return False
+    def settle_cheaply(self) -> None:
+        """The moved and the resized shards, as far as a glimpse of each and a reading of a few can tell."""
+        comparison, source = self._comparison, self._input.source
+        for shard in self._resized():
+            if source.sample_count(shard) != source.sample_count(comparison.before[shard.number]):
+                comparison.settle(shard.number, Change.REPLACED, self._receipts)
+        resized = self._resized()
+        if Change.SAME not in list(self.read(spread(resized, _ENOUGH))):
+            self._settle_all(resized, Change.REPLACED)
+
+        moved = [shard for shard in comparison.touched.values() if self._may_be_a_copy(shard)]
+        kept = {s.number for s in moved if s.fingerprint.version == comparison.before[s.number].fingerprint.version}
+        # After a move that kept most mtimes or ETags, one that is new is as suspect as it would be in place.
+        likely = [shard for shard in moved if shard.number in kept] if len(kept) > len(moved) / 2 else moved
+        alike = [s for s, is_alike in zip(likely, in_parallel(self._looks_alike, likely), strict=True) if is_alike]
+        spots = spread(alike, min(_SPOT_CHECKS, -(-len(alike) // 4)))
+        if Change.REPLACED not in list(self.read(spots)):
+            rest = [shard for shard in alike if shard.number in comparison.touched]
+            for shard, has_rows in zip(rest, in_parallel(self._has_its_rows, rest, 8), strict=True):
+                comparison.settle(shard.number, Change.SAME if has_rows else Change.CHANGED, self._receipts)
+        suspects = [shard for shard in moved if shard.number in comparison.touched]
+        if set(self.read(spread(suspects, _ENOUGH))) == {Change.REPLACED}:
+            self._settle_all(suspects, Change.REPLACED)
+
+    def settle_by_size(self) -> None:
+        """For one who cannot afford to read: another size is nearly always another content."""
+        self._settle_all(self._resized(), Change.REPLACED)
+
+    def read(self, shards: list[Shard]) -> Iterator[Change]:
+        """Each is settled by the time that it is yielded."""
+        for shard, change in zip(shards, in_parallel(self._change, shards, 8), strict=True):
+            self._comparison.settle(shard.number, change, self._receipts)
+            yield change
+
+    def bytes_to_read(self, shard: Shard) -> int:
+        """There are none if only its joined table is new."""
+        is_unchanged = shard.fingerprint.files == self._comparison.before[shard.number].fingerprint.files
+        return 0 if is_unchanged and self._is_finished(shard) else shard.size
+
+    def has_its_samples(self, shard: Shard, receipt: Receipt) -> bool:
+        """This reads the shard whole, or raises ShardFailed."""
+        stored, input, run = receipt["input"], self._input, _as_it_was(self._run, receipt)
+        if "fields" not in stored:
+            records = input.read(shard, run, Counter())
+            return has_samples_of(self._output, shard, receipt, records, input.source.decoding(run))
+        covers = input.covers or among(stored["fields"])
+        now = Checksums(input.source, shard, covers).after(input.read(shard, run, Counter()))
+        return now.keys == stored["keys"] and not differing(stored["fields"], now.fields)
+
+    def _change(self, shard: Shard) -> Change:
+        if not (receipt := self._receipt(shard)) or not self._has_its_rows(shard):
+            return Change.CHANGED
+        if not self.bytes_to_read(shard):
+            return Change.SAME
+        has_checksum = receipt["input"].keys() & {"fields", "checksum"}
+        # Without one, what is stored can only confirm a move. It would not show an edit.
+        if not has_checksum and (not self._may_be_a_copy(shard) or self._has_the_former_bytes(shard) is False):
+            return Change.REPLACED
         try:
-            if input.join and manifest:
-                now = input.join.checksums(shard, ledger.accounts(shard.number)["joined"])
-                if _differs_for(manifest, receipt["input"].get("joined", {}), now):
-                    return False
-            if has_only_a_new_table(comparison, shard, receipts):
-                return True
-            stored = receipt["input"].get("checksum")  # Release 1.0 stored none.
-            return bool(stored) and stored == _checksum(input, shard, run)
-        except (ShardFailed, DamagedState):  # Encoding it will name the cause.
+            return Change.SAME if self.has_its_samples(shard, receipt) else Change.REPLACED
+        except ShardFailed:  # Encoding it will name the cause.
+            return Change.REPLACED
+
+    def _looks_alike(self, shard: Shard) -> bool:
+        if not (receipt := self._receipt(shard)):
             return False
+        stored = receipt["input"]
+        if "glimpse" in stored:
+            with contextlib.suppress(ShardFailed):
+                return stored["glimpse"] == glimpse(self._input.source, shard, among(stored["fields"]))
+            return False
+        if (is_alike := self._has_the_former_bytes(shard)) is not None:
+            return is_alike
+        with contextlib.suppress(ShardFailed):  # A small one costs no more to read than to glimpse.
+            return shard.size > GLIMPSE_BYTES or self.has_its_samples(shard, receipt)
+        return False
 
-    for shard, same in zip(shards, in_parallel(is_same, shards, 8), strict=True):
-        if same:
-            shard.moved_from = [receipts.of(shard)[0].fingerprint]
-        comparison.now[shard.number] = comparison.touched.pop(shard.number)
-        comparison.changes[shard.number] = change = Change.SAME if same else Change.CHANGED
-        yield change
+    def _has_the_former_bytes(self, shard: Shard) -> bool | None:
+        """For a receipt without a glimpse. None, unless the input is still at its former place too."""
+        with contextlib.suppress(Error):
+            before = glimpse(self._former, self._comparison.before[shard.number], bool)
+            return before == glimpse(self._input.source, shard, bool)
+        return None
+
+    def _has_its_rows(self, shard: Shard) -> bool:
+        """Whether the joined table has what it had, in the columns that the job reads."""
+        join, made_from = self._input.join, self._receipts.of(shard)[0].fingerprint
+        if shard.fingerprint.table == made_from.table:
+            return True
+        if not join or not made_from.table or not (receipt := self._receipt(shard)):
+            return False
+        before = receipt["input"].get("joined", {})
+        try:
+            now = join.checksums(shard, self._output.ledger.accounts(shard.number)["joined"])
+        except (ShardFailed, DamagedState):
+            return False
+        return not any(map(self._input.covers or among(before), differing(before, now)))
+
+    def _may_be_a_copy(self, shard: Shard) -> bool:
+        """At the place that it was encoded from, a new mtime means that it was written to."""
+        comparison, is_back = self._comparison, shard.fingerprint.place == self._receipts.of(shard)[0].fingerprint.place
+        return (
+            self._is_finished(shard) and comparison.has_moved(shard) and not (comparison.is_resized(shard) or is_back)
+        )
+
+    def _resized(self) -> list[Shard]:
+        comparison = self._comparison
+        return [
+            shard for shard in comparison.touched.values() if self._is_finished(shard) and comparison.is_resized(shard)
+        ]
+
+    def _is_finished(self, shard: Shard) -> bool:
+        return bool(self._receipts.current(self._comparison.before[shard.number]))
+
+    def _settle_all(self, shards: list[Shard], change: Change) -> None:
+        for shard in shards:
+            if shard.number in self._comparison.touched:
+                self._comparison.settle(shard.number, change, self._receipts)
+
+    def _receipt(self, shard: Shard) -> Receipt | None:
+        return self._output.ledger.read_if_sound(self._receipts.of(shard)[0].path, Receipt)
+
+    @cached_property
+    def _former(self) -> Source:
+        manifest = self._output.manifest
+        return build_source(JobFile(manifest["job"], {"input": manifest["input"]}))
 
 
-def has_only_a_new_table(comparison: Comparison, shard: Shard, receipts: Receipts) -> bool:
-    """Then its rows decide, and its input need not be read."""
-    planned = comparison.before[shard.number]
-    return bool(receipts.current(planned)) and shard.has_input_of(planned)
-
-
-def _differs_for(manifest: Manifest, before: dict[str, str], now: dict[str, str]) -> bool:
-    """Whether a joined column has changed that the job may read. A user's encoder may read any that was there."""
-    recipe, published = manifest["recipe"], manifest["encoders"]
-    names = {*named_fields(recipe), *(v for k, v in recipe.items() if k.endswith(".field") or k == "input.meta")}
-    names |= {*META_NAMES} if "meta" in names else set()
-    if names & {"text", "text.length"} or any("pixels" not in facts for facts in published.values()):
-        names |= {recipe["input.text"]} if recipe["input.text"] else {*TEXT_NAMES}
-    if any(recipe[f"encoders.{name}.type"] not in encoders.TYPES for name in published):
-        names |= before.keys()
-    read = {name.lower().removeprefix("input.") for name in names if name}
-    changed = (column for column in before.keys() | now.keys() if before.get(column) != now.get(column))
-    return any(f"{name}.".startswith(f"{column}.") for column in changed for name in read)
-
-
-def _checksum(input: Input, shard: Shard, run: RunOptions) -> str:
-    checksum = new_checksum()
-    for record in input.read(shard, run, Counter()):
-        if isinstance(record, Restart):
-            checksum = new_checksum()
-        else:
-            checksum.update(record.checksum())
-    return checksum.hexdigest()
+def _as_it_was(run: RunOptions, receipt: Receipt) -> RunOptions:
+    """A source gives no fields for a sample that is over a limit."""
+    return replace(run, **{name: value for kind, name, value in receipt.get("obstacles", ()) if kind == "limit"})

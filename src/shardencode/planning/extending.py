@@ -1,22 +1,19 @@
 """The input of an output that extends another: the same shards, and in each the same samples in the same order."""
 
-import logging
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from shardencode.errors import ShardFailed, UsageError
 from shardencode.job import Job
 from shardencode.ledger.plan import number_ranges
 from shardencode.output import UNFINISHED, Chain, NoOutput, beside
-from shardencode.sample import Record, new_checksum
+from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.sources.base import Listing, Restart, Sieve, Source
 from shardencode.storage import Location
 from shardencode.storage.local import explained
-
-log = logging.getLogger(__name__)
 
 _Records = Iterable[Record | Restart]
 
@@ -46,27 +43,26 @@ def listing_beside(base: Chain, source: Source, without_outputs: Sieve) -> Listi
     """What the input has of the extended output's shards. Whatever else it has is not listed."""
     listing = source.plan(base.newest.plan, without_outputs)
     found = {shard.name: shard for shard in listing.shards}
-    listing.shards, listing.missing, differing = [], [], []
+    listing.shards, listing.missing = [], []
     for extended in base.plan:
         if extended.number in base.completeness.excused:
             continue
         shard = found.get(extended.name, extended)
-        if not shard.looks_like(replace(extended.fingerprint, base="")) and shard is not extended:
-            differing.append(extended.number)
-        fingerprint = replace(shard.fingerprint, base=base.stamp(extended.number), table="")
-        own = replace(extended, size=shard.size, part=shard.part, fingerprint=fingerprint, absent=False, moved_from=[])
+        fingerprint = replace(shard.fingerprint, base=base.stamp(extended.number), table="", retries=0)
+        own = replace(
+            extended,
+            size=shard.size,
+            part=shard.part,
+            fingerprint=fingerprint,
+            absent=False,
+            moved_from=[],
+            skips_checked="",
+        )
         (listing.missing if shard is extended else listing.shards).append(own)
     if not listing.shards and not listing.unreachable:
         raise listing.nothing_there or UsageError(
             f"{source.path} has none of the shards of {base.root}, which was made from "
             f"{base.newest.manifest['input']['path']}. Correct --input."
-        )
-    if differing:
-        log.warning(
-            "in the shards %s, %s is not what %s was made from. Samples are paired by their keys all the same",
-            number_ranges(differing),
-            source.path,
-            base.root,
         )
     return listing
 
@@ -79,13 +75,14 @@ def require_extensible(base: Chain, shards: list[Shard]) -> None:
         )
 
 
-def records_beside(base: Chain, source: Source, shard: Shard, records: _Records) -> Iterator[Record | Restart]:
+def records_beside(
+    base: Chain, shard: Shard, records: _Records, check: Callable[[], None]
+) -> Iterator[Record | Restart]:
     """One for each sample of the extended shard. An adopted tar may hold them in another order than the input."""
     if shard.number not in base.done or shard.fingerprint.base != base.stamp(shard.number):
         raise ShardFailed(f"{base.root} is encoding it again. Run again when that has ended.")
+    check()
     keys = [key for key, _ in base.samples(base.done[shard.number], ())]
-    if any(source.is_row_number(shard, key) for key in keys):
-        records = _if_unchanged(base, shard, records)
     with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY) as spool:
         early: dict[str, int] = {}  # Where the spool has each record that came before its turn.
         wanted, problems, at = set(keys), dict[str, str](), 0
@@ -113,20 +110,3 @@ def records_beside(base: Chain, source: Source, shard: Shard, records: _Records)
                     yield held(keys[at])
         for key in keys[at:]:
             yield held(key) if key in early else Record(key, {}, 1.0, problems.get(key, "not in the input any more"))
-
-
-def _if_unchanged(base: Chain, shard: Shard, records: _Records) -> Iterator[Record | Restart]:
-    """Row numbers pair samples rightly only in the very input that the first output was made from."""
-    first, checksum = base.parts(base.done[shard.number])[0], new_checksum()
-    if shard.stamped(base="").has_input_of(first.shard):
-        yield from records
-        return
-    for record in records:
-        if isinstance(record, Record):
-            checksum.update(record.checksum())
-        yield record
-    if checksum.hexdigest() != first.receipt["input"].get("checksum"):
-        raise ShardFailed(
-            f"it has changed since {first.output.root} was made from it, and its keys are only row numbers, so samples "
-            "could get each other's fields.\nRun the job of that output first, or restore the input."
-        )

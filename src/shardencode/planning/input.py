@@ -2,37 +2,52 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
+from shardencode.errors import ShardFailed, UsageError
 from shardencode.job import Job
 from shardencode.media.fields import Decoding
 from shardencode.media.kinds import KINDS
 from shardencode.media.reads import Read
 from shardencode.options import RunOptions
 from shardencode.output import Chain
+from shardencode.planning.checksums import Checksums, Covers
 from shardencode.planning.extending import listing_beside, open_base, records_beside, require_extensible
+from shardencode.planning.inner_outputs import without_outputs
+from shardencode.planning.pairing import require_same_samples
 from shardencode.sample import Record, in_parts
 from shardencode.shard import Shard
-from shardencode.sources.base import Listing, Restart, Sieve, Source
+from shardencode.sources.base import Listing, Restart, Source
 from shardencode.sources.join.tables import Join, JoinOptions
 
 
 class Input:
     """It plans and reads as a source does."""
 
-    def __init__(self, source: Source, join: JoinOptions, base: Chain | None) -> None:
+    def __init__(self, source: Source, join: JoinOptions, base: Chain | None, covers: Covers | None = None) -> None:
         self.source, self.base = source, base
         self.join = Join(join, source) if join.join else None
+        self.covers = covers  # Whether the job reads a field. None where only an output is at hand, and no job.
 
     @classmethod
     def of(cls, job: Job) -> "Input":
-        return cls(job.source, job.join, open_base(job))
+        reads = job.reads
+        return cls(job.source, job.join, open_base(job), lambda field: any(read.covers(field) for read in reads))
 
-    def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
+    def plan(self, planned: list[Shard], output_root: str = "", *, adopting: bool = False) -> Listing:
+        """This takes listings, and reads no sample. An output that is being adopted holds no input."""
+        sieve = partial(without_outputs, self.source, output_root, adopting)
+        listing = listing_beside(self.base, self.source, sieve) if self.base else self.source.plan(planned, sieve)
+        if self.join:
+            self.join.stamp(listing)
+        return listing
+
+    def look(self, planned: list[Shard]) -> Listing:
+        """As `Source.look`."""
+        listing, bases = self.source.look(planned), {shard.name: shard.fingerprint.base for shard in planned}
         if self.base:
-            listing = listing_beside(self.base, self.source, without_outputs)
-        else:
-            listing = self.source.plan(planned, without_outputs)
+            listing.shards = [shard.stamped(base=bases[shard.name]) for shard in listing.shards]
         if self.join:
             self.join.stamp(listing)
         return listing
@@ -41,6 +56,11 @@ class Input:
         """Raise now what would stop every rank later."""
         if self.base:
             require_extensible(self.base, pending)
+            for shard in pending[:1]:
+                try:
+                    self._require_same_samples(self.base, shard, self.source.run)
+                except ShardFailed as failure:
+                    raise UsageError(str(failure)) from None
         if self.join and pending:
             self.join.check(pending[0])
 
@@ -49,13 +69,25 @@ class Input:
         replaced = self.join.replaced(shard) if self.join and stated else ()
         return {name: kind for name, kind in stated.items() if name.lower() not in replaced}
 
+    def checksums(self, shard: Shard) -> Checksums:
+        """Empty, for the shard's records to be added."""
+        return Checksums(self.source, shard, self.covers or bool)
+
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record | Restart]:
         records = _with_storable_keys(self.source.read(shard, run, notes))
         if read := next((r for r in self.source.reads if r.kind and KINDS[r.kind].splits(self.source)), None):
             records = _in_parts(records, read, self.source.decoding(run))
         if self.base:
-            records = records_beside(self.base, self.source, shard, records)
+            records = records_beside(
+                self.base, shard, records, partial(self._require_same_samples, self.base, shard, run)
+            )
         return self.join.joined(shard, records, notes) if self.join else records
+
+    def _require_same_samples(self, base: Chain, shard: Shard, run: RunOptions) -> None:
+        def read(source: Source) -> Iterator[Record | Restart]:
+            return _with_storable_keys(source.read(shard, run, Counter()))
+
+        require_same_samples(base, self.source, shard, read)
 
 
 def _in_parts(records: Iterable[Record | Restart], read: Read, decoding: Decoding) -> Iterator[Record | Restart]:

@@ -66,7 +66,7 @@ def refuse_other_samples(
     output, source = Output(job.sink), job.source
     present = [shard for shard in comparison.plan if not shard.absent and shard.number not in comparison.unreachable]
     splits: dict[str, set[str]] = defaultdict(set)  # By file.
-    for shard in compare([], input, Receipts(), output.root).plan if present and not input.base else ():
+    for shard in compare([], input.plan([], output.root), Receipts()).plan if present and not input.base else ():
         for file in source.files_of(shard) if not shard.absent else ():
             splits[file.entry.name].add(shard.split)
     for shard in present if len({*(shard.split for shard in present), *chain(*splits.values())}) > 1 else ():

@@ -1,7 +1,6 @@
 """Everything that is checked and settled before a model is loaded. Nothing here imports torch."""
 
 import logging
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -14,26 +13,24 @@ from shardencode.ledger.marks import finish_commits
 from shardencode.ledger.plan import Range, number_ranges, read_plan, write_plan
 from shardencode.ledger.records import Manifest
 from shardencode.ledger.state import EMPTY_PROMPT, FORMAT, Ledger, Receipts
-from shardencode.options import RunOptions
+from shardencode.output import Output
 from shardencode.output.migration import begun_files, read_manifest
-from shardencode.planning.changes import Change, Comparison, compare
-from shardencode.planning.contents import compare_contents, has_only_a_new_table
+from shardencode.planning.changes import compare
 from shardencode.planning.decisions import without_idle_decisions
 from shardencode.planning.examining import examine_encoders
 from shardencode.planning.input import Input
 from shardencode.planning.older import carried_over, naming_the_release, refuse_other_samples
 from shardencode.planning.overwriting import check_names, refuse_foreign_files
-from shardencode.planning.policy import apply_policy
+from shardencode.planning.policy import settle_changes
 from shardencode.planning.recipe import check_base, check_recipe, describe, has_base, input_table, updated
+from shardencode.planning.retrying import with_retries
 from shardencode.planning.selection import select
 from shardencode.shard import Shard
 from shardencode.storage.base import STATE_FOLDER
 from shardencode.storage.null import NullStore
-from shardencode.wording import count_text, size_text
 
 log = logging.getLogger(__name__)
 
-_SAVE_SECONDS = 60
 _SETTINGS = ("recipe", "input", "extends", "version")
 
 
@@ -89,7 +86,7 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
 
     try:
         with naming_the_release(stored):
-            comparison = compare(planned, input, receipts, ledger.store.root, adopting=adopting)
+            comparison = compare(planned, input.plan(planned, ledger.store.root, adopting=adopting), receipts)
         plan = comparison.plan
         selected = select(plan, asked, job.source, receipts)
     except UsageError as error:
@@ -105,16 +102,13 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
             "Run `shardencode prepare` with the same job first."
         )
     pending = [shard for shard in selected if not receipts.current(shard)]
-    touched = [shard for number, shard in comparison.touched.items() if number in asked]
     check_names(job, plan)
-    with naming_the_release(stored):
-        apply_policy(comparison, job.source, receipts, ledger.store.root)
     if pending and not adopting:
         refuse_foreign_files(
             job, ledger, [s for s in pending if not receipts.of(s) and s.number not in begun], is_new=not stored
         )
     input.check(pending)
-    is_exclusive = bool(pending or touched) and ledger.is_exclusive()  # This tries write access too.
+    is_exclusive = bool(pending) and ledger.is_exclusive()  # This tries write access too.
 
     encoders = examine_encoders(job, stored)
     ours = describe(job, encoders, input.base)
@@ -122,6 +116,12 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
         stored = carried_over(job, encoders, ours, receipts)
     if stored and not receipts.has_any_sample():
         stored = without_idle_decisions(ledger, stored, ours)
+    elif stored:
+        check_recipe(stored, job, encoders)  # Before the input is read, which may take hours.
+    if planned and receipts.by_number:
+        with naming_the_release(read_manifest(ledger)):
+            settle_changes(comparison, asked, input, Output(job.sink), receipts)
+        plan, selected = comparison.plan, [comparison.now[shard.number] for shard in selected]
     if starts_over and stored and any(ours.get(key) != stored.get(key) for key in _SETTINGS):
         log.info("no sample was written with the earlier settings, so these replace them")
         for number in ledger.owners() | receipts.by_number.keys() | begun.keys():
@@ -129,15 +129,19 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
             now.change(files=(), remove=now.owned().union(begun.get(number, ())))
         ledger.store.delete(EMPTY_PROMPT)
         ledger.write("manifest", stored := ours)
-        touched = []
     if stored is None:
         stored = ledger.manifest()  # First, because some stores ignore the condition.
         stored = stored or (ours if ledger.write_new("manifest", ours) else ledger.manifest() or ours)
     check_base(stored, job, input.base)
     check_recipe(stored, job, encoders)
-    if touched:
-        _compare_contents(input, job.run, ledger, comparison, touched, receipts)
+    if retried := with_retries(selected, job, encoders, input, ledger, receipts):
+        comparison.now |= {shard.number: shard for shard in retried}
         plan, selected = comparison.plan, [comparison.now[shard.number] for shard in selected]
+    if (now_pending := [shard for shard in selected if not receipts.current(shard)]) != pending:
+        input.check(now_pending)
+        is_exclusive = is_exclusive or ledger.is_exclusive()
+    if stale := [shard.number for shard in now_pending if receipts.of(shard)]:
+        log.info("these shards are stale, and are encoded again: %s", number_ranges(stale))
     if is_older:
         refuse_other_samples(job, encoders, input, comparison, receipts)
         for number, files in begun.items():
@@ -150,10 +154,7 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
         before = ledger.store.read(name)
         if before is None or (before != text.encode() and job.sink.is_unedited(before)):
             ledger.store.write(name, text.encode())
-    setup = Setup(job, encoders, ledger, manifest, plan, selected, receipts, input, is_exclusive)
-    if stale := [shard.number for shard in setup.pending if receipts.of(shard)]:
-        log.warning("these shards are stale, because their input has changed: %s", number_ranges(stale))
-    return setup
+    return Setup(job, encoders, ledger, manifest, plan, selected, receipts, input, is_exclusive)
 
 
 def join(job: Job, numbers: list[int]) -> Setup:
@@ -169,7 +170,8 @@ def join(job: Job, numbers: list[int]) -> Setup:
 
 
 def set_up_dry_run(job: Job, asked: Range) -> Setup:
-    plan = compare([], input := Input.of(job), Receipts()).plan
+    input = Input.of(job)
+    plan = compare([], input.plan([]), Receipts()).plan
     present = [shard for shard in plan if not shard.absent]
     if len(present) < len(plan):
         log.warning("the input lacks the shards %s", number_ranges(shard.number for shard in plan if shard.absent))
@@ -179,23 +181,6 @@ def set_up_dry_run(job: Job, asked: Range) -> Setup:
     encoders = examine_encoders(job, None)
     ledger, manifest = Ledger(NullStore(job.sink.path)), describe(job, encoders, input.base)
     return Setup(job, encoders, ledger, manifest, present, selected, Receipts(), input)
-
-
-def _compare_contents(
-    input: Input, run: RunOptions, ledger: Ledger, comparison: Comparison, shards: list[Shard], receipts: Receipts
-) -> None:
-    """This may take hours, so the plan keeps what is known as it goes."""
-    size = size_text(sum(s.size for s in shards if not has_only_a_new_table(comparison, s, receipts)))
-    count = count_text(len(shards), "shard")
-    log.info("comparing the content of %s (%s to read) with a new mtime, ETag or joined table", count, size)
-    same, saved = 0, time.monotonic()
-    for done, change in enumerate(compare_contents(comparison, shards, input, run, ledger, receipts), 1):
-        same += change is Change.SAME
-        if time.monotonic() - saved > _SAVE_SECONDS:
-            write_plan(ledger, comparison.plan)
-            log.info("compared %s of %s", f"{done:,}", count_text(len(shards), "shard"))
-            saved = time.monotonic()
-    log.info("%s of them had the same samples as before", f"{same:,}")
 
 
 def _plans_alike(stored: Manifest, job: Job, input: Input) -> bool:

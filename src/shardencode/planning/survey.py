@@ -1,51 +1,40 @@
-"""The state of every shard, from listings and a bounded number of reads."""
+"""The state of every shard of a stored plan. The input is looked at, and is never planned again."""
 
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
-from shardencode.errors import Error
+from shardencode.errors import Error, first_line
 from shardencode.job.building import build_join, build_source, reading_named
 from shardencode.job.file import JobFile
 from shardencode.ledger.records import ReceiptName
-from shardencode.options import RunOptions
 from shardencode.output import Chain, Completeness
-from shardencode.planning.changes import compare
-from shardencode.planning.contents import compare_contents, has_only_a_new_table
+from shardencode.planning.changes import Change, compare
+from shardencode.planning.contents import Contents
 from shardencode.planning.input import Input
-from shardencode.planning.policy import mention_unreachable
 from shardencode.shard import Shard
-from shardencode.wording import count_text
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 STATES = ("done", "failed", "stale", "pending")
 MOST_COMPARED, _MOST_COMPARED_BYTES = 200, 256 << 20
 
 
 class Survey:
-    """An output beside its input as that is now. It writes nothing."""
+    """An output beside the files that its finished shards were made from. It writes nothing."""
 
-    def __init__(self, chain: Chain, input_changes: dict[str, Any], *, reads_all_touched: bool = False) -> None:
-        self.chain, self.output = chain, (output := chain.newest)
-        file = JobFile(output.manifest["job"], {"input": output.manifest["input"] | input_changes})
-        self.source = reading_named(build_source(file), output.manifest["recipe"])
-        self.input = Input(self.source, build_join(file), chain.base)
-        self.receipts = chain.receipts
-        self._reads_all_touched = reads_all_touched
-        try:
-            self.plan = self._plan_now()
-        except Error as error:
-            log.warning("stale and new shards cannot be seen without the input: %s", str(error).partition("\n")[0])
-            self.plan = output.plan
-        if chain.base:  # That needs no input.
-            self.plan = chain.base.restamped(self.plan)
-        self.completeness = Completeness(output.root, self.plan, self.receipts, allow_missing=self.source.allow_missing)
+    def __init__(self, chain: Chain, input_changes: dict[str, Any], *, is_thorough: bool = False) -> None:
+        """Unless it `is_thorough`, it reads a bounded part of the input, and counts what is left as unchecked."""
+        self.chain, self.output, self.receipts = chain, (output := chain.newest), chain.receipts
+        self._input_keys, self._is_thorough = output.manifest["input"] | input_changes, is_thorough
+        self.contents: Contents | None = None
+        self.gone: set[int] = set()  # Finished shards whose input is not there.
+        self.unchecked: set[int] = set()  # Finished shards whose input is touched, and was not compared.
+        self.plan = self._plan_beside_input()
+        allow_missing = bool(self._input_keys.get("allow_missing"))
+        self.completeness = Completeness(output.root, self.plan, self.receipts, allow_missing=allow_missing)
         self.failed = failed = output.ledger.failed()
         self.done: list[tuple[Shard, ReceiptName]] = []
         self.states: dict[int, str] = {}
@@ -61,22 +50,20 @@ class Survey:
         self.counts = Counter(self.states.values())
         self.total = len(self.plan) - self.counts["missing"]
 
-    def _plan_now(self) -> list[Shard]:
-        comparison = compare(self.output.plan, self.input, self.receipts, self.output.root)
-        mention_unreachable(comparison)
-        touched = list(comparison.touched.values())
-        if not self._reads_all_touched:
-            del touched[MOST_COMPARED:]
-            sizes = (0 if has_only_a_new_table(comparison, shard, self.receipts) else shard.size for shard in touched)
-            totals = itertools.accumulate(sizes)
-            touched = touched[: sum(total <= _MOST_COMPARED_BYTES for total in totals)]
-        list(compare_contents(comparison, touched, self.input, RunOptions(), self.output.ledger, self.receipts))
-        if comparison.touched:
-            log.warning(
-                "the input of %s has a new mtime, ETag or joined table, and is taken to be the same. `prepare` checks",
-                count_text(len(comparison.touched), "finished shard"),
-            )
-        return comparison.plan
+    @cached_property
+    def input(self) -> Input:
+        manifest = self.output.manifest
+        file = JobFile(manifest["job"], {"input": self._input_keys})
+        return Input(reading_named(build_source(file), manifest["recipe"]), build_join(file), self.chain.base)
+
+    @cached_property
+    def base(self) -> "Survey | None":
+        """Of the output that this one extends, beside its own input."""
+        return Survey(self.chain.base, {}, is_thorough=self._is_thorough) if self.chain.base else None
+
+    def chained(self) -> list["Survey"]:
+        """Oldest first."""
+        return [*(self.base.chained() if self.base else ()), self]
 
     def numbers(self, state: str) -> list[int]:
         return [number for number, its_state in self.states.items() if its_state == state]
@@ -86,16 +73,33 @@ class Survey:
             self.chain.require_finished("Run the job first.")
         self.completeness.require("Run the job first.")
 
-    @cached_property
-    def base(self) -> "Survey | None":
-        """Of the output that this one extends, beside its own input."""
-        return Survey(self.chain.base, {}, reads_all_touched=self._reads_all_touched) if self.chain.base else None
+    def _plan_beside_input(self) -> list[Shard]:
+        plan, receipts = self.chain.plan, self.receipts
+        encoded = [shard for shard in plan if receipts.of(shard)]
+        finished = {shard.number for shard in encoded if receipts.current(shard)}
+        try:
+            comparison = compare(encoded, self.input.look(encoded), receipts) if encoded else None
+            if comparison:
+                self.contents = Contents(comparison, self.input, self.output, receipts, self.input.source.run)
+                self._settle(self.contents, comparison.touched)
+        except Error as error:
+            log.info("the input cannot be looked at: %s", first_line(error))
+            comparison, self.contents = None, None
+        if not comparison:
+            self.gone = finished
+            return plan
+        self.gone = finished & {shard.number for shard in comparison.shards(Change.GONE, Change.OUT_OF_REACH)}
+        self.unchecked = finished & comparison.touched.keys()
+        return [comparison.now.get(shard.number, shard) for shard in plan]
 
-    def chained(self) -> list["Survey"]:
-        """Oldest first."""
-        return [*(self.base.chained() if self.base else ()), self]
+    def _settle(self, contents: Contents, touched: dict[int, Shard]) -> None:
+        def affordable() -> list[Shard]:
+            shards = list(touched.values())[:MOST_COMPARED]
+            totals = itertools.accumulate(map(contents.bytes_to_read, shards))
+            return shards[: sum(total <= _MOST_COMPARED_BYTES for total in totals)]
 
-
-def spread(items: Sequence[T], most: int) -> list[T]:
-    """All of them, or that many at even steps."""
-    return list(items) if len(items) <= most else [items[at * len(items) // most] for at in range(most)]
+        if self._is_thorough or len(affordable()) == len(touched):
+            contents.settle_cheaply()
+        else:
+            contents.settle_by_size()
+        list(contents.read(list(touched.values()) if self._is_thorough else affordable()))

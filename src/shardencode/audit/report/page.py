@@ -15,9 +15,9 @@ from shardencode.audit.status import status
 from shardencode.ledger.records import Receipt
 from shardencode.output import Output
 from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
-from shardencode.planning.survey import STATES, Survey, spread
+from shardencode.planning.survey import STATES, Survey
 from shardencode.secrecy import shown
-from shardencode.wording import count_text, size_text, time_text
+from shardencode.wording import count_text, size_text, spread, time_text
 
 _MOST_RECEIPTS = 1000
 _STAGES = {

@@ -16,9 +16,9 @@ from shardencode.audit.report.latents import Decoder
 from shardencode.errors import BadSample, Error
 from shardencode.media.pixels import Pixels
 from shardencode.options import RunOptions
-from shardencode.planning.survey import Survey, spread
+from shardencode.planning.survey import Survey
 from shardencode.sample import Record, Sample
-from shardencode.wording import printable
+from shardencode.wording import printable, spread
 
 _CODE_SHARDS, _CODE_SAMPLES = 4, 500
 _SHARDS, _PICTURES, _DECODED = 4, 8, 4
@@ -66,7 +66,7 @@ def cards(survey: Survey, decoder: Decoder | None) -> list[Card] | str:
     published = chain.merged("encoders")
     encoders = [published[decoder.encoder]] if decoder else published.values()
     pixels = next((Pixels.from_json(facts["pixels"]) for facts in encoders if "pixels" in facts), None)
-    decoding = survey.source.decoding(run, pixels.short_side if pixels else None)
+    decoding = survey.input.source.decoding(run, pixels.short_side if pixels else None)
     shards = spread([shard for shard, name in survey.done if name.written and shard.number in chain.done], _SHARDS)
     try:
         for shard in shards:

@@ -49,13 +49,14 @@ def collect_batches(
         else:
             with event() as chunk:
                 tally.seconds += chunk.seconds
-                tally.checksum.update(chunk.checksums)
                 failure = failure or chunk.failure
                 filter_check.note(chunk.seen)
                 for sample, place in zip(() if failure else chunk.samples, places, strict=False):
                     if isinstance(sample, Skipped):
                         (tally.filtered if sample.is_filtered else tally.skipped).append((sample.key, sample.reason))
                         tally.lacking.append(place)
+                        if sample.obstacle:
+                            tally.obstacles[sample.key] = sample.obstacle
                         continue
                     if sample.notes:
                         tally.notes += sample.notes

@@ -12,6 +12,7 @@ from shardencode.ledger.records import Accounts, Details, Receipt, build_receipt
 from shardencode.ledger.state import accounts_path, encoded
 from shardencode.pipeline.events import End
 from shardencode.pipeline.stages.writing import Written
+from shardencode.planning.retrying import listed
 from shardencode.planning.setup import Setup
 from shardencode.sample import reasons
 from shardencode.sources.join.tables import NO_ROW
@@ -28,6 +29,7 @@ def commit_shard(setup: Setup, draft: Draft, files: DraftFiles, end: End, writte
             "none of its samples is left, and those that it had are stored.\n"
             "Restore its input or table or, to erase them, --set input.allow_missing=true."
         )
+    made_from = read.checksums.for_receipt()
 
     def receipt_for(stored: list[StoredFile]) -> Receipt:
         seconds = {"read": read.seconds, "prepare": tally.seconds, **written.seconds}
@@ -49,9 +51,9 @@ def commit_shard(setup: Setup, draft: Draft, files: DraftFiles, end: End, writte
             notes=tally.notes + read.notes,
             files=stored,
             fields=written.forms,
-            checksum=tally.checksum.hexdigest(),
+            input=made_from,
             filtered=reasons(tally.filtered),
-            joined=read.joined.checksums(),
+            obstacles=listed(tally.obstacles, setup.job.run),
             details=details | about,
         )
 
@@ -73,7 +75,7 @@ def _accounts(setup: Setup, end: End) -> Accounts:
     if setup.input.base and end.tally.lacking:
         accounts["lacking"] = end.tally.lacking
     if setup.input.join:
-        accounts["joined"] = end.read.joined.keys
+        accounts["joined"] = end.read.checksums.joined.keys
     return accounts
 
 

@@ -26,7 +26,7 @@ def prepared(ticket: Ticket, records: list[Record], workers: Workers) -> Iterato
 
 
 def _one_by_one(records: list[Record], workers: Workers) -> PreparedChunk:
-    chunk = PreparedChunk([], 0.0, b"".join(record.checksum() for record in records))
+    chunk = PreparedChunk([], 0.0)
     for record in records:
         try:
             single: PreparedChunk = workers.alone([record])

@@ -58,9 +58,9 @@ class FilterCheck:
 
     def check(self, shard: Shard, read: Read) -> None:
         """At the end of a shard."""
-        if self._join and read.joined.keys:
-            if read.notes[NO_ROW] >= len(read.joined.keys):
-                raise self._join.mismatch(shard, read.joined.keys)
+        if self._join and read.checksums.joined.keys:
+            if read.notes[NO_ROW] >= len(read.checksums.joined.keys):
+                raise self._join.mismatch(shard, read.checksums.joined.keys)
             self._join = None
         if self._unseen and self._others:
             lacking, nearest = self._unseen[0], suggest(self._unseen[0].subject, {*self._others, *MEASURES})

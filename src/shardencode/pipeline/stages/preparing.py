@@ -69,7 +69,6 @@ class PreparedChunk:
 
     samples: list[Ready | Skipped]  # One for each record.
     seconds: float  # That it took.
-    checksums: bytes  # Those of the records, end to end.
     failure: ShardFailed | None = None  # In place of the samples, if the fault is not theirs.
     seen: FieldsSeen = field(default_factory=FieldsSeen)  # By the filters.
 
@@ -89,11 +88,10 @@ class Preparer:
         self._passed |= {f"+{r}": (r, None, None) for f in job.fields for r in f.add.values() if r.startswith("input.")}
 
     def chunk(self, records: list[Record]) -> PreparedChunk:
-        checksums = b"".join(record.checksum() for record in records)  # First, since an encoder may change fields.
         try:
-            return PreparedChunk(*self(records, seen := FieldsSeen()), checksums, seen=seen)
+            return PreparedChunk(*self(records, seen := FieldsSeen()), seen=seen)
         except ShardFailed as failure:
-            return PreparedChunk([], 0.0, checksums, failure)
+            return PreparedChunk([], 0.0, failure)
 
     def __call__(self, records: list[Record], seen: FieldsSeen | None = None) -> tuple[list[Ready | Skipped], float]:
         start, seen = time.perf_counter(), seen or FieldsSeen()

@@ -13,7 +13,6 @@ from shardencode.reasons import Reason, over_limit
 from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.sources.base import Restart
-from shardencode.sources.join.tables import JoinedRecord
 
 _CHUNK_RECORDS = 16
 _CHUNK_BYTES = 2 << 20
@@ -33,7 +32,7 @@ def read_shards(job: Job, input: Input, shards: Iterable[Shard], repeats: Repeat
     for shard in repeats.before(shards):
         notes = Counter[str]()
         records, notes = restarted.pop(shard.number, None) or (input.read(shard, job.run, notes), notes)
-        begin, read = Begin(shard), Read()
+        begin, read = Begin(shard), Read(input.checksums(shard))
         failure: ShardFailed | EncodeAgain | None = None
         yield begin
         start = time.perf_counter()
@@ -63,12 +62,11 @@ def _chunks(
     for record in records:
         if isinstance(record, Restart):
             raise EncodeAgain
-        if isinstance(record, JoinedRecord):
-            read.joined.add(record.key, record.row)
+        read.checksums.add(record)
         nbytes = record.nbytes
         record.problem = record.problem or _key_problem(job, record.key, nbytes, seen)
         if record.problem:
-            record.drop_fields()
+            record.fields = {}
         else:
             seen.add(record.key)
             chunk.nbytes += nbytes
