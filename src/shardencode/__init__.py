@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from shardencode.training.dataset import Dataset
     from shardencode.training.loader import Loader
 
-__version__ = "1.1.0"
+__version__ = "2.0.0"
 __all__ = ["BadSample", "Dataset", "Encoder", "Filtered", "Loader"]
 
 _HOMES = {
