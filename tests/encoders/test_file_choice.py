@@ -10,9 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import models
-from support.commands import cli, finish, start
+from support.commands import cli
+from support.downloads import download_from
 from support.encoding import close, encoded, job, refusal
-from support.hub import expect_loopback
 from support.servers import Handler, http_server
 
 from shardencode.encoders.file_choice import TOKENIZER_FILES, ModelRequest
@@ -62,10 +62,11 @@ def test_a_folder_may_have_only_the_fp16_variant(tmp_path, states, largest):
     close(encoded(tmp_path, ["states"], **COMMON)["states"], states, 0.01)
 
 
-def test_from_the_hub_only_what_is_needed_is_fetched(tmp_path):
+def test_from_the_hub_only_what_is_needed_is_fetched(tmp_path, monkeypatch):
     parts = {"encoder/a.safetensors": "1", "encoder/b.safetensors": "2", "encoder/config.json": "{}"}
     index = {"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}
     needed = parts | {"encoder/model.safetensors.index.json": json.dumps(index), "encoder/spm.model": "3"}
+    needed["model_index.json"] = "{}"
     published = needed | {"encoder/model.fp16.safetensors": "4", "encoder/chat_template.jinja": "5", "other.bin": "6"}
 
     class Hub(Handler):
@@ -77,12 +78,12 @@ def test_from_the_hub_only_what_is_needed_is_fetched(tmp_path):
 
     def fetched(**keys):
         arguments = job(tmp_path, ["states"], type="text", model="me/model", subfolder="encoder", **keys)
-        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
-        assert finish(start("prepare", *arguments[:5], *arguments[7:], env=env, before=expect_loopback)) == 0
-        (snapshot,) = tmp_path.glob("hf/hub/*/snapshots/*")
+        cli("prepare", *arguments[:5], *arguments[7:])
+        (snapshot,) = tmp_path.glob("hf/*/snapshots/*")
         return {str(path.relative_to(snapshot)) for path in snapshot.rglob("*.*")}
 
     with http_server(Hub) as url:
+        download_from(url, monkeypatch)
         assert fetched() == set(needed)
         assert fetched(output="chat", chat_template=True) == {*needed, "encoder/chat_template.jinja"}
 
@@ -91,7 +92,7 @@ def test_every_vocabulary_file_is_taken():
     Path("tokenizer").mkdir()
     for name in ("tokenizer_config.json", "spm.model", "bpe.codes", "README.md"):
         Path("tokenizer", name).write_text("{}")
-    files = fetch(ModelRequest("tokenizer", None, None, TOKENIZER_FILES), "key", None, lambda *_: True)
+    files = fetch(ModelRequest("tokenizer", None, None, TOKENIZER_FILES), "key", None)
     assert files.names == ("tokenizer_config.json", "spm.model", "bpe.codes")
 
 
@@ -109,7 +110,7 @@ def test_a_file_in_the_shared_blobs_of_the_hubs_cache_is_not_read():
     (snapshot / "config.json").write_text("{}")
     shutil.copy(snapshot / "config.json", "copy")
     cached, copied = (
-        fetch(ModelRequest(str(folder), None, None, ("config.json",), ("model",)), "key", None, lambda *_: True)
+        fetch(ModelRequest(str(folder), None, None, ("config.json",), ("model",)), "key", None)
         for folder in (snapshot, "copy")
     )
     assert cached.sha256 == copied.sha256

@@ -4,10 +4,11 @@ import pytest
 import torch
 import transformers
 from support import models
-from support.commands import cli, finish, start
+from support.commands import cli
 from support.data import GOLDEN
-from support.encoding import NAMES, job
-from support.hub import expect_loopback, model_handler
+from support.downloads import download_from
+from support.encoding import IN_PROCESS, NAMES, job
+from support.hub import model_handler
 from support.servers import http_server
 
 import shardencode
@@ -33,24 +34,23 @@ def test_a_model_too_large_for_the_device_is_not_called_damaged(tmp_path, monkey
 
 
 @pytest.mark.parametrize("revision", [{}, {"revision": "v1"}])
-def test_after_prepare_nothing_needs_the_hub(tmp_path, revision):
+def test_after_prepare_nothing_needs_the_hub(tmp_path, monkeypatch, revision):
     arguments = job(tmp_path, ["pooled"], type="image", model="me/clip", **revision)
     with http_server(model_handler(models.clip(tmp_path / "published"))) as url:
-        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
+        download_from(url, monkeypatch)
         without_device = [word for word in arguments if word not in ("--device", "cpu")]
-        assert finish(start("prepare", *without_device, env=env, before=expect_loopback)) == 0
+        cli("prepare", *without_device)
     for more in (["--skip-upload"], []):
-        assert finish(start("run", *arguments, *more, env=env, before=expect_loopback)) == 0
+        cli("run", *arguments, *IN_PROCESS, *more)
     assert len(shardencode.Dataset("out")) == len(NAMES)
 
 
 @pytest.mark.parametrize("status", [403, 404])
-def test_a_refused_download_is_not_blamed_on_the_network(tmp_path, status):
+def test_a_refused_download_is_not_blamed_on_the_network(tmp_path, monkeypatch, status):
     arguments = job(tmp_path, ["pooled"], type="image", model="me/clip")
     with http_server(model_handler(models.clip(tmp_path / "published"), status)) as url:
-        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
-        assert finish(start("run", *arguments, env=env, log="log", before=expect_loopback)) == 1
-    log = (tmp_path / "log").read_text()
+        download_from(url, monkeypatch)
+        log = cli("run", *arguments, code=1).err
     assert f"the Hub answered {status}" in log and "HF_TOKEN" in log
 
 

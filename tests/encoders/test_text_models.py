@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import torch
 import transformers
 from support import models
 from support.commands import cli
@@ -42,6 +43,23 @@ def test_text_states_are_the_librarys_whatever_the_batch(tmp_path, family):
     raw = encoded(tmp_path, ["states"], final_norm=False, **common)["states"]
     close(norm(raw).detach(), states)
     assert not raw.allclose(states, atol=0.01)
+
+
+@pytest.mark.parametrize("family", ["clip", "qwen_vl"])
+def test_in_bf16_states_are_as_close_to_fp32_as_the_librarys(tmp_path, family):
+    torch.manual_seed(0)
+    is_clip = family == "clip"
+    model = transformers.CLIPTextModel(transformers.CLIPTextConfig(**models.TEXT)) if is_clip else models.qwen_vl()
+    keys = {
+        "type": "text",
+        "model": models.text_model(tmp_path / "model", model),
+        "max_length": 12,
+        "precision": "bf16",
+    }
+    ours = encoded(tmp_path, ["states", "ids"], **keys)
+    loaded = (transformers.AutoModel.from_pretrained("model", dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
+    exact, theirs = (each(ours["ids"]).last_hidden_state for each in loaded)
+    assert 0 < (ours["states"] - exact).norm() <= 1.25 * (theirs - exact).norm()
 
 
 def test_the_final_norm_is_not_the_embeddings_norm(tmp_path):
