@@ -30,6 +30,12 @@ def run(folder: Path) -> bool:
     print(f"  {usual / 1000:.1f} kB and {compact / 1000:.1f} kB a sample of {sum(tokens) / len(tokens):g} tokens")
     holds = judge("times smaller", [usual / compact], least=7)
 
+    as_q8 = [setting.replace("float16", "q8") for setting in COMPACT]
+    for name, more in {"tars": [], "Parquet": ["output.type=parquet"]}.items():
+        size = in_child(run_job, inputs.main_job(folder / "in", folder / name, models, *as_q8, *more)).stored_bytes / 96
+        print(f"  {size / 1000:.1f} kB a sample with q8, in {name}")
+        holds &= judge(f"times smaller with q8, in {name}", [usual / size], least=12)
+
     def text_rate(*more: str) -> float:
         (folder / "text.toml").write_text(f"[encoders.clip]\ntype = 'text'\nmodel = '{models['clip']}'\n")
         outcome = in_child(

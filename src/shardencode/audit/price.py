@@ -34,7 +34,9 @@ def price_lines(setup: Setup, outcome: Outcome, runs: list[Committed], nodes: in
     yield f"  output     {size_text(total)}"
     by_field = sum((Counter(run.receipt["field_bytes"]) for run in runs), Counter[str]())
     for name, size in by_field.most_common():
-        yield f"    {size_text(size * scale):>9}  {name}"
+        errors = [error for run in runs if (error := run.receipt.get("q8_errors", {}).get(name)) is not None]
+        lost = f", as q8 with a measured error of {sum(errors) / len(errors):.2%}" if errors else ""
+        yield f"    {size_text(size * scale):>9}  {name}{lost}"
     if (rest := outcome.stored_bytes - by_field.total()) > 0:
         yield f"    {size_text(rest * scale):>9}  headers, padding and formatting"
 
@@ -96,7 +98,7 @@ def _compact_lines(
     for field in job.fields:
         name, _, out = field.value.partition(".")
         saving = setup.encoders[name].savings.get(out) if name in job.encoders else None
-        if saving is None or (saving.row_count and not job.sink.takes_shapes):
+        if saving is None or (saving.row_count and not job.sink.takes_shapes) or forms[field.name].get("q8"):
             continue
         shape, rows = forms[field.name]["shape"], outcome.written
         if saving.row_count:

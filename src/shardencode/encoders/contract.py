@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import torch
 
 Precision = Literal["auto", "fp32", "tf32", "fp16", "bf16"]
-OutputDtype = Literal[Dtype, "bfloat16"]
+OutputDtype = Literal[Dtype, "bfloat16", "q8"]
 Results = dict[str, "torch.Tensor"]
 
 NOT_FINITE = -(2**63)  # What an integer output holds in place of NaN.

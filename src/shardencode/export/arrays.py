@@ -24,6 +24,7 @@ from shardencode.sinks.columns import field_stem
 from shardencode.sinks.index import read_index
 from shardencode.sinks.members import escape, json_text, npy_header
 from shardencode.sinks.npy import HEADER_SIZE, NpySink
+from shardencode.sinks.packing import read_bytes
 from shardencode.storage import in_parallel
 from shardencode.storage.local import explained, sync_folder
 from shardencode.wording import size_text
@@ -130,7 +131,9 @@ class _Export:
 
     def _check_space(self, there: int) -> None:
         fixed = sum(row_bytes(form) for name, form in self._arrays.items() if name not in self._offset_names)
-        size = self._rows * fixed + sum(self._field_bytes[name] for name in self._offset_names)
+        size = self._rows * fixed + int(
+            sum(read_bytes(self._forms[n], self._field_bytes[n]) for n in self._offset_names)
+        )
         needed, free = size - there, shutil.disk_usage(self._folder).free
         if needed > free:
             raise Error(

@@ -68,6 +68,7 @@ class Details(TypedDict, total=False):
     adopted: bool  # Another program wrote the files.
     other_kinds: dict[str, dict[str, str]]  # By field and key, where a value is not of its field's kind.
     field_bytes: dict[str, int]  # By field.
+    q8_errors: dict[str, float]  # By field, the mean relative error of its first samples' vectors.
     started: float  # When the rank began to write.
     seconds: dict[str, float]  # By stage.
     encoder_seconds: dict[str, float]  # By encoder, on the device.

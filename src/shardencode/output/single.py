@@ -15,6 +15,7 @@ from shardencode.shard import Shard
 from shardencode.sinks.base import Reader, Row, Schema, Sink, Stored
 from shardencode.sinks.fields import Field
 from shardencode.sinks.index import INDEX_FOLDER, Index, read_index
+from shardencode.sinks.packing import Unpacking, packed_fields, packed_form
 from shardencode.sinks.readers import KeyReader, Scanner
 from shardencode.storage import Location
 
@@ -65,7 +66,8 @@ class Output:
         index, files = self.index(shard, receipt, [field.name for field in wanted]), stored(shard, receipt)
         if index and not wanted and self.sink.stores_keys():
             return KeyReader(index)
-        return self.sink.reader(files, wanted, index) or Scanner(self.sink, files, wanted, ahead)
+        reader = self.sink.reader(files, wanted, index) or Scanner(self.sink, files, wanted, ahead)
+        return Unpacking(reader, packed) if (packed := packed_fields(receipt["fields"])) else reader
 
     def index(self, shard: Shard, receipt: Receipt, fields: Collection[str]) -> Index | None:
         return read_index(self.sink.store, stored(shard, receipt).index, fields)
@@ -88,4 +90,5 @@ class Output:
 def stored(shard: Shard, receipt: Receipt) -> Stored:
     files = {file["name"]: file for file in receipt["files"] if not is_state(file["name"])}
     kinds = receipt.get("other_kinds", {})
-    return Stored(shard, files, receipt.get("index"), receipt["fields"], kinds, receipt["written"])
+    forms = {name: packed_form(form) for name, form in receipt["fields"].items()}
+    return Stored(shard, files, receipt.get("index"), forms, kinds, receipt["written"])

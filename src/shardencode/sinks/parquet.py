@@ -192,7 +192,12 @@ class _Writer:
                 file = _BlockHashing(self._files.create(self._sink.name(folder, self._shard)))
                 self._hashing.append(file)
                 texts = [column.name for column in table.schema if column.type == pa.string()]
-                self._writers[folder] = pq.ParquetWriter(file, table.schema, use_dictionary=texts)
+                narrow = [  # Without a dictionary, Parquet gives each int8 four bytes.
+                    column + ".list.element" * self._depths[field.name]
+                    for column, field in fields.items()
+                    if field.is_array and self._rows[0][field.name].dtype == np.int8
+                ]
+                self._writers[folder] = pq.ParquetWriter(file, table.schema, use_dictionary=texts + narrow)
             self._writers[folder].write_table(table)
         self._keys, self._rows, self._bytes = [], [], 0
 

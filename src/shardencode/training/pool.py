@@ -15,6 +15,7 @@ from shardencode.shard import digest
 from shardencode.sinks.base import Forms, common_shape, row_bytes
 from shardencode.sinks.fields import is_output
 from shardencode.sinks.index import index_name
+from shardencode.sinks.packing import read_bytes, unpacked_shape
 from shardencode.storage import in_parallel
 from shardencode.training.contents import Contents
 from shardencode.training.mixing import CHUNK_BYTES, MOST_CHUNK_ROWS, Buckets, Grain
@@ -82,7 +83,8 @@ class Pool:
                 if self.forms[name].get("shape") and name not in self.padded:
                     size += row_bytes(self.forms[name])
                 else:
-                    size += part.receipt.get("field_bytes", {}).get(name, 0) / part.receipt["written"]
+                    stored = part.receipt.get("field_bytes", {}).get(name, 0) / part.receipt["written"]
+                    size += read_bytes(self.forms[name], stored)
         return size
 
     def _bytes_of(self, shapes: Sequence[Sequence[int]]) -> int:
@@ -179,7 +181,9 @@ def _shapes_in(chain: Chain, fields: list[str], finished: Finished) -> tuple[lis
     for output, shard, receipt, rows in chain.parts(finished):
         names = [name for name in fields if chain.fields[name] is output]
         if names and (index := output.index(shard, receipt, names)):
-            shapes |= {name: [shape for _, shape in index.forms[name]] for name in names}
+            shapes |= {
+                name: [unpacked_shape(receipt["fields"][name], s) for _, s in index.forms[name]] for name in names
+            }
             kinds += [index.form_numbers[name][rows] for name in names]
         elif names:
             read = [[row[name].shape for name in names] for _, row in output.samples(shard, receipt, names, rows)]

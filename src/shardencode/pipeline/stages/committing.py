@@ -5,6 +5,8 @@ import time
 from collections.abc import Mapping
 from functools import cache, partial
 
+import numpy as np
+
 import shardencode
 from shardencode.errors import Error, ShardFailed
 from shardencode.ledger.draft import Draft, DraftFiles
@@ -41,6 +43,8 @@ def commit_shard(setup: Setup, draft: Draft, files: DraftFiles, end: End, writte
             "waits": _rounded(end.waits | {"device": written.device_wait}),
             "versions": _versions(),
         }
+        if errors := {name: np.concatenate(each) for name, each in written.q8_errors.items()}:
+            details["q8_errors"] = {name: float(each.mean()) for name, each in errors.items() if each.size}
         if tally.buckets:
             details |= {"batches": written.batches, "buckets": dict(tally.buckets), "cropped": _rounded(tally.cropped)}
         return build_receipt(

@@ -8,6 +8,7 @@ from shardencode.encoders.contract import NOT_FINITE
 from shardencode.errors import Error, ShardFailed
 from shardencode.job import Job
 from shardencode.ledger.state import State
+from shardencode.media import q8
 from shardencode.media.arrays import as_array, dtype_named, is_float
 from shardencode.pipeline.events import Encoded
 from shardencode.sinks.base import Columns, Forms, form_of
@@ -72,6 +73,9 @@ class Rows:
         for field in self._job.fields:
             for axis in self._varying.get(field.value, ()):
                 forms[field.name]["shape"][axis] = -1
+            form, encoder = forms[field.name], self._job.encoders.get(field.value.partition(".")[0])
+            if encoder and encoder.dtype == "q8" and form.get("dtype") == "float32" and form["shape"]:
+                form["q8"] = True
         return forms
 
     def _checked(self, reference: str, array: np.ndarray, keys: list[str]) -> np.ndarray:
@@ -91,6 +95,8 @@ class Rows:
                 name,
             )
         is_main = out == encoder.outputs[0]
+        if encoder.dtype == "q8":
+            return _for_q8(reference, array, is_main)
         wants_floats = "float" in (encoder.dtype or "")
         if not encoder.dtype or not (is_main or (not is_float(array) and not wants_floats)):
             return array
@@ -102,3 +108,16 @@ class Rows:
                 f"Set encoders.{name}.dtype to a wider type."
             )
         return cast
+
+
+def _for_q8(reference: str, array: np.ndarray, is_main: bool) -> np.ndarray:
+    """They are packed on their way to the sink."""
+    way_out = f"Set encoders.{reference.partition('.')[0]}.dtype to"
+    if not is_float(array):
+        if is_main:
+            raise Error(f"{reference} holds integers, and q8 is for floats.\n{way_out} one such as int16.")
+        return array
+    array = array.astype(np.float32, copy=False)
+    if array.ndim > 1 and (largest := max(array.max(initial=0), -array.min(initial=0))) > q8.LARGEST:
+        raise Error(f"{reference} holds a value of size {largest:g}, which does not fit q8.\n{way_out} float32.")
+    return array

@@ -9,7 +9,10 @@ from functools import partial
 from itertools import count, takewhile
 from typing import Any
 
+import numpy as np
+
 from shardencode.errors import ShardFailed
+from shardencode.media import q8
 from shardencode.pipeline.events import Encoded
 from shardencode.pipeline.stages.rows import Rows
 from shardencode.planning.setup import Setup
@@ -17,8 +20,11 @@ from shardencode.sample import weigh
 from shardencode.shard import Shard
 from shardencode.sinks.base import Columns, Forms, Writer, kind_of
 from shardencode.sinks.fields import is_output
+from shardencode.sinks.packing import packed_columns, packed_fields
 
 ColumnTypes = dict[str, Any]
+
+_SAMPLES_MEASURED = 32
 
 
 @dataclass
@@ -30,16 +36,20 @@ class Written:
     forms: Forms = field(default_factory=dict)  # Each field's kind, dtype and shape.
     other_kinds: dict[str, dict[str, str]] = field(default_factory=dict)  # By field and key, the exceptions.
     field_bytes: Counter[str] = field(default_factory=Counter)  # By field.
+    q8_errors: dict[str, list[np.ndarray]] = field(default_factory=dict)  # By field, of its first samples' vectors.
     row_totals: Counter[str] = field(default_factory=Counter)  # The sum of each output that a `Saving` counts rows by.
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # Of encoding and of writing.
     encoder_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # On the device.
     device_wait: float = 0.0  # The seconds for which it waited for the device.
 
-    def add(self, keys: Sequence[str], columns: Columns, outputs: Collection[str]) -> None:
-        """`outputs` are the fields that encoders gave."""
+    def add(self, keys: Sequence[str], columns: Columns, stored: Columns, outputs: Collection[str]) -> None:
+        """`stored` are the columns as the sink got them, and `outputs` the fields that encoders gave."""
+        for name in packed_fields(self.forms):
+            for value in columns[name][: max(_SAMPLES_MEASURED - self.count, 0)]:
+                self.q8_errors.setdefault(name, []).append(q8.errors(value))
         self.count += len(keys)
         for name, values in columns.items():
-            self.field_bytes[name] += sum(map(weigh, values))
+            self.field_bytes[name] += sum(map(weigh, stored[name]))
             for key, kind in zip(keys, map(kind_of, values), strict=True):
                 if kind != self.forms[name]["kind"]:
                     self.other_kinds.setdefault(name, {})[key] = kind
@@ -74,8 +84,8 @@ def write_batches(
             keys, *values = zip(*due, strict=True)
             in_order = dict(zip(columns, values, strict=True))
             written.forms = written.forms or rows.forms(in_order)
-            writer.write(keys, in_order)
-            written.add(keys, in_order, outputs)
+            writer.write(keys, stored := packed_columns(in_order, written.forms))
+            written.add(keys, in_order, stored, outputs)
         for reference in row_counts & batch.outputs.keys():
             written.row_totals[reference] += int(batch.outputs[reference].numpy().sum())
         written.seconds["write"] += time.perf_counter() - arrived
