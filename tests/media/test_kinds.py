@@ -76,7 +76,8 @@ def test_text_in_another_encoding_is_refused_by_name():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_reason_says_which_limit_was_met(kind, fields, limit):
+def test_a_reason_says_which_limit_was_met(monkeypatch, kind, fields, limit):
+    monkeypatch.setattr("PIL.Image.MAX_IMAGE_PIXELS", None)  # So that it is put back.
     text, obstacle = reason(sample(fields, {limit: 1}), kind)
     assert obstacle == Obstacle("limit", limit) and f"run.{limit}" in text
 

@@ -112,7 +112,7 @@ def test_each_image_gets_its_nearest_bucket_and_keeps_its_place(run, model, sink
         ({"encoders__vae__buckets": []}, "at least one [height, width]"),
         ({"encoders__vae__buckets": [16, 16]}, "buckets must be a list"),
         ({"encoders__vae__fit": "crop"}, 'buckets needs fit = "bucket"'),
-        ({"encoders__vae__type": "image"}, "encoders.vae takes only squares"),
+        ({"encoders__vae__type": "timm"}, "encoders.vae takes only squares"),
     ],
 )
 def test_what_cannot_work_is_refused_before_encoding(run, keys, message):

@@ -1,5 +1,6 @@
 """What a kind of media provides. media/kinds/ has a subclass for each."""
 
+import functools
 import weakref
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
@@ -77,7 +78,8 @@ class Decoder:
         for name in self.names:
             if (value := self.named(name)) is not ABSENT:
                 return value
-        return ABSENT if self.names else next(iter(self.candidates().values()), ABSENT)
+        usual = () if self.names else _usual_among(type(self), tuple(self.fields.values))
+        return self.fields.values[usual[0]] if usual else ABSENT
 
     def named(self, name: str) -> Any:
         """`source` also names `source.png`."""
@@ -89,11 +91,16 @@ class Decoder:
 
     def candidates(self) -> dict[str, Any]:
         """The sample's fields that have a usual name, best first."""
-        usual, values = self.usual_names, self.fields.values
-        found = [name for name in values if without_compression(name).lower() in usual]
-        if len(found) > 1:
-            found.sort(key=lambda name: (name.lower() not in usual, usual.index(without_compression(name).lower())))
-        elif not found:  # A lone `photo.jpg` or `en.txt` will do.
-            found = [name for name in values if name.lower().rpartition(".")[2] in usual]
-            found = found if len(found) == 1 else []
-        return {name: values[name] for name in found}
+        values = self.fields.values
+        return {name: values[name] for name in _usual_among(type(self), tuple(values))}
+
+
+@functools.lru_cache(maxsize=256)  # Nearly all samples of an input have the same names.
+def _usual_among(kind: type[Decoder], names: Names) -> list[str]:
+    usual = kind.usual_names
+    if found := [name for name in names if without_compression(name).lower() in usual]:
+        return sorted(
+            found, key=lambda name: (name.lower() not in usual, usual.index(without_compression(name).lower()))
+        )
+    found = [name for name in names if name.lower().rpartition(".")[2] in usual]
+    return found if len(found) == 1 else []  # A lone `photo.jpg` or `en.txt` will do.

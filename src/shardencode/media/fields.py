@@ -38,7 +38,8 @@ class Decoding:
 
     def names(self, kind: str, own: Names = ()) -> Names:
         """The fields to decode as that kind, for a reader that may name its `own`. Empty for the usual ones."""
-        of_input = as_names(getattr(self.input, kind))
+        written = getattr(self.input, kind)
+        of_input = as_names(written) if written else ()
         if own and own != of_input:
             return own
         return (self.renamed[kind],) if kind in self.renamed else of_input
@@ -101,7 +102,7 @@ class Fields:
     def string(self, value: bytes | str, reason: str) -> str:
         if isinstance(value, str):
             return value
-        data = self.unpacked(value, self._text_limit)
+        data = self._unpacked_text(value)
         if data.startswith(containers.LFS_POINTER):
             raise BadSample(f"Git LFS pointer: its caption or JSON is {containers.LFS_ADVICE}")
         try:
@@ -119,7 +120,7 @@ class Fields:
         """JSON text as a value that the caller may change. Anything else stays as it is."""
         if not isinstance(value, bytes | str):
             return value
-        run, value = self.decoding.run, self.unpacked(value, self._text_limit) if isinstance(value, bytes) else value
+        run, value = self.decoding.run, self._unpacked_text(value) if isinstance(value, bytes) else value
         if len(value) > run.max_json_mb << 20:
             raise BadSample(over_limit("max_json_mb", f"JSON too large: its {len(value):,} bytes are over"))
         try:
@@ -129,9 +130,9 @@ class Fields:
         except (ValueError, RecursionError) as error:
             raise BadSample(f"invalid JSON: {error}") from None
 
-    @property
-    def _text_limit(self) -> str:
-        return min("max_json_mb", "max_sample_mb", key=lambda limit: getattr(self.decoding.run, limit))
+    def _unpacked_text(self, data: bytes) -> bytes:
+        run = self.decoding.run
+        return self.unpacked(data, "max_json_mb" if run.max_json_mb < run.max_sample_mb else "max_sample_mb")
 
     def _parsed_once(self, value: Any) -> Any:
         if not isinstance(value, bytes | str):

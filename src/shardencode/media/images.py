@@ -168,6 +168,8 @@ def _silence_pillow() -> None:
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
+    if image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info:
+        return None
     try:
         # The base class's method, because that of a PNG decodes the image.
         return _TURNS.get(Image.Image.getexif(image).get(_ORIENTATION, 1))

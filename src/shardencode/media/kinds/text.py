@@ -30,8 +30,8 @@ class TextDecoder(Decoder):
     @cached_property
     def value(self) -> str:
         """Of a list it is the first."""
-        value = _listed(self._chosen)
-        if isinstance(value, list) and value and isinstance(self._chosen, str):
+        value = _listed(chosen := self._chosen())
+        if isinstance(value, list) and value and isinstance(chosen, str):
             self.fields.notes["list of captions in a cell, of which the first was taken"] = 1
         return self._caption((value[0] if value else None) if isinstance(value, list) else value)
 
@@ -42,12 +42,11 @@ class TextDecoder(Decoder):
     @property
     def every(self) -> list[str]:
         """Every caption of a list, or every line of a text that is not blank. There is at least one."""
-        value = _listed(self._chosen)
+        value = _listed(self._chosen())
         if not isinstance(value, list):
             value = lines_of(self._caption(value))
         return [self._caption(each) for each in [each for each in value if each is not None] or [None]]
 
-    @cached_property
     def _chosen(self) -> Any:
         if len(self.names) == 1:
             return self.found()
@@ -99,8 +98,9 @@ class TextDecoder(Decoder):
             notes['caption file that looks like a list, taken whole; input.text = "txt.0" takes the first'] = 1
         if not text:
             notes["empty caption"] = 1
+        text = text.replace("\r\n", "\n")
         # Half an emoji, cut by a scraper, is legal in JSON and fatal to a tokenizer.
-        return text.replace("\r\n", "\n").encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
     def _missing(self) -> MissingField:
         decoding, other_way = self.fields.decoding, ', or input.missing_text = "empty"'
