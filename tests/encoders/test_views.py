@@ -45,6 +45,10 @@ class Counter(Whole):
     def prepare(self, sample):
         return np.array([len(sample.fields), len(sample.text)])
 
+class Square(Counter):
+    def encode(self, batch):
+        return batch[:, :1].repeat(1, len(batch))
+
 class Liar(Counter):
     reads = ("cls",)
 """
@@ -238,3 +242,11 @@ def test_a_job_knows_which_fields_each_part_reads():
     assert covered(job.reads_of("t5")) == ["json", "txt.gz"]
     assert (covered(job.stored_reads), covered(job.filter_reads)) == (["cls"], ["score"])
     assert set(names) - set(covered(job.reads)) == {"source.txt", "caption", "jpg"}
+
+
+def test_a_shape_may_follow_the_batch():
+    input = {"path": write_tar(Path("in/0.tar"), [(f"{n}.txt", b"a") for n in range(3)])}
+    encoders = {"e": {"type": "own.py:Square", "batch_size": 2}}
+    assert "run.batch_size = 2" in run(input, encoders, code=1).err
+    run(input, encoders, *sets(run__batch_size=2))
+    assert sorted(sample["e.features"].tolist() for sample in Dataset("out")) == [[1], [1, 1], [1, 1]]

@@ -36,7 +36,7 @@ def reason(sample, kind):
 def test_two_captions_that_differ_stop_the_run(name, other):
     if name.endswith("gz"):
         other = gzip.compress(str(other).encode())
-    with pytest.raises(UsageError, match=f"txt is 'a cat', and {name.removesuffix('.gz')} is .*\n.*input.text"):
+    with pytest.raises(UsageError, match=f"txt is 'a cat', and .?{name.removesuffix('.gz')} is .*\n.*input.text"):
         _ = sample({name: other, "txt": b"a cat"}).text
     assert sample({name: other, "txt": b"a cat"}, text="txt").text == "a cat"
 

@@ -68,7 +68,9 @@ class UserSettings(EncoderSettings):
         return self.input_keys.get("same_view_as")
 
     def led_by(self, leader: EncoderSettings) -> EncoderSettings:
-        return replace(self, leaders_reads=with_view(leader, self.where).reads())
+        image = with_view(leader, self.where).image
+        keys = {"image": image, **self.input_keys} if image else self.input_keys
+        return replace(self, input_keys=keys, leaders_reads=leader.reads())
 
     def recipe(self, *, defaults: bool = False) -> dict[str, Any]:
         recipe = super().recipe(defaults=defaults)

@@ -90,7 +90,8 @@ class Fields:
                 yield from (f"{name}.{inner}" for inner in value)
 
     def lacks(self, reason: str, setting: str) -> MissingField:
-        names = sorted(self.names(), key=lambda name: name not in self.values)
+        inner = (name for name in self.names() if not self.values.keys() & {name, name.partition(".")[2]})
+        names = [*self.values, *inner]
         return MissingField(f"{reason}: the sample has the fields {some(names, 16)}; set {setting}")
 
     def unpacked(self, data: bytes, limit: str = "max_sample_mb") -> bytes:

@@ -51,7 +51,7 @@ class Repeats:
 
 
 @dataclass
-class Read:
+class Intake:
     """What the reader found in a shard."""
 
     checksums: Checksums  # Of its records.
@@ -79,7 +79,7 @@ class Tally:
 class End:
     """Each stage passes on a copy that has its own part too."""
 
-    read: Read  # The reader's.
+    read: Intake  # The reader's.
     failure: ShardFailed | EncodeAgain | None = None  # Why the pass is not to be committed.
     tally: Tally = field(default_factory=Tally)  # The batch thread's.
     waits: dict[str, float] = field(default_factory=dict)  # The main thread's, as `bottleneck.py` names them.

@@ -85,6 +85,11 @@ class Runner:
         if not pieces[1:]:
             return pieces[0]
         counted = self.facts.settings.row_counts()
+        if any(len({p[out].shape[1:] for p in pieces}) > 1 for out in self.wanted if out not in counted):
+            raise Error(
+                f"encoders.{self.name} returned two shapes for inputs of one shape, whose batch was cut into pieces.\n"
+                f"Set run.batch_size = {self._halving.size}, so that each piece is a batch."
+            )
         return {out: (_joined if out in counted else torch.cat)([p[out] for p in pieces]) for out in self.wanted}
 
     def _piece(self, inputs: Inputs, count: int) -> dict[str, torch.Tensor]:

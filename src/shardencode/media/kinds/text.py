@@ -67,9 +67,10 @@ class TextDecoder(Decoder):
             first, ours, theirs = without_compression(found[0][0]), self._words(found[0][1]), self._words(value)
             if ours != theirs:
                 other = without_compression(name)
+                dots = ["." * isinstance(each, bytes) for each in (found[0][1], value)]  # Those are files.
                 raise UsageError(
-                    f"the sample {self.fields.key} has two captions: {first} is {' '.join(ours)[:60]!r}, "
-                    f"and {other} is {' '.join(theirs)[:60]!r}.\n"
+                    f"the sample {self.fields.key} has two captions: {dots[0]}{first} is {' '.join(ours)[:60]!r}, "
+                    f"and {dots[1]}{other} is {' '.join(theirs)[:60]!r}.\n"
                     f'Set input.text = "{first}" or "{other}". With ["{other}", "{first}"], a sample gives the first '
                     "that it has."
                 )

@@ -8,7 +8,7 @@ from shardencode.errors import BadSample, Filtered, UsageError
 from shardencode.job.filters import Filter
 from shardencode.media.fields import ABSENT
 from shardencode.media.reads import MEASURES
-from shardencode.pipeline.events import Read
+from shardencode.pipeline.events import Intake
 from shardencode.planning.setup import Setup
 from shardencode.sample import Record, Sample
 from shardencode.shard import Shard
@@ -56,7 +56,7 @@ class FilterCheck:
         self._unseen = [each for each in self._unseen if each.name not in seen.found]
         self._others |= seen.others if self._unseen else set()
 
-    def check(self, shard: Shard, read: Read) -> None:
+    def check(self, shard: Shard, read: Intake) -> None:
         """At the end of a shard."""
         if self._join and read.checksums.joined.keys:
             if read.notes[NO_ROW] >= len(read.checksums.joined.keys):

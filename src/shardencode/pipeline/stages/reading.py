@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from shardencode.errors import ShardFailed
 from shardencode.job import Job
-from shardencode.pipeline.events import Begin, EncodeAgain, End, Read, Repeats
+from shardencode.pipeline.events import Begin, EncodeAgain, End, Intake, Repeats
 from shardencode.planning.input import Input
 from shardencode.reasons import Reason, over_limit
 from shardencode.sample import Record
@@ -32,7 +32,7 @@ def read_shards(job: Job, input: Input, shards: Iterable[Shard], repeats: Repeat
     for shard in repeats.before(shards):
         notes = Counter[str]()
         records, notes = restarted.pop(shard.number, None) or (input.read(shard, job.run, notes), notes)
-        begin, read = Begin(shard), Read(input.checksums(shard))
+        begin, read = Begin(shard), Intake(input.checksums(shard))
         failure: ShardFailed | EncodeAgain | None = None
         yield begin
         start = time.perf_counter()
@@ -55,7 +55,7 @@ def read_shards(job: Job, input: Input, shards: Iterable[Shard], repeats: Repeat
 
 
 def _chunks(
-    job: Job, records: Iterator[Record | Restart], begin: Begin, read: Read, allowance: int | None
+    job: Job, records: Iterator[Record | Restart], begin: Begin, read: Intake, allowance: int | None
 ) -> Iterator[Chunk]:
     """This counts them in `read`."""
     chunk, seen, size = Chunk(), set[str](), min(_CHUNK_RECORDS, job.run.batch_size)
