@@ -1,7 +1,6 @@
 """A sample as a source reads it, and as an encoder sees it."""
 
 import contextlib
-import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -46,11 +45,6 @@ class Record:
     @property
     def nbytes(self) -> int:
         return weigh(self.fields)
-
-
-def new_checksum() -> "hashlib._Hash":
-    """It guards against accidents only, and SHA-1 is the fastest that Python has."""
-    return hashlib.sha1(usedforsecurity=False)
 
 
 def weigh(value: Any) -> int:

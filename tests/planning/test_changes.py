@@ -12,7 +12,7 @@ from support.commands import cli, status
 from support.data import colour, data_files, flat_png, members, probe, read_tar, receipts, write_shards, write_tar
 
 import shardencode
-from shardencode.planning import survey
+from shardencode.audit import survey
 
 NAMES = [f"{number}.png" for number in range(4)]
 LOOSE = {"input__shard_size": 2, "input__missing_text": "empty"}

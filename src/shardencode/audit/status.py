@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from shardencode.audit.survey import STATES, Survey
 from shardencode.ledger.heartbeats import read_heartbeats
 from shardencode.ledger.records import Failure, Receipt, ReceiptName
 from shardencode.ledger.state import Ledger, Receipts, failure_path
 from shardencode.planning.setup import Setup
-from shardencode.planning.survey import STATES, Survey
 from shardencode.sample import reasons
 from shardencode.shard import Shard
 from shardencode.storage import in_parallel

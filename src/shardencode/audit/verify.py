@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from shardencode.audit.survey import Survey
 from shardencode.errors import ShardFailed, first_line
 from shardencode.ledger.commit import basis_of, for_each
 from shardencode.ledger.heartbeats import at_work
@@ -15,7 +16,6 @@ from shardencode.ledger.records import Failure, Receipt, ReceiptName, all_files,
 from shardencode.ledger.state import DamagedState, failure_path
 from shardencode.media.arrays import is_float
 from shardencode.output import Output, stored
-from shardencode.planning.survey import Survey
 from shardencode.sample import reasons
 from shardencode.shard import Shard
 from shardencode.sinks.base import Row

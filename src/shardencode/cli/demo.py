@@ -9,6 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from shardencode.audit.report.page import report
+from shardencode.audit.survey import Survey
 from shardencode.cli import running
 from shardencode.cluster.roles import alone
 from shardencode.encoders.model_files import ModelUnavailable
@@ -18,7 +19,6 @@ from shardencode.job.file import read_job_file
 from shardencode.ledger.plan import Range
 from shardencode.output import Chain
 from shardencode.planning.setup import set_up
-from shardencode.planning.survey import Survey
 from shardencode.storage.local import explained
 
 log = logging.getLogger(__name__)

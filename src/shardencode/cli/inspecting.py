@@ -8,6 +8,7 @@ from shardencode.audit import status as statuses
 from shardencode.audit import verify as checks
 from shardencode.audit.adopt import adopt, require_tars
 from shardencode.audit.report.page import report as render_report
+from shardencode.audit.survey import Survey
 from shardencode.cli.arguments import job_file_of, job_of, output_of
 from shardencode.cli.running import print_counts
 from shardencode.errors import Error, UsageError
@@ -23,7 +24,6 @@ from shardencode.planning.changes import compare
 from shardencode.planning.extending import open_extended
 from shardencode.planning.input import Input
 from shardencode.planning.setup import set_up
-from shardencode.planning.survey import Survey
 from shardencode.sources.join.tables import JoinOptions
 from shardencode.storage import absolute
 from shardencode.storage.local import explained
@@ -116,12 +116,12 @@ def _print_findings(survey: Survey, deep: bool) -> checks.Findings:
 def export(parsed: argparse.Namespace) -> int:
     if not parsed.file or ("://" in parsed.file and not parsed.file.startswith((PREFIX, "file://"))):
         raise UsageError(f"export needs a destination after the job: a local folder, or {PREFIX}OWNER/NAME.")
-    survey = _survey(parsed)
-    survey.require_finished()
+    chain = Chain(output_of(parsed)[0])
+    chain.require_finished("Run the job first.")
     if parsed.file.startswith(PREFIX):
-        print(f"Pushed to {parsed.file}: {', '.join(export_to_hub(survey, parsed.file)) or 'data/'}")
+        print(f"Pushed to {parsed.file}: {', '.join(export_to_hub(chain, parsed.file)) or 'data/'}")
     else:
-        for path in export_arrays(survey, Path(absolute(parsed.file))):
+        for path in export_arrays(chain, Path(absolute(parsed.file))):
             print(f"{size_text(path.stat().st_size):>9}  {path}")
     return 0
 

@@ -16,7 +16,6 @@ import numpy as np
 from shardencode.errors import Error, UsageError
 from shardencode.ledger.state import FORMAT
 from shardencode.output import Chain, Finished, stored
-from shardencode.planning.survey import Survey
 from shardencode.shard import digest
 from shardencode.sinks.base import Forms, common_shape, is_trimmed, row_bytes
 from shardencode.sinks.checked import checked_blocks
@@ -35,9 +34,9 @@ _KEYS = "keys"
 _CHECKPOINT_BYTES = 64 << 20
 
 
-def export_arrays(survey: Survey, folder: Path) -> list[Path]:
+def export_arrays(chain: Chain, folder: Path) -> list[Path]:
     """Of several splits, each gets a subfolder."""
-    chain, by_split = survey.chain, defaultdict(list)
+    by_split = defaultdict(list)
     for finished in chain.finished(allow_unfinished=True):
         by_split[finished.shard.split].append(finished)
     if not by_split:

@@ -9,7 +9,7 @@ from shardencode.export.hub_card import listed_splits, marked_splits, marker, re
 from shardencode.export.hub_files import uploads_of
 from shardencode.export.hub_paths import moved, split_of, within_limit
 from shardencode.media.images import EXTENSIONS
-from shardencode.planning.survey import Survey
+from shardencode.output import Chain
 from shardencode.sources.files import extension
 from shardencode.wording import some
 
@@ -18,7 +18,7 @@ _TABLES = ("csv", "tsv", "json", "jsonl", "parquet", "arrow", "tar", "zip", "gz"
 _SPLIT_WORD = re.compile(r"(?<![a-z])(data|train(ing)?|test(ing)?|eval|dev|val(id(ation)?)?)(?![a-z])")
 
 
-def export_to_hub(survey: Survey, destination: str) -> list[str]:
+def export_to_hub(chain: Chain, destination: str) -> list[str]:
     """The names of the splits."""
     from huggingface_hub import DatasetCard
 
@@ -27,7 +27,7 @@ def export_to_hub(survey: Survey, destination: str) -> list[str]:
     name = destination.removeprefix(PREFIX).rstrip("/")
     if not re.fullmatch(r"[\w.-]+/[\w.-]+", name):
         raise UsageError(f"{destination} is not the name of a Hub dataset. Write {PREFIX}OWNER/NAME.")
-    files = uploads_of(survey.chain)
+    files = uploads_of(chain)
     splits = sorted({split for path in files if (split := split_of(path))})
     try:
         repository = Repository(name)
@@ -44,7 +44,7 @@ def export_to_hub(survey: Survey, destination: str) -> list[str]:
         outdated = {path for path in there if path not in files and split_of(path) in splits} | moved(there, files)
         card = repository.card()  # It may have been edited during the upload.
         set_splits(card, [*files, *there.keys() - outdated])
-        set_section(card, splits, recipe_text(survey.chain))
+        set_section(card, splits, recipe_text(chain))
         repository.set_card(card, "Describe the splits and recipe", sorted(outdated))
     except Error:
         raise

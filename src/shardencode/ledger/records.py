@@ -29,6 +29,7 @@ class Manifest(TypedDict):
     encoders: dict[str, Any]  # What each encoder records for the output's users.
     models: dict[str, Any]  # The revision and hash of each model, by the key that names it.
     fields: list[dict[str, Any]]  # What is stored for a sample.
+    reads: NotRequired[list[Any]]  # What the job reads of a sample: a kind and the names of fields for each.
     unique_keys: bool  # No key is in two shards.
     index_prefix: str  # What an exported index puts before each key.
     input: dict[str, Any]  # The [input] of the latest run.

@@ -38,6 +38,10 @@ class Comparison:
     def shards(self, *changes: Change) -> list[Shard]:
         return [self.now[number] for number, change in self.changes.items() if change in changes]
 
+    def gone(self, receipts: Receipts) -> list[Shard]:
+        """The finished ones."""
+        return [shard for shard in self.shards(Change.GONE) if receipts.current(shard)]
+
     def settle(self, number: int, change: Change, receipts: Receipts) -> None:
         shard = self.touched.pop(number)
         same_as = [name.fingerprint for name in receipts.of(shard)] if change is Change.SAME else []
@@ -83,7 +87,7 @@ def compare(planned: list[Shard], listing: Listing, receipts: Receipts) -> Compa
 def _succeeding(shard: Shard, old: Shard, receipts: Receipts) -> Shard:
     """Give the listed shard what only the plan knows."""
     shard.number, shard.ordinal, shard.skips_checked = old.number, old.ordinal, old.skips_checked
-    if retries := max(each.fingerprint.retries for each in (old, *receipts.of(old))):  # type: ignore[attr-defined]
+    if retries := max([old.fingerprint.retries, *(name.fingerprint.retries for name in receipts.of(old))]):
         shard.fingerprint = replace(shard.fingerprint, retries=retries)
     if shard.fingerprint == old.fingerprint:
         shard.moved_from = old.moved_from

@@ -7,14 +7,12 @@ from dataclasses import replace
 from functools import cached_property
 
 from shardencode.errors import Error, ShardFailed
-from shardencode.job.building import build_source
-from shardencode.job.file import JobFile
 from shardencode.ledger.records import Receipt
 from shardencode.ledger.state import DamagedState, Receipts
 from shardencode.options import RunOptions
 from shardencode.output import Output
 from shardencode.planning.changes import Change, Comparison
-from shardencode.planning.checksums import GLIMPSE_BYTES, Checksums, among, differing, glimpse
+from shardencode.planning.checksums import GLIMPSE_BYTES, among, differing, glimpse
 from shardencode.planning.input import Input
 from shardencode.planning.older_receipts import has_samples_of
 from shardencode.shard import Shard
@@ -78,10 +76,9 @@ class Contents:
         """This reads the shard whole, or raises ShardFailed."""
         stored, input, run = receipt["input"], self._input, _as_it_was(self._run, receipt)
         if "fields" not in stored:
-            records = input.read(shard, run, Counter())
+            records = input.whole().read(shard, run, Counter())
             return has_samples_of(self._output, shard, receipt, records, input.source.decoding(run))
-        covers = input.covers or among(stored["fields"])
-        now = Checksums(input.source, shard, covers).after(input.read(shard, run, Counter()))
+        now = input.checksums(shard).after(input.read(shard, run, Counter()))
         return now.keys == stored["keys"] and not differing(stored["fields"], now.fields)
 
     def _change(self, shard: Shard) -> Change:
@@ -159,8 +156,7 @@ class Contents:
 
     @cached_property
     def _former(self) -> Source:
-        manifest = self._output.manifest
-        return build_source(JobFile(manifest["job"], {"input": manifest["input"]}))
+        return Input.of_output(self._output.manifest, {}, None).source
 
 
 def _as_it_was(run: RunOptions, receipt: Receipt) -> RunOptions:

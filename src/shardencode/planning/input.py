@@ -1,15 +1,20 @@
 """All that a job's samples come from: its source, the joined table, and the output that it extends."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from shardencode.errors import ShardFailed, UsageError
 from shardencode.job import Job
+from shardencode.job.building import build_join, build_source, reading_named
+from shardencode.job.file import JobFile
+from shardencode.ledger.records import Manifest
 from shardencode.media.fields import Decoding
 from shardencode.media.kinds import KINDS
-from shardencode.media.reads import Read
+from shardencode.media.reads import ANYTHING, Read
 from shardencode.options import RunOptions
 from shardencode.output import Chain
 from shardencode.planning.checksums import Checksums, Covers
@@ -25,15 +30,30 @@ from shardencode.sources.join.tables import Join, JoinOptions
 class Input:
     """It plans and reads as a source does."""
 
-    def __init__(self, source: Source, join: JoinOptions, base: Chain | None, covers: Covers | None = None) -> None:
+    def __init__(self, source: Source, join: JoinOptions, base: Chain | None, *, knows_reads: bool = True) -> None:
         self.source, self.base = source, base
         self.join = Join(join, source) if join.join else None
-        self.covers = covers  # Whether the job reads a field. None where only an output is at hand, and no job.
+        self.covers: Covers | None = partial(_covers, source.reads) if knows_reads else None  # Whether a field is read.
 
     @classmethod
     def of(cls, job: Job) -> "Input":
-        reads = job.reads
-        return cls(job.source, job.join, open_base(job), lambda field: any(read.covers(field) for read in reads))
+        return cls(job.source, job.join, open_base(job))
+
+    @classmethod
+    def of_output(cls, manifest: Manifest, keys: dict[str, Any], base: Chain | None) -> "Input":
+        """Where there is no job. `keys` replace those of its [input]. Formats 1 and 2 do not say what was read."""
+        file = JobFile(manifest["job"], {"input": manifest["input"] | keys})
+        source, join = build_source(file), build_join(file)
+        if "reads" not in manifest:
+            return cls(reading_named(source, manifest["recipe"]), join, base, knows_reads=False)
+        reads = tuple(Read(kind, tuple(fields)) for kind, fields in manifest["reads"])
+        return cls(replace(source, reads=reads, has_join=bool(join.join)), join, base)
+
+    def whole(self) -> "Input":
+        """It fetches the fields that nothing reads too."""
+        whole = copy.copy(self)
+        whole.source = replace(self.source, reads=(ANYTHING, *self.source.reads))
+        return whole
 
     def plan(self, planned: list[Shard], output_root: str = "", *, adopting: bool = False) -> Listing:
         """This takes listings, and reads no sample. An output that is being adopted holds no input."""
@@ -71,7 +91,7 @@ class Input:
 
     def checksums(self, shard: Shard) -> Checksums:
         """Empty, for the shard's records to be added."""
-        return Checksums(self.source, shard, self.covers or bool)
+        return Checksums(self.source, shard, partial(_covers, self.source.reads))
 
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record | Restart]:
         records = _with_storable_keys(self.source.read(shard, run, notes))
@@ -88,6 +108,10 @@ class Input:
             return _with_storable_keys(source.read(shard, run, Counter()))
 
         require_same_samples(base, self.source, shard, read)
+
+
+def _covers(reads: Iterable[Read], field: str) -> bool:
+    return any(read.covers(field) for read in reads)
 
 
 def _in_parts(records: Iterable[Record | Restart], read: Read, decoding: Decoding) -> Iterator[Record | Restart]:

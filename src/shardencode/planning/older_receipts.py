@@ -10,10 +10,11 @@ from typing import Any
 
 from shardencode.errors import BadSample
 from shardencode.ledger.records import Receipt
+from shardencode.media.fields import Decoding, FolderName
 from shardencode.options import RunOptions
 from shardencode.output import Output
 from shardencode.planning.checksums import checksum
-from shardencode.sample import Decoding, Record, Sample, passed_through
+from shardencode.sample import Record, Sample, passed_through
 from shardencode.shard import Shard
 from shardencode.sinks.fields import Field
 from shardencode.sources.base import Restart
@@ -84,6 +85,8 @@ def _format_2_checksum(records: _Records) -> str:
         if isinstance(record, Restart):
             return _format_2_checksum(records)
         fields = (record.own or {}) if isinstance(record, JoinedRecord) else record.fields
+        # Sources gave no label, and gave a file under one name.
+        fields = {name: v for name, v in fields.items() if not isinstance(v, FolderName) and not name.endswith(" file")}
         _feed(one := hashlib.sha1(usedforsecurity=False), [record.key.encode("utf-8", "backslashreplace"), fields])
         total.update(one.digest())
     return total.hexdigest()

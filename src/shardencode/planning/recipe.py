@@ -32,6 +32,7 @@ def describe(job: Job, encoders: Mapping[str, Facts], base: Chain | None) -> Man
         "encoders": {name: {"model": _model_of(facts), **facts.published} for name, facts in encoders.items()},
         "models": {key: files.pin() for key, files in _files(encoders).items()},
         "fields": [field.to_json() for field in job.fields],
+        "reads": [[kind, list(fields)] for kind, fields in job.reads],
         "unique_keys": job.source.unique_keys,
         "index_prefix": job.source.index_prefix(),
         "input": input_table(job),
@@ -54,7 +55,12 @@ def updated(stored: Manifest, ours: Manifest) -> Manifest:
     """The stored manifest, with the places where the input and the models are now."""
     has_moved = stored["input"]["path"] != ours["input"]["path"]
     prefix = (ours if has_moved else stored)["index_prefix"]
-    manifest = stored | {"models": ours["models"], "input": ours["input"], "output": ours["output"]}
+    manifest = stored | {
+        "models": ours["models"],
+        "reads": ours["reads"],
+        "input": ours["input"],
+        "output": ours["output"],
+    }
     manifest["index_prefix"] = prefix
     manifest["recipe"] = stored["recipe"] | {key: v for key, v in ours["recipe"].items() if not _is_open(key, v)}
     if "extends" in ours:

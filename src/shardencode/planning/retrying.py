@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from shardencode.encoders.contract import Facts
@@ -24,6 +25,7 @@ from shardencode.storage import in_parallel
 
 log = logging.getLogger(__name__)
 
+_FOR_GOOD = "all"  # In place of the conditions, where every skip has its cause in the data.
 _MOST_RETRIES = 3  # After crashes that a trial does not show, as in a built-in encoder's tokenizer.
 
 
@@ -45,12 +47,11 @@ def with_retries(
     Receipts with the same obstacles say so in their names, so one of each kind is read. An older receipt is read once,
     and again when a limit or a plugin has changed.
     """
-    limits = [getattr(job.run, key) for key in keys_of(job.run) if key.startswith("max_")]
-    conditions = digest([limits, [_is_installed(module) for module in MODULES.values()]], 3)
+    conditions = cache(partial(_conditions, job.run))
     kinds: dict[str | int, list[tuple[Shard, ReceiptName]]] = {}
     for shard in shards:
         name = None if shard.absent else receipts.current(shard)
-        if name and name.skipped and (name.obstacles or shard.skips_checked not in (conditions, "never")):
+        if name and name.skipped and (name.obstacles or shard.skips_checked not in (conditions(), _FOR_GOOD)):
             kinds.setdefault(name.obstacles or shard.number, []).append((shard, name))
 
     def obstacles_of(kind: list[tuple[Shard, ReceiptName]]) -> list[Any]:
@@ -68,10 +69,15 @@ def with_retries(
             if is_gone or (crashed and retries < _MOST_RETRIES and _one_passes(crashed, shard, input, job.run, trial)):
                 changed.append(shard.stamped(retries=retries + 1))
             elif not name.obstacles and not crashed:
-                changed.append(replace(shard, skips_checked=conditions if obstacles else "never"))
+                changed.append(replace(shard, skips_checked=conditions() if obstacles else _FOR_GOOD))
     if due := [shard.number for shard in changed if not receipts.current(shard)]:
         log.info("what made these shards skip samples is gone: %s", number_ranges(due))
     return changed
+
+
+def _conditions(run: RunOptions) -> str:
+    limits = [getattr(run, key) for key in keys_of(run) if key.startswith("max_")]
+    return digest([limits, list(map(_is_installed, MODULES.values()))], 3)
 
 
 def _is_gone(kind: str, name: str, value: int, run: RunOptions) -> bool:

@@ -1,7 +1,8 @@
 """Everything that is checked and settled before a model is loaded. Nothing here imports torch."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from shardencode.encoders.contract import Facts
@@ -63,16 +64,7 @@ class Setup:
 def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = True) -> Setup:
     """Cheap checks come first, and nothing new is stored until all have passed."""
     ledger = Ledger(job.sink.store)
-    if not ledger.store.remote and ledger.store.stat(""):
-        raise UsageError(f"{ledger.store.root} is a file, and an output is a folder. Use another --output.")
-    if stored := read_manifest(ledger):
-        finish_commits(ledger)
-    planned, receipts = read_plan(ledger), ledger.receipts()
-    # Another run may have made the output between those reads.
-    if stored is None and receipts.by_number and (stored := read_manifest(ledger)) is None:
-        raise UsageError(
-            f"{ledger.url('manifest')} is gone, and with it the recipe. Restore it, or use another --output."
-        )
+    stored, planned, receipts = _read_state(ledger)
     starts_over = stored is not None and may_grow and _nothing_came_of_it(ledger, receipts)
     is_older = stored is not None and stored["format"] < FORMAT and not starts_over
     begun = begun_files(ledger, stored, receipts)
@@ -84,18 +76,10 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
         if not is_older:
             check_recipe(stored, job, None)
 
-    try:
+    with _naming_the_prepared_input(job, stored if planned and not receipts.by_number else None):
         with naming_the_release(stored):
             comparison = compare(planned, input.plan(planned, ledger.store.root, adopting=adopting), receipts)
-        plan = comparison.plan
-        selected = select(plan, asked, job.source, receipts)
-    except UsageError as error:
-        if planned and stored and stored["input"]["path"] != input_table(job)["path"] and not receipts.by_number:
-            raise UsageError(
-                f"{error}\nThis output was prepared for {stored['input']['path']}, and has no finished shard. "
-                f"If you do mean another input, delete {ledger.store.url(STATE_FOLDER)}."
-            ) from None
-        raise
+        selected = select(plan := comparison.plan, asked, job.source, receipts)
     if not may_grow and (stored is None or len(plan) > len(planned)):
         raise UsageError(
             f"{ledger.store.root} has no plan for all of the input, and ranks that each made one could leave gaps.\n"
@@ -123,12 +107,7 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
             settle_changes(comparison, asked, input, Output(job.sink), receipts)
         plan, selected = comparison.plan, [comparison.now[shard.number] for shard in selected]
     if starts_over and stored and any(ours.get(key) != stored.get(key) for key in _SETTINGS):
-        log.info("no sample was written with the earlier settings, so these replace them")
-        for number in ledger.owners() | receipts.by_number.keys() | begun.keys():
-            now = basis_of(ledger, number, receipts.by_number.pop(number, []))
-            now.change(files=(), remove=now.owned().union(begun.get(number, ())))
-        ledger.store.delete(EMPTY_PROMPT)
-        ledger.write("manifest", stored := ours)
+        _start_over(ledger, stored := ours, receipts, begun)
     if stored is None:
         stored = ledger.manifest()  # First, because some stores ignore the condition.
         stored = stored or (ours if ledger.write_new("manifest", ours) else ledger.manifest() or ours)
@@ -150,10 +129,7 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
         write_plan(ledger, plan)
     if (manifest := updated(stored, ours)) != stored or is_older:
         ledger.write("manifest", manifest)
-    for name, text in job.sink.extra_files(plan).items():
-        before = ledger.store.read(name)
-        if before is None or (before != text.encode() and job.sink.is_unedited(before)):
-            ledger.store.write(name, text.encode())
+    _write_extra_files(job, plan)
     return Setup(job, encoders, ledger, manifest, plan, selected, receipts, input, is_exclusive)
 
 
@@ -181,6 +157,50 @@ def set_up_dry_run(job: Job, asked: Range) -> Setup:
     encoders = examine_encoders(job, None)
     ledger, manifest = Ledger(NullStore(job.sink.path)), describe(job, encoders, input.base)
     return Setup(job, encoders, ledger, manifest, present, selected, Receipts(), input)
+
+
+def _read_state(ledger: Ledger) -> tuple[Manifest | None, list[Shard], Receipts]:
+    ledger.store.require_writable()
+    if not ledger.store.remote and ledger.store.stat(""):
+        raise UsageError(f"{ledger.store.root} is a file, and an output is a folder. Use another --output.")
+    if stored := read_manifest(ledger):
+        finish_commits(ledger)
+    planned, receipts = read_plan(ledger), ledger.receipts()
+    # Another run may have made the output between those reads.
+    if stored is None and receipts.by_number and (stored := read_manifest(ledger)) is None:
+        raise UsageError(
+            f"{ledger.url('manifest')} is gone, and with it the recipe. Restore it, or use another --output."
+        )
+    return stored, planned, receipts
+
+
+@contextlib.contextmanager
+def _naming_the_prepared_input(job: Job, prepared: Manifest | None) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        if not prepared or prepared["input"]["path"] == input_table(job)["path"]:
+            raise
+        raise UsageError(
+            f"{error}\nThis output was prepared for {prepared['input']['path']}, and has no finished shard. "
+            f"If you do mean another input, delete {job.sink.store.url(STATE_FOLDER)}."
+        ) from None
+
+
+def _start_over(ledger: Ledger, ours: Manifest, receipts: Receipts, begun: Mapping[int, Collection[str]]) -> None:
+    log.info("no sample was written with the earlier settings, so these replace them")
+    for number in ledger.owners() | receipts.by_number.keys() | begun.keys():
+        now = basis_of(ledger, number, receipts.by_number.pop(number, []))
+        now.change(files=(), remove=now.owned().union(begun.get(number, ())))
+    ledger.store.delete(EMPTY_PROMPT)
+    ledger.write("manifest", ours)
+
+
+def _write_extra_files(job: Job, plan: list[Shard]) -> None:
+    for name, text in job.sink.extra_files(plan).items():
+        before = job.sink.store.read(name)
+        if before is None or (before != text.encode() and job.sink.is_unedited(before)):
+            job.sink.store.write(name, text.encode())
 
 
 def _plans_alike(stored: Manifest, job: Job, input: Input) -> bool:

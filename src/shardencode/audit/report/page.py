@@ -12,10 +12,10 @@ from shardencode.audit.report import charts
 from shardencode.audit.report.latents import open_decoder
 from shardencode.audit.report.samples import cards, codebooks
 from shardencode.audit.status import status
+from shardencode.audit.survey import STATES, Survey
 from shardencode.ledger.records import Receipt
 from shardencode.output import Output
 from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
-from shardencode.planning.survey import STATES, Survey
 from shardencode.secrecy import shown
 from shardencode.wording import count_text, size_text, spread, time_text
 

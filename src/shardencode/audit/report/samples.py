@@ -13,10 +13,10 @@ from PIL import Image
 
 from shardencode.audit.report import charts
 from shardencode.audit.report.latents import Decoder
+from shardencode.audit.survey import Survey
 from shardencode.errors import BadSample, Error
 from shardencode.media.pixels import Pixels
 from shardencode.options import RunOptions
-from shardencode.planning.survey import Survey
 from shardencode.sample import Record, Sample
 from shardencode.wording import printable, spread
 

@@ -1,5 +1,6 @@
 """Finding the joined tables, telling which belongs to a shard, and giving its rows to the records."""
 
+import hashlib
 import itertools
 import logging
 import sqlite3
@@ -12,7 +13,7 @@ from typing import Any, ClassVar
 from shardencode.errors import ShardFailed, UsageError, first_line
 from shardencode.media.reads import Read
 from shardencode.options import Options, build, option
-from shardencode.sample import Record, new_checksum
+from shardencode.sample import Record
 from shardencode.shard import Shard, digest
 from shardencode.sources.any_table import SUFFIXES
 from shardencode.sources.base import FILE_KINDS, Listing, Restart, Source
@@ -49,17 +50,13 @@ class JoinedRecord(Record):
     row: Columns | None = None  # What was found, which is among its fields too.
     own: Columns | None = None  # Its fields as the source read them.
 
-    def checksum(self) -> bytes:
-        """Of the input alone. `JoinedRows` covers the table."""
-        return self._checksum or Record(self.key, self.own or {}).checksum()
-
 
 class JoinedRows:
     """The rows that a shard was given. When the table changes, they tell whether the shard has."""
 
     def __init__(self) -> None:
         self.keys: list[str] = []
-        self._by_column: dict[str, Any] = defaultdict(new_checksum)
+        self._by_column: dict[str, Any] = defaultdict(partial(hashlib.sha1, usedforsecurity=False))
 
     def add(self, key: str, row: Columns | None) -> None:
         self.keys.append(key)
@@ -121,7 +118,9 @@ class Join:
             # Without a row too, so that a sample's old caption never stands in for a new one.
             fields = {name: value for name, value in record.fields.items() if name.lower() not in replaced}
             fields |= {n: v for n, v in ({} if row is None else row | unread).items() if n.lower() in replaced}
-            joined = JoinedRecord(record.key, fields, record.position, place=record.place, row=row, own=record.fields)
+            joined = JoinedRecord(
+                record.key, fields, record.position, place=record.place, part=record.part, row=row, own=record.fields
+            )
             if record.filtered and not any(value and self._is_caption(name) for name, value in (row or {}).items()):
                 joined.filtered = record.filtered
             yield joined

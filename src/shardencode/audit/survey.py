@@ -7,8 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from shardencode.errors import Error, first_line
-from shardencode.job.building import build_join, build_source, reading_named
-from shardencode.job.file import JobFile
 from shardencode.ledger.records import ReceiptName
 from shardencode.output import Chain, Completeness
 from shardencode.planning.changes import Change, compare
@@ -52,9 +50,7 @@ class Survey:
 
     @cached_property
     def input(self) -> Input:
-        manifest = self.output.manifest
-        file = JobFile(manifest["job"], {"input": self._input_keys})
-        return Input(reading_named(build_source(file), manifest["recipe"]), build_join(file), self.chain.base)
+        return Input.of_output(self.output.manifest, self._input_keys, self.chain.base)
 
     @cached_property
     def base(self) -> "Survey | None":
