@@ -23,12 +23,11 @@ def run(folder: Path) -> bool:
     exact = inputs.job_without_models(folder / "in", folder / "exact", "run.device=cpu")
     fast = inputs.job_without_models(folder / "in", folder / "fast", "run.device=cpu", "input.fast_decode=true")
     sides = (lambda: our_rate(exact), lambda: our_rate(fast), lambda: in_child(plain_rate, shards, folder / "plain"))
-    alternate(*sides, rounds=1)
+    exact_rates, fast_rates, plain_rates = alternate(*sides)
     theirs = inputs.stacked(folder / "plain/00000.tar")
     for name, most in (("exact", 0.01), ("fast", 3)):
         ours = inputs.stacked(folder / name / "00000.tar")
         levels = (ours[plain.F8] - theirs[plain.F8]).abs() / 1000
         print(f"  {name} pixels differ by {levels.mean():.2g} of 255 levels on average, and {levels.max():.2g} at most")
         assert levels.mean() < most and ours[plain.CLIP].equal(theirs[plain.CLIP])
-    exact_rates, fast_rates, plain_rates = alternate(*sides)
-    return compare("exact pixels", exact_rates, plain_rates, 2) & compare("fast decoding", fast_rates, plain_rates, 3)
+    return compare("exact pixels", exact_rates, plain_rates, 3) & compare("fast decoding", fast_rates, plain_rates, 3)

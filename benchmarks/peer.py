@@ -1,11 +1,13 @@
-"""CLIP image features from tars on the CPU, beside clip-retrieval at its best settings"""
+"""CLIP image features from tars on the CPU, beside clip-retrieval, Ray Data and Daft at their best settings"""
 
 import functools
-import itertools
 import json
 import os
+import shutil
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +20,7 @@ _RENAMED |= {"mlp.c_fc": "mlp.fc1", "mlp.c_proj": "mlp.fc2"}
 
 
 def write_model(folder: Path, layers: int) -> None:
-    """The same random weights for open_clip, which the peer uses, and for transformers."""
+    """The same random weights for open_clip, which clip-retrieval uses, and for transformers."""
     import open_clip
     import transformers
 
@@ -51,43 +53,73 @@ def write_model(folder: Path, layers: int) -> None:
     torch.save(theirs.state_dict(), folder / "peer.pt")
 
 
-def contest(folder: Path, peer: subprocess.Popen[str], layers: int, each: int, least: float) -> bool:
-    write_model(folder / "model", layers)
-    inputs.write_shards(folder / "in", 2, each)
-    (folder / "job.toml").write_text(
-        f"[encoders.clip]\ntype = 'image'\nmodel = '{folder}/model'\nnormalize = true\ndtype = 'float16'\n"
-        "[output]\ntype = 'npy'\n[run]\ndevice = 'cpu'\n"
-    )
+def clip_retrieval_rows(folder: Path) -> np.ndarray:
+    return np.load(next(folder.glob("img_emb/*.npy")))
 
-    def their_rate(workers: int, threads: int, batch: int) -> float:
-        print(json.dumps([str(folder), layers, workers, threads, batch]), file=peer.stdin, flush=True)
-        return float(peer.stdout.readline())
 
-    cores = os.cpu_count() or 1
-    grid = itertools.product((0, 2), sorted({1, cores}), (16, 64))
-    best = max((choice for choice in grid if choice[:2] != (0, 1)), key=lambda choice: their_rate(*choice))
-    print(
-        f"  {layers} layers; the peer's best: {best[0]} workers, {best[1]} threads, batch {best[2]}; ours: the defaults"
-    )
+def parquet_rows(folder: Path) -> np.ndarray:
+    import pyarrow.parquet as pq
+
+    return np.stack(pq.read_table(folder)["features"].to_pylist())
+
+
+class Peer(NamedTuple):
+    """Another tool, which runs in a venv of its own."""
+
+    name: str
+    variable: str  # It holds that venv's Python.
+    driver: list[str]  # The module that runs there, and its arguments.
+    settings: list[tuple[int, int, int]]  # To try: processes beside the first, torch's threads, and the batch size.
+    rows: Callable[[Path], np.ndarray]  # The features in its output.
+    contests: dict[int, float]  # By the model's layers, the least ratio.
+
+
+_CORES = os.cpu_count() or 1
+_SAMPLES = {12: 320, 1: 1600}  # Of a shard, by layers. So many that filling the first batch hardly counts.
+_LOADERS = [(workers, threads, batch) for workers, threads in ((0, _CORES), (2, 1), (2, _CORES)) for batch in (16, 64)]
+_TASKS = [(_CORES, 1, 16), (_CORES, 1, 0), (_CORES, 1, 64)]
+PEERS = (
+    Peer("clip-retrieval", "PEER_PYTHON", ["peer_clip_retrieval"], _LOADERS, clip_retrieval_rows, {12: 1, 1: 1.4}),
+    Peer("Ray Data", "RAY_PYTHON", ["peer_tables", "ray"], _TASKS, parquet_rows, {1: 1}),
+    Peer("Daft", "DAFT_PYTHON", ["peer_tables", "daft"], [(0, 1, 16), (0, 1, 64), _TASKS[0]], parquet_rows, {1: 1}),
+)
+
+
+def contest(folder: Path, peer: Peer, driver: subprocess.Popen[str], layers: int) -> bool:
+    if not folder.exists():
+        write_model(folder / "model", layers)
+        inputs.write_shards(folder / "in", 2, _SAMPLES[layers])
+        (folder / "job.toml").write_text(
+            f"[encoders.clip]\ntype = 'image'\nmodel = '{folder}/model'\nnormalize = true\ndtype = 'float16'\n"
+            "[output]\ntype = 'npy'\n[run]\ndevice = 'cpu'\n"
+        )
+
+    def their_rate(setting: tuple[int, int, int]) -> float:
+        shutil.rmtree(folder / "theirs", ignore_errors=True)
+        print(json.dumps([str(folder), layers, *setting]), file=driver.stdin, flush=True)
+        return float(driver.stdout.readline())
+
+    tried = {setting: round(their_rate(setting)) for setting in peer.settings}
+    print(f"  {peer.name}, {layers} layers; its rates by processes, threads and batch: {tried}; ours has the defaults")
     ours = functools.partial(our_rate, [folder / "job.toml", "--input", folder / "in", "--output", folder / "ours"])
-    ours()
-    mine, theirs = np.load(folder / "ours/00000.clip.pooled.npy"), np.load(next(folder.glob("theirs/img_emb/*.npy")))
-    # The peer's workers take turns, so each of our rows is matched with the nearest of theirs.
+    rates = alternate(ours, functools.partial(their_rate, max(tried, key=tried.__getitem__)))
+    mine, theirs = np.load(folder / "ours/00000.clip.pooled.npy"), peer.rows(folder / "theirs")
+    # The peer's rows come in any order, so each of ours is matched with the nearest of theirs.
     error = max(abs(theirs.astype(float) - row).max(1).min() for row in mine[:24])
     print(f"  values within {error:.1e}, where two photographs differ by {abs(mine[0] - mine[1]).max():.1e}")
-    assert error < 2e-3
-    return compare("image features", *alternate(ours, lambda: their_rate(*best)), least=least)
+    assert error < 2e-3 and len(theirs) == 2 * len(mine)
+    return compare("image features", *rates, least=peer.contests[layers])
 
 
 def run(folder: Path) -> bool:
-    python = os.environ.get("PEER_PYTHON")
-    if not python:
-        print("  not measured: set PEER_PYTHON to the Python of a venv with clip-retrieval; see docs/performance.md")
-        return True
-    command, settings = (
-        [python, "-P", Path(__file__).with_name("peer_driver.py")],
-        os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-    )
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=settings) as peer:
-        # Long enough that starting the peer's workers and filling its first batch hardly count.
-        return contest(folder / "whole", peer, 12, 320, least=1) & contest(folder / "thin", peer, 1, 2560, least=1.4)
+    holds, settings = [], os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(__file__).parents[1])}
+    for peer in PEERS:
+        if not (python := os.environ.get(peer.variable)):
+            print(f"  {peer.name} is not measured: set {peer.variable} to its venv's Python; see docs/performance.md")
+            continue
+        command = [python, "-P", "-m", f"benchmarks.{peer.driver[0]}", *peer.driver[1:]]
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=settings
+        ) as driver:
+            holds += [contest(folder / str(layers), peer, driver, layers) for layers in peer.contests]
+    return all(holds)

@@ -1,4 +1,4 @@
-"""the main job on a CPU, with and without its models, beside the first release"""
+"""the main job on a CPU, with and without its models, beside the previous release"""
 
 import io
 import json
@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks import inputs
 from benchmarks.harness import alternate, compare
 
-ROOT, RELEASE = Path(__file__).parents[1], "e708754"
+ROOT, RELEASE = Path(__file__).parents[1], "d6001d0"
 # Ratios of two equal sides spread this much.
 LEVEL = 0.97
 _CALL = """

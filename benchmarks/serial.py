@@ -10,10 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import inputs, released
-from benchmarks.harness import alternate, judge, run_job
+from benchmarks.harness import alternate, judge, run_job, spread
 from benchmarks.s3 import bucket_with
+from shardencode.pipeline.runtime.memory import COPY_THREADS
 
-SHARDS, EACH, SPY_RATE, ROUNDS = 3, 960, 500, 11
+SHARDS, EACH, SPY_RATE = 3, 960, 500
+ROUNDS = int(os.environ.get("ROUNDS", 11))
 
 
 def run_without_preemption(spy: int) -> None:
@@ -55,6 +57,9 @@ def measure(arguments: list[str], record: Path) -> tuple[dict[str, float], float
 
     count = run_job(arguments, start_measuring).written
     seconds["encode"] = time.thread_time() - main_start[0]
+    copiers = [thread.ident for thread in threading.enumerate() if thread.name.startswith("copy")]
+    # The batch thread waits while they copy side by side.
+    seconds["batch"] += sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in copiers) / COPY_THREADS
     spies[0].send_signal(2)
     spies[0].wait()
     stacks = [line for line in record.read_text(errors="replace").splitlines() if "importlib" not in line]
@@ -65,20 +70,20 @@ def measure(arguments: list[str], record: Path) -> tuple[dict[str, float], float
 
 def run(folder: Path) -> bool:
     shards, release = inputs.write_shards(folder / "in", SHARDS, EACH), released.check_out(folder)
-    threads: list[dict[str, float]] = []
 
-    def held(tree: Path) -> float:
+    def measured(tree: Path) -> dict[str, float]:
         with bucket_with(shards) as access:
             more = [*access, "run.device=cpu", "run.workers=1", "run.threads=1"]
             job = inputs.job_without_models("s3://ready/in", "s3://ready/out", *more)
             measuring = f"harness.in_child(serial.measure, job, pathlib.Path({str(folder / 'stacks')!r}))"
-            by_thread, milliseconds = released.call_in(tree, measuring, job)
-        if tree != release:
-            threads.append(by_thread)
-        return milliseconds
+            by_thread, held = released.call_in(tree, measuring, job)
+        return by_thread | {"slowest thread": max(by_thread.values()), "with the GIL": held}
 
-    ours, theirs = alternate(partial(held, released.ROOT), partial(held, release), rounds=ROUNDS)
-    for stage in threads[0]:
-        judge(f"ms on the {stage} thread", [each[stage] for each in threads])
-    judge("ms with the GIL, all threads together", ours), judge("the same in the first release", theirs)
-    return judge("ratio", [a / b for a, b in zip(ours, theirs, strict=True)], most=0.75)
+    ours, theirs = alternate(partial(measured, released.ROOT), partial(measured, release), rounds=ROUNDS)
+    limits, holds = {"slowest thread": 0.5, "with the GIL": 0.7}, []
+    for name in ours[0]:
+        now, before = [each[name] for each in ours], [each[name] for each in theirs]
+        print(f"  {name}: {spread(now)} ms, and in {released.RELEASE} {spread(before)}")
+        if name in limits:
+            holds.append(judge("  ratio", [a / b for a, b in zip(now, before, strict=True)], most=limits[name]))
+    return all(holds)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import sys
 import warnings
 from pathlib import Path
@@ -34,7 +33,6 @@ if __name__ == "__main__":
     for line in sys.stdin:
         root, layers, workers, threads, batch = json.loads(line)
         output = Path(root, "theirs")
-        shutil.rmtree(output, ignore_errors=True)
         open_clip.add_model_config(f"{root}/model/layers-{layers}.json")
         torch.set_num_threads(threads)
         clip_inference(
