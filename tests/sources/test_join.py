@@ -1,5 +1,8 @@
+import json
 import os
+import shutil
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
@@ -7,8 +10,13 @@ import pyarrow.parquet as pq
 import pytest
 from support.commands import cli, status
 from support.data import members, probe, read_tar, receipts, write_pictures, write_tar
+from support.layouts import RED, TABLES, csv_of, flat, run, skipped, tar_of, texts, write, written
 from support.tables import write_table
 
+import shardencode
+from shardencode.job.building import build_job
+from shardencode.job.file import JobFile
+from shardencode.planning.input import Input
 from shardencode.sources.tars import TarSource
 
 BACKWARDS = range(14, -1, -1)
@@ -164,3 +172,77 @@ def test_a_folders_keys_are_its_paths(tmp_path, out):
     Path("t.csv").write_text("image,better\nb/1.jpg,bb\na/1.jpg,a\n")
     cli("run", *joined("in", out, "t.csv", input__type="folder", input__join_key="image"))
     assert [sample["probe.letters.npy"] for sample in read_tar(out / "00000.tar").values()] == [20, 40]
+
+
+def test_an_image_without_metadata_is_encoded_once_it_has_a_joined_caption():
+    write({f"{name}.png": flat(RED) for name in "abc"} | {"metadata.csv": "file_name,text\na.png,old\n"})
+    for names in ("ab", "abc"):
+        Path("t.csv").write_text("key,text\n" + "".join(f"{name}.png,{name}\n" for name in names))
+        run("folder", input__join="t.csv")
+        assert written() == {f"{name}.png": (RED, name) for name in names} and not skipped()
+
+
+def stored_texts(out):
+    return [sample["txt"] for sample in shardencode.Dataset(out)]
+
+
+@pytest.mark.parametrize("kind", ["folder", "webdataset"])
+def test_the_keys_that_export_writes_join_back(kind):
+    files = {"1.png": flat(RED), "1.txt": "old"}
+    in_folder = files | {f"in/{name}": data for name, data in files.items()}
+    write(in_folder if kind == "folder" else dict.fromkeys(["a.tar", "b.tar"], tar_of(files)))
+    run(kind)
+    cli("export", "out", "arrays")
+    keys = list(json.loads(Path("arrays/index.json").read_text()))
+    assert keys == (["in/1.png", "in/in/1.png"] if kind == "folder" else ["a/1", "b/1"])
+    Path("t.csv").write_text(csv_of([{"key": key, "better": key} for key in keys]))
+    texts(kind, os.path.abspath("in"), "joined", input__join="t.csv", input__text="better")
+    assert stored_texts("joined") == keys
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_a_column_of_shards_tells_equal_keys_apart(form):
+    write(dict.fromkeys(["00001.tar", "00002.tar"], tar_of({"007.txt": "old"})))
+    as_saved = int if form == "csv" else str
+    rows = [{"key": as_saved("007"), "shard": as_saved(name), "better": f"of {name}"} for name in ("00002", "00001")]
+    write({f"t.{form}": TABLES[form](rows)}, ".")
+    texts("webdataset", input__join=f"t.{form}", input__text="better")
+    assert stored_texts("out") == ["of 00001", "of 00002"]
+
+
+def opened_join(source, table):
+    """What reads a shard's joined captions, as a rank that has begun does."""
+    settings = {"path": str(source), "join": str(table), "text": "better"}
+    job = build_job(JobFile("job", {"input": settings, "output": {"path": "out", "fields": {"txt": "input.text"}}}))
+    shards = (input := Input.of(job)).plan([], list).shards
+    return lambda number: [len(record.fields["better"]) for record in input.read(shards[number], job.run, Counter())]
+
+
+def indexes():
+    return list(Path().glob("shardencode-joins-*/*.sqlite"))
+
+
+@pytest.mark.parametrize("kept", [None, 0, 5000, -100])
+def test_an_index_that_is_deleted_or_cut_short_heals_in_this_run_and_the_next(source, kept):
+    table = write_table("t.csv", range(300))
+    for read in (opened_join(source, table), opened_join(source, table)):
+        for shard in range(3):
+            assert read(shard) == list(range(5 * shard + 1, 5 * shard + 6))
+            for path in indexes():
+                if kept is None:
+                    shutil.rmtree(path.parent)
+                else:
+                    os.truncate(path, len(path.read_bytes()[:kept]))
+
+
+def test_a_second_job_with_an_edited_table_does_not_break_the_first(source):
+    first = opened_join(source, table := write_table("t.csv", range(15)))
+    assert first(0) == [1, 2, 3, 4, 5]
+    table.write_text(csv_of([{"key": n, "better": "x"} for n in range(15)]))
+    assert (opened_join(source, table)(1), first(1), len(indexes())) == ([1] * 5, [6, 7, 8, 9, 10], 1)
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_the_index_holds_only_the_columns_that_are_read(source, form):
+    write({f"t.{form}": TABLES[form]([{"key": n, "better": "x", "notes": "y" * 50_000} for n in range(15)])}, ".")
+    assert opened_join(source, f"t.{form}")(0) == [1] * 5 and indexes()[0].stat().st_size < 50_000
