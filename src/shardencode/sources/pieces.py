@@ -45,14 +45,14 @@ def whole_name(name: str) -> str:
     return _SUFFIX.sub("", name) if ".piece" in name else name
 
 
-def usual_bytes(total: int) -> int:
+def usual_bytes(total: int) -> float:
     """Of a shard, for an input of that size. A file is cut only if it has over twice as many."""
-    return min(total // _SHARDS_TO_SHARE, _MOST_BYTES)
+    return min(total / _SHARDS_TO_SHARE, _MOST_BYTES)
 
 
 def usual_rows(table: TableFile, file_size: int, total: int) -> int:
     rows = table.row_count or 0
-    return max(rows * usual_bytes(total) // file_size, min(_FEWEST_ROWS, rows * _ENOUGH_BYTES // file_size), 1)
+    return max(int(rows * usual_bytes(total) / file_size), min(_FEWEST_ROWS, rows * _ENOUGH_BYTES // file_size), 1)
 
 
 def cut(table: TableFile, file_size: int, shard_size: int, key: str | None) -> list[Piece]:
