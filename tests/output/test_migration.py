@@ -170,6 +170,25 @@ def test_the_precision_that_ran_binds_the_rest(commit):
     assert "Encoded 1 shard" in run("job.toml", output, **job, encoders__own__precision="bf16").out
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "difference"),
+    [("rivals", "a.png has two captions"), ("splits", "4_test/a.png was of the split test, and not of train")],
+)
+def test_a_reading_that_is_no_longer_the_default_is_refused(name, difference):
+    unpack(f"released/{SECOND}-defaults", output := f"begun-{name}")
+    message = refusal("clip.toml", output, input__path=name)
+    assert difference in message and "finish it with that release" in message
+
+
+@pytest.mark.slow
+def test_a_vae_without_a_scale_goes_on_with_its_config_and_gains_one():
+    unpack(f"released/{SECOND}-defaults", "begun-vae")
+    assert "Set encoders.vae.config" in refusal("vae.toml", "begun-vae")
+    assert "Encoded 2 shards" in run("vae.toml", "begun-vae", encoders__vae__config="config").out
+    assert shardencode.Dataset("begun-vae").encoders["vae"]["scaling_factor"] == 0.25
+
+
 def test_arrays_under_the_name_of_safetensors_are_refused():
     unpack(f"released/{FIRST}", "safetensors")
     named = 'output.fields."colour.safetensors"=own.features'

@@ -1,4 +1,4 @@
-"""The one migration: what formats 1 and 2 stored, in the terms of today's. No other code knows them.
+"""The one migration: what formats 1 and 2 stored, in the terms of today's.
 
 Their plans, receipts and files are read as they are. Format 1 is also what version 1.1 wrote for a plain job.
 """
@@ -93,6 +93,8 @@ def recipe_that_ran(manifest: Manifest, receipts: Iterable[Receipt], ours: Manif
     reads_no_pixels = all(recipe[f"encoders.{name}.type"] in _WITHOUT_PIXELS for name in manifest["encoders"])
     reads_no_pixels &= all(field["value"] != "input.image_sha256" for field in manifest["fields"])
     moot = [f"encoders.{name}.empty_prompt" for name in manifest["encoders"]]  # No shard holds it.
+    configs = (f"encoders.{name}.config" for name in manifest["encoders"] if recipe[f"encoders.{name}.type"] == "vae")
+    moot += [key for key in configs if key not in recipe]  # Without one, a VAE of one file lacked only its scale.
     if reads_no_pixels or (profiles_are_noted and not recipe["input.apply_icc"] and _OTHER_PROFILE not in notes):
         moot.append("input.apply_icc")
     if recipe["input.encoding"] is None and codecs.lookup(ours["recipe"]["input.encoding"] or "utf-8").name == "cp1252":

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardencode.encoders.contract import Facts
-from shardencode.errors import BadSample, ShardFailed, UsageError
+from shardencode.errors import BadSample, ShardFailed, UsageError, first_line
 from shardencode.job import Job
 from shardencode.ledger.records import Manifest, Receipt
 from shardencode.ledger.state import FORMAT, Receipts
@@ -69,7 +69,8 @@ def refuse_other_samples(
     for shard in compare([], input.plan([], output.root), Receipts()).plan if present and not input.base else ():
         for file in source.files_of(shard) if not shard.absent else ():
             splits[file.entry.name].add(shard.split)
-    for shard in present if len({*(shard.split for shard in present), *chain(*splits.values())}) > 1 else ():
+    planned = [comparison.before[shard.number] for shard in present if shard.number in comparison.before]
+    for shard in planned if len({*(shard.split for shard in planned), *chain(*splits.values())}) > 1 else ():
         for name in (file.entry.name for file in source.files_of(shard)):
             if shard.split not in splits.get(name, {shard.split}):
                 raise _refusal(output, f"{name} was of the split {shard.split}, and not of {some(splits[name])}")
@@ -80,7 +81,7 @@ def refuse_other_samples(
         if not receipt or receipt.get("adopted"):
             continue
         with contextlib.suppress(ShardFailed):  # A damaged shard is for `verify`, and tells nothing of the others.
-            records = _checked(input.read(shard, job.run, Counter()), output, _configs(encoders))
+            records = _checked(job, input.read(shard, job.run, Counter()), output, _configs(encoders))
             if not receipts.current(shard):  # Its input has changed, so other samples prove nothing.
                 deque(records, 0)
             elif difference := _difference(job, records, output, shard, receipt):
@@ -114,10 +115,19 @@ def _configs(encoders: Mapping[str, Facts]) -> migration.Configs:
     }
 
 
-def _checked(records: Records, output: Output, configs: migration.Configs) -> Records:
+def _checked(job: Job, records: Records, output: Output, configs: migration.Configs) -> Records:
+    """Refuse at a sample that was misread, or of whose two captions one was taken unasked."""
+    captions, decoding = [read.fields for read in job.reads if read.kind == "text"], job.source.decoding(job.run)
     for record in records:
-        if isinstance(record, Record) and (fault := migration.misread(output.manifest, record.fields, configs)):
-            raise _refusal(output, f"{fault}, as in {record.key}")
+        if isinstance(record, Record):
+            if fault := migration.misread(output.manifest, record.fields, configs):
+                raise _refusal(output, f"{fault}, as in {record.key}")
+            sample = Sample(record, decoding)
+            try:
+                with contextlib.suppress(BadSample):
+                    _ = [sample.decoder("text", fields).value for fields in captions]
+            except UsageError as error:
+                raise _refusal(output, f"a choice was made unasked: {first_line(error).rstrip('.')}") from None
         yield record
 
 

@@ -103,6 +103,8 @@ class JsonListSource(LooseSource):
         """Returns the path that the cell holds."""
         name, path = role.removeprefix(FURTHER), paths.path_in(cell)
         entry = paths.find(path) if path else None
+        if path and "://" in path:  # The plan keeps the row, and a URL may have held a password.
+            row.fields = {n: path if value == cell else value for n, value in row.fields.items()}
         kind = self.file_fields[name] if role != name else self.kind_of(entry.name if entry else "") or "image"
         if isinstance(cell, list) and cell:
             row.problem = row.problem or f'several {kind}s: {name} is a list; name one, as in {kind} = "{name}.0"'

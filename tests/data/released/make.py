@@ -9,6 +9,7 @@ import tarfile
 from pathlib import Path
 
 import diffusers
+import safetensors.torch
 import torch
 import transformers
 from PIL import Image, ImageCms
@@ -56,6 +57,15 @@ type = "image"
 model = "dino"
 resolution = 28
 """
+CLIP = """input = { type = "folder", shard_size = 1 }
+encoders.clip = { type = "text", model = "models/clip", max_length = 8 }
+"""
+VAE = """input.path = "tars"
+encoders.vae = { type = "vae", model = "vae.safetensors", resolution = 8 }
+"""
+ORIGINAL_NAMES = {"_blocks.0.resnets": ".0.block", "conv_norm_out": "norm_out", "mid_block.attentions.0": "mid.attn_1"}
+ORIGINAL_NAMES |= {f"mid_block.resnets.{at}": f"mid.block_{at + 1}" for at in (0, 1)}
+ORIGINAL_NAMES |= {"group_norm": "norm", "to_out.0": "proj_out", ".to_": "."}
 
 
 def write_tars(folder, caption=lambda number: CAPTIONS[number].encode(), **saving):
@@ -94,36 +104,66 @@ def run(job, output, *settings, last_shard=0):
     assert main(["run", job, "--output", output, "--end-shard", str(last_shard), *flags]) == 0
 
 
+def write_outputs():
+    write_tars("tars")
+    write_tars("latin", lambda number: f"café {number}".encode("cp1252"))
+    linear = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    at = linear.index(b"para") + 12
+    linear[at : at + 4] = (1 << 16).to_bytes(4, "big")  # The exponent of its curves.
+    write_tars("profiled", icc_profile=bytes(linear))
+    write_models()
+    texts = {"own.py": OWN, "weights.txt": "1", "job.toml": JOB, "extension.toml": EXTENSION, "dino.toml": DINO}
+    for name, text in texts.items():
+        Path(name).write_text(text)
+
+    for sink in ("webdataset", "parquet", "npy", "files", "csv"):
+        run("job.toml", sink, f"output.type={sink}", last_shard=2)
+        run("job.toml", f"begun-{sink}", f"output.type={sink}", last_shard=1)
+    run("job.toml", "safetensors", 'output.fields."colour.safetensors"=own.features', last_shard=2)
+    run("job.toml", "begun-latin", "input.path=latin")
+    run("job.toml", "begun-profiled", "input.path=profiled")
+    run("dino.toml", "begun-dino")
+    run("dino.toml", "begun-dino-crop", "encoders.dino.fit=crop")
+    models = {"f16": "vqgan", "f8": "paella", "clip": "clip"}
+    run("coyo", "begun-coyo", "input.path=tars", *(f"encoders.{name}.model=models/{m}" for name, m in models.items()))
+    if shardencode.__version__ != "1.0.0":
+        run("extension.toml", "chain", last_shard=2)
+        run("extension.toml", "begun-chain")
+        small = [f"encoders.{name}.model=xl" for name in ("vae", "text", "text_2")] + ["encoders.vae.resolution=8"]
+        run("sdxl", "sdxl", "input.type=webdataset", "input.path=tars", *small, last_shard=2)
+
+
+def write_defaults():
+    """Begun outputs whose input d6001d0 took in a way that later releases do not."""
+    write_tars("tars")
+    write_models()
+    for folder, names in {"rivals": ["a", "b"], "splits": ["4_test/a", "cats/b", "cats/c"]}.items():
+        for name in names:
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (8, 8)).save(f"{folder}/{name}.png")
+            Path(f"{folder}/{name}.txt").write_text("a cat")
+    Path("rivals/a.caption").write_text("a dog")
+    Path("clip.toml").write_text(CLIP)
+    for name in ("rivals", "splits"):
+        run("clip.toml", f"begun-{name}", f"input.path={name}")
+    vae = diffusers.AutoencoderKL(block_out_channels=[32], scaling_factor=0.25)
+    for parameter in vae.parameters():  # Few distinct values, so that the archive is small.
+        parameter.data = (torch.arange(parameter.numel()) % 7 - 3).view_as(parameter) / 64
+    vae.save_config("config")
+    tensors = vae.state_dict()
+    for ours, original in ORIGINAL_NAMES.items():
+        tensors = {name.replace(ours, original): tensor for name, tensor in tensors.items()}
+    safetensors.torch.save_file(tensors, "vae.safetensors")
+    Path("vae.toml").write_text(VAE)
+    run("vae.toml", "begun-vae")
+    for name in ("xl", "dino"):
+        shutil.rmtree(name)
+
+
 socket.gethostname = lambda: "node"
 os.mkdir("/data")
 os.chdir("/data")
-write_tars("tars")
-write_tars("latin", lambda number: f"café {number}".encode("cp1252"))
-linear = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
-at = linear.index(b"para") + 12
-linear[at : at + 4] = (1 << 16).to_bytes(4, "big")  # The exponent of its curves.
-write_tars("profiled", icc_profile=bytes(linear))
-write_models()
-texts = {"own.py": OWN, "weights.txt": "1", "job.toml": JOB, "extension.toml": EXTENSION, "dino.toml": DINO}
-for name, text in texts.items():
-    Path(name).write_text(text)
-
-for sink in ("webdataset", "parquet", "npy", "files", "csv"):
-    run("job.toml", sink, f"output.type={sink}", last_shard=2)
-    run("job.toml", f"begun-{sink}", f"output.type={sink}", last_shard=1)
-run("job.toml", "safetensors", 'output.fields."colour.safetensors"=own.features', last_shard=2)
-run("job.toml", "begun-latin", "input.path=latin")
-run("job.toml", "begun-profiled", "input.path=profiled")
-run("dino.toml", "begun-dino")
-run("dino.toml", "begun-dino-crop", "encoders.dino.fit=crop")
-models = {"f16": "vqgan", "f8": "paella", "clip": "clip"}
-run("coyo", "begun-coyo", "input.path=tars", *(f"encoders.{name}.model=models/{m}" for name, m in models.items()))
-if shardencode.__version__ != "1.0.0":
-    run("extension.toml", "chain", last_shard=2)
-    run("extension.toml", "begun-chain")
-    small = [f"encoders.{name}.model=xl" for name in ("vae", "text", "text_2")] + ["encoders.vae.resolution=8"]
-    run("sdxl", "sdxl", "input.type=webdataset", "input.path=tars", *small, last_shard=2)
-
+(write_defaults if sys.argv[1].endswith("-defaults") else write_outputs)()
 shutil.rmtree("models")
 shutil.rmtree("__pycache__", ignore_errors=True)
 with tarfile.open(HERE / f"{sys.argv[1]}.tar.gz", "w:gz") as packed:
