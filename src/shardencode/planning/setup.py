@@ -63,6 +63,7 @@ class Setup:
 
 def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = True) -> Setup:
     """Cheap checks come first, and nothing new is stored until all have passed."""
+    job.sink.store.require_writable()
     ledger = Ledger(job.sink.store)
     stored, planned, receipts = _read_state(ledger)
     starts_over = stored is not None and may_grow and _nothing_came_of_it(ledger, receipts)
