@@ -108,9 +108,11 @@ def test_the_json_of_status_has_the_pinned_keys(source, out):
     cli("run", *probe(source, out), code=1)
     report = status(out)
     assert {name: " ".join(part) for name, part in (report | {"all": report}).items() if isinstance(part, dict)} == {
-        "all": "shards samples rate seconds_left ranks failures extends",
+        "all": "shards samples splits input rate seconds_left ranks failures extends",
         "shards": "total done failed stale pending missing",
         "samples": "written skipped filtered exact skipped_by_reason filtered_by_name notes",
+        "splits": "train",
+        "input": "gone unchecked",
     }
     assert " ".join(report["ranks"][0]) == "attempt rank host state shard done shards rate cause"
     assert " ".join(report["failures"][0]) == "shard cause"

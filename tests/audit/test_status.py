@@ -54,3 +54,20 @@ def test_status_reads_a_bounded_number_of_receipts_and_says_so(tmp_path, bucket,
     assert (samples["written"], samples["skipped"], samples["exact"]) == (12, 12, False)
     assert "estimates" in cli("status", f"{bucket.url}/out").out
     assert "skipped 12: empty image" in cli("verify", f"{bucket.url}/out").out
+
+
+def test_the_summary_and_status_show_the_splits(tmp_path, out):
+    write_tar(tmp_path / "in/train.tar", members("a", 1) + members("b", 2))
+    write_tar(tmp_path / "in/test.tar", members("a", 1))
+    lines = "split    test: 1 sample in 1 of 1 shard\nsplit    train: 2 samples in 1 of 1 shard\n"
+    assert lines in cli("run", *probe("in", out, run__workers=0)).out and lines in cli("status", out).out
+    assert status(out)["splits"]["train"] == {"shards": 1, "done": 1, "written": 2}
+
+
+def test_status_verify_and_export_go_by_the_stored_plan(source, out):
+    cli("run", *probe(source, out, run__workers=0))
+    write_tar(source / "00003.tar", members("a", 1))
+    (source / "00000.tar").unlink()
+    report = status(out)
+    assert (report["shards"]["total"], report["shards"]["done"], report["input"]["gone"]) == (3, 3, 1)
+    assert "3 of 3 shards sound" in cli("verify", out).out and "probe.colour" in cli("export", out, "arrays").out

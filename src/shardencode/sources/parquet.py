@@ -169,7 +169,8 @@ class ParquetSource(FileSource):
             paths = (
                 [path for _, path in self._named_paths(shard)] if shard.split in splits or lacked is not None else []
             )
-            if not any(paths):
+            # Format 1 planned a shard by its file alone, and that is what can show a move.
+            if not any(paths) or (old and lacked is None and not old.was_at(self.store.root)):
                 continue
             entries = [entry if path and (entry := find(path)) and not entry.is_broken_link else None for path in paths]
             lacking, bare = [at for at, path in enumerate(paths) if path and not entries[at]], shard.fingerprint
@@ -178,7 +179,7 @@ class ParquetSource(FileSource):
             place = f"{self.store.root} {self.files.root}" if self.root else self.store.root
             shard.fingerprint = fingerprint(place, content, versions)
             shard.part = [*shard.part[:2], lacking, *shard.part[3:]]
-            if old and lacked is None:  # Format 1 planned it by the file alone.
+            if old and lacked is None:
                 shard.moved_from = [old.fingerprint, *old.moved_from] if old.matches(bare) else []
             elif old and old.size == shard.size and (lost := set(lacking).difference(lacked or ())):
                 listing.unreachable[shard.name] = self.files.url(str(paths[min(lost)]))
