@@ -39,9 +39,6 @@ class Record:
         """The key that the source gave, which all parts share."""
         return self.key.rpartition("#")[0] if self.part else self.key
 
-    def drop_fields(self) -> None:
-        self._checksum, self.fields = self.checksum(), {}
-
     @property
     def nbytes(self) -> int:
         return weigh(self.fields)

@@ -78,7 +78,7 @@ class Decoder:
         for name in self.names:
             if (value := self.named(name)) is not ABSENT:
                 return value
-        usual = () if self.names else _usual_among(type(self), tuple(self.fields.values))
+        usual = () if self.names else _usual_among(self.usual_names, tuple(self.fields.values))
         return self.fields.values[usual[0]] if usual else ABSENT
 
     def named(self, name: str) -> Any:
@@ -92,12 +92,11 @@ class Decoder:
     def candidates(self) -> dict[str, Any]:
         """The sample's fields that have a usual name, best first."""
         values = self.fields.values
-        return {name: values[name] for name in _usual_among(type(self), tuple(values))}
+        return {name: values[name] for name in _usual_among(self.usual_names, tuple(values))}
 
 
 @functools.lru_cache(maxsize=256)  # Nearly all samples of an input have the same names.
-def _usual_among(kind: type[Decoder], names: Names) -> list[str]:
-    usual = kind.usual_names
+def _usual_among(usual: Names, names: Names) -> list[str]:
     if found := [name for name in names if without_compression(name).lower() in usual]:
         return sorted(
             found, key=lambda name: (name.lower() not in usual, usual.index(without_compression(name).lower()))

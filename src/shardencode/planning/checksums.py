@@ -36,7 +36,7 @@ class Checksums:
 
     def add(self, record: Record) -> None:
         if isinstance(record, JoinedRecord):
-            self.joined.add(record.key, record.row)
+            self.joined.add(record.whole_key, record.row)
         if record.part:  # It has the fields of the one before.
             return
         key = checksum(record.key)

@@ -113,7 +113,7 @@ class Join:
             if isinstance(record, Restart) or record.problem or record.filtered not in (None, NOT_IN_METADATA):
                 yield record
                 continue
-            row = index.row(record.key)
+            row = index.row(record.whole_key)
             notes.update([NO_ROW] if row is None else ())
             # Without a row too, so that a sample's old caption never stands in for a new one.
             fields = {name: value for name, value in record.fields.items() if name.lower() not in replaced}
