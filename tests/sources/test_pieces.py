@@ -46,7 +46,7 @@ def test_an_output_keeps_its_cuts_and_a_rewritten_file_loses_and_doubles_nothing
         assert "Nothing to encode" in texts("parquet", out=out, input__shard_size=2)
     for count, group in ((19, 3), (17, 4)):
         write_rows(count, group)
-        print(texts("parquet", input__allow_missing=count < 19))  # Fewer row groups leave a piece empty.
+        texts("parquet", input__allow_missing=count < 19)  # Fewer row groups leave a piece empty.
         assert samples() == [(f"set-{n:06d}", f"row {n}") for n in range(count)]
     write({"set.parquet": Path("in/set.parquet").read_bytes()[:-9]})
     assert "damaged" in texts("parquet", code=1) and len(list(Path("out").glob("*.tar"))) >= 5
@@ -65,15 +65,14 @@ def test_pieces_share_their_files_table_and_an_extension_has_the_same_pieces():
 
 @pytest.mark.slow
 def test_eight_ranks_download_one_file_once(bucket, monkeypatch):
-    rows = [{"key": str(n), "image": flat(RED) + os.urandom(5000), "text": "red"} for n in range(8000)]
-    write({"set.parquet": (data := parquet_of(rows, row_group_size=100))})
+    rows = [{"key": str(n), "image": flat(RED) + os.urandom(80_000), "text": "red"} for n in range(400)]
+    write({"set.parquet": (data := parquet_of(rows, row_group_size=10))})
     url, fetched, read_range = bucket.upload(Path("in"), "set"), [], S3Store.read_range
     monkeypatch.setattr(S3Store, "read_range", lambda *all: fetched.append(all[3] - all[2]) or read_range(*all))
-    job = 'input.type = "parquet"\nrun.workers = 0\noutput.fields = {size = "input.text", png = "input.image"}'
+    job = 'input = {type = "parquet", shard_size = 50}\nrun.workers = 0\noutput.fields = {png = "input.image"}'
     Path("job.toml").write_text(job)
     cli("prepare", "job.toml", "--input", url, "--output", "out")
     for rank in range(8):
         cli("run", "job.toml", "--input", url, "--output", "out", "--rank", f"{rank}/8")
         assert len(list(Path("out").glob("*.tar"))) == rank + 1
-    assert len(shardencode.Dataset("out")) == 8000 and len(data) * 0.99 < sum(fetched) < len(data) * 1.1
-    print(sum(fetched) / len(data))
+    assert len(shardencode.Dataset("out")) == 400 and len(data) * 0.99 < sum(fetched) < len(data) * 1.1

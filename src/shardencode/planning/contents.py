@@ -70,7 +70,7 @@ class Contents:
     def bytes_to_read(self, shard: Shard) -> int:
         """There are none if only its joined table is new."""
         is_unchanged = shard.fingerprint.files == self._comparison.before[shard.number].fingerprint.files
-        return 0 if is_unchanged and self._is_finished(shard) else shard.size
+        return 0 if is_unchanged and self._is_finished(shard) else max(shard.size, 1)  # It may have been emptied.
 
     def has_its_samples(self, shard: Shard, receipt: Receipt) -> bool:
         """This reads the shard whole, or raises ShardFailed."""
