@@ -147,7 +147,7 @@ def test_only_the_columns_that_the_job_reads_make_it_stale_and_a_filter_may_then
 def test_a_second_caption_that_the_job_does_not_choose_stops_the_run(source, out):
     Path("t.csv").write_text("key,caption\n0,caption 0\n1,another\n")
     result = cli("run", *probe(source, out, input__join="t.csv", run__workers=0), code=2)
-    assert "000001 has two captions: txt is 'caption 1', and caption is 'another'" in result.err
+    assert "000001 has two captions: .txt is 'caption 1', and caption is 'another'" in result.err
 
 
 def test_a_joined_column_does_not_get_the_type_of_the_one_that_it_replaces(out):
