@@ -11,7 +11,7 @@ from support.kernels import DEVICE, needs_kernels
 from torch.nn import functional as F
 
 from benchmarks import plain
-from shardencode.networks import attention
+from shardencode.networks import attention, winograd
 from shardencode.networks.autoencoder_dc import AutoencoderDc
 from shardencode.networks.autoencoder_kl import AutoencoderKl
 from shardencode.networks.autoencoder_wan import AutoencoderWan
@@ -50,7 +50,7 @@ def on_path(path, network, images, dtype):
     if path == "fused":
         return network(pytest.importorskip("shardencode.networks.fused").Fused(dtype), images)
     with torch.autocast(DEVICE, torch.bfloat16, enabled=dtype == torch.bfloat16):
-        return network(Plain(torch.contiguous_format), images).float()
+        return network(Plain(), images).float()
 
 
 @pytest.mark.parametrize("path", ["plain", pytest.param("fused", marks=needs_kernels)])
@@ -73,6 +73,15 @@ def test_the_wide_convolutions_of_a_cpu_give_diffusers_latents():
     vae = models.random_vae("AutoencoderKLQwenImage", base_dim=96, dim_mult=[1, 1])
     images = torch.rand(1, 3, 18, 34) * 2 - 1
     torch.testing.assert_close(AutoencoderWan(vae)(Plain(), images), library(vae, images), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("strip", [1, 200, 1 << 21])
+@pytest.mark.parametrize("height", [1, 4, 7, 13, 18])
+def test_winograds_convolution_is_torchs_for_any_strip(monkeypatch, height, strip):
+    monkeypatch.setattr(winograd, "_STRIP", strip)
+    torch.manual_seed(0)
+    layer, x = torch.nn.Conv2d(5, 3, 3, padding=1), torch.randn(2, 5, height, 4)
+    torch.testing.assert_close(winograd.conv(x, winograd.prepare(layer.weight), layer.bias), layer(x))
 
 
 @pytest.mark.parametrize("scores", [1, 500, 1 << 25])

@@ -97,11 +97,13 @@ class VaeSettings(PixelSettings):
         return self.pixels(Pixels(kind.side, kind.side, "crop", "pillow_lanczos"), step)
 
     def load(self, facts: Facts, device: "torch.device") -> "LoadedVae":
+        from shardencode.networks.plain import layout_on
+
         def encoder_half() -> Any:
             network = pkgutil.resolve_name(f"shardencode.networks.{facts.details['kind'].network}")
             vae = self._network(facts)
             with loading(facts.files["model"], self.where):
-                return network(vae).requires_grad_(False).to(device)
+                return network(vae).requires_grad_(False).to(device, memory_format=layout_on(device))
 
         network = facts.shared(repr(facts.details["config"]), device, encoder_half)
         return LoadedVae(facts, network, Normalise([0.5], [0.5], device))
@@ -133,13 +135,11 @@ class LoadedVae(LoadedPixelEncoder, FusableEncoder):
     compared: ClassVar = ("mean", "std")
 
     def __init__(self, facts: Facts, network: Any, normalise: Normalise) -> None:
-        import torch
-
         from shardencode.networks.plain import Plain
 
         super().__init__(facts.pixels)
         self._network, self._normalise, self._kind = network, normalise, facts.details["kind"]
-        self._plain = Plain(torch.contiguous_format)  # On a CPU too, whose fastest convolution takes no other.
+        self._plain = Plain()
 
     def prepare(self, sample: Sample) -> dict[str, Any]:
         _, (width, height), left, top, _ = sample.placement(self.pixels)

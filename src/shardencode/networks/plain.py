@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from shardencode.networks import winograd
 from shardencode.networks.attention import attention
 from shardencode.networks.operations import Norm, RmsNorm
 
@@ -19,19 +20,21 @@ def layout_on(device: torch.device) -> torch.memory_format:
 class Plain:
     """`Operations` whose maps are N x C x H x W tensors."""
 
-    def __init__(self, layout: torch.memory_format | None = None) -> None:
-        self._layout = layout
+    def __init__(self) -> None:
+        self._taps: dict[nn.Conv2d, list[Tensor]] = {}  # Prepared at the first use.
 
     def enter(self, images: Tensor) -> Tensor:
-        return images.contiguous(memory_format=self._layout or layout_on(images.device))
+        return images.contiguous(memory_format=layout_on(images.device))
 
     def leave(self, x: Tensor) -> Tensor:
         return x
 
     def conv(self, layer: nn.Conv2d, x: Tensor) -> Tensor:
-        if _suits_winograd(layer, x):
-            return torch._nnpack_spatial_convolution(x.contiguous(), layer.weight.contiguous(), layer.bias, [1, 1])
-        return layer(x)
+        if not winograd.suits(layer, x):
+            return layer(x)
+        if layer not in self._taps:
+            self._taps[layer] = winograd.prepare(layer.weight)
+        return winograd.conv(self.enter(x), self._taps[layer], layer.bias)
 
     def conv_patches(self, layer: nn.Conv2d, x: Tensor) -> Tensor:
         return layer(F.pixel_unshuffle(x, 2))
@@ -53,7 +56,7 @@ class Plain:
         return F.silu(x, inplace=True)
 
     def run(self, module: nn.Module, x: Tensor) -> Tensor:
-        return module(x)
+        return self.enter(module(x))
 
     def add(self, change: Tensor, x: Tensor) -> Tensor:
         return change.add_(x)
@@ -102,13 +105,3 @@ def _modulated(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     width = x.shape[1]
     weight, bias = (1 + scale).repeat(width), shift.repeat(width)
     return F.layer_norm(x.permute(0, 2, 3, 1), (width,), weight, bias, LAYER_NORM_EPS).permute(0, 3, 1, 2)
-
-
-def _suits_winograd(layer: nn.Conv2d, x: Tensor) -> bool:
-    """On a CPU, NNPACK's Winograd convolution is about twice as fast on wide, large feature maps."""
-    if not x.is_cpu or (layer.kernel_size, layer.stride) != ((3, 3), (1, 1)):
-        return False
-    if min(layer.in_channels, layer.out_channels) < 96 or x.shape[-1] < 32:
-        return False
-    is_eager_fp32 = not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
-    return is_eager_fp32 and torch.backends.nnpack.is_available()
