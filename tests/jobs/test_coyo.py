@@ -204,6 +204,8 @@ def test_s3_to_s3_with_a_multipart_upload(request, tmp_path, server):
     assert samples[-1][CLIP.lower()].shape == (77, 32)
     cli("verify", f"{bucket.url}/out", "--deep")
 
+
+def test_gives_the_scripts_output_from_s3_to_s3(bucket):
     coyo(f"{bucket.url}/golden", "--device", "cpu", source=bucket.upload(GOLDEN / "input", "photos"))
     assert_golden(bucket.data_files("golden")["00000.tar"], EXPECTED)
     assert status(f"{bucket.url}/golden")["samples"]["written"] == 8
