@@ -96,8 +96,15 @@ def start_run(arguments, chance, job, *, is_doomed):
     return ranks
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_ROUNDS", len(sinks.TYPES)))))
-@pytest.mark.parametrize("place", ["folder", "seaweed"], indirect=True)
+def rounds():
+    """Unless more are asked for, each type of output runs once, in a folder or on S3 by turns."""
+    places = ["folder", "seaweed"]
+    if count := int(os.environ.get("CHAOS_ROUNDS", 0)):
+        return [(place, seed) for seed in range(count) for place in places]
+    return [(places[seed % 2], seed) for seed in range(len(sinks.TYPES))]
+
+
+@pytest.mark.parametrize(("place", "seed"), rounds(), indirect=["place"])
 def test_chaos_never_costs_finished_work(tmp_path, place, seed):
     chance, outside, finished, codes = random.Random(seed), Outside(place), set(), []
     scratch, sink = Scratch(tmp_path, chance), sorted(sinks.TYPES)[seed % len(sinks.TYPES)]

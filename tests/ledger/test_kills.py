@@ -3,6 +3,7 @@ import functools
 import itertools
 import os
 import random
+import shutil
 import signal
 import time
 
@@ -19,11 +20,11 @@ def assert_only_whole_files(out, clean):
 
 def test_a_kill_at_each_step_of_a_redo_never_leaves_old_data_done(tmp_path):
     source = write_shards(tmp_path / "in", shards=1, each=2)
+    write_tar(source / "00000.tar", members("old", 1))
+    cli("run", *probe(source, "old", run__workers=0))
+    write_tar(source / "00000.tar", members("new", 2))
     for step in itertools.count():
-        out = tmp_path / f"out{step}"
-        write_tar(source / "00000.tar", members("old", 1))
-        cli("run", *probe(source, out, run__workers=0))
-        write_tar(source / "00000.tar", members("new", 2))
+        out = shutil.copytree("old", tmp_path / f"out{step}")
         code = finish(start("run", *probe(source, out, run__workers=0), before=functools.partial(die_at_step, step)))
         assert not status(out)["shards"]["done"] or list(read_tar(out / "00000.tar")) == ["new"]
         cli("run", *probe(source, out, run__workers=0))

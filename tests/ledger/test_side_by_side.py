@@ -32,7 +32,7 @@ def overtake(monkeypatch, method, argument, other_run):
 @pytest.mark.parametrize("look", [("read", "manifest"), ("entries", "receipts"), ("entries", "failed")], ids=str)
 @pytest.mark.parametrize("division", ["ranks", "ranges"])
 def test_an_overtaken_run_goes_on(source, out, monkeypatch, division, look, sink):
-    arguments = probe(source, out, output__type=sink)
+    arguments = probe(source, out, output__type=sink, run__workers=0)
     if division == "ranks":
         cli("prepare", *arguments)
         ours, theirs = ["--rank", "0/2"], ["--rank", "1/2"]
@@ -47,7 +47,7 @@ def test_an_overtaken_run_goes_on(source, out, monkeypatch, division, look, sink
 @pytest.mark.parametrize("ending", ["is stopped", "goes on"])
 @pytest.mark.parametrize("sink", sinks.TYPES)
 def test_the_run_that_loses_a_shard_leaves_the_winners_files(source, out, sink, ending):
-    arguments, outside = probe(source, out, output__type=sink), Outside(str(out))
+    arguments, outside = probe(source, out, output__type=sink, run__workers=0), Outside(str(out))
     held = {"PROBE_HOLD_AT": "000004", "PROBE_GATE": "gate", "PROBE_SIGNS": "1"}
     second = start("run", *arguments, env=held)
     until(Path("gate.waiting").exists)

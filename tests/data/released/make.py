@@ -137,7 +137,7 @@ def write_defaults():
     """Begun outputs whose input d6001d0 took in a way that later releases do not."""
     write_tars("tars")
     write_models()
-    for folder, names in {"rivals": ["a", "b"], "splits": ["4_test/a", "cats/b", "cats/c"]}.items():
+    for folder, names in {"rivals": ["a", "b"], "splits": ["4_test/a", "train/b", "train/c"]}.items():
         for name in names:
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Image.new("RGB", (8, 8)).save(f"{folder}/{name}.png")
