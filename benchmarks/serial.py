@@ -12,7 +12,6 @@ from pathlib import Path
 from benchmarks import inputs, released
 from benchmarks.harness import alternate, judge, run_job, spread
 from benchmarks.s3 import bucket_with
-from shardencode.pipeline.runtime.memory import COPY_THREADS
 
 SHARDS, EACH, SPY_RATE = 3, 960, 500
 ROUNDS = int(os.environ.get("ROUNDS", 11))
@@ -57,9 +56,6 @@ def measure(arguments: list[str], record: Path) -> tuple[dict[str, float], float
 
     count = run_job(arguments, start_measuring).written
     seconds["encode"] = time.thread_time() - main_start[0]
-    copiers = [thread.ident for thread in threading.enumerate() if thread.name.startswith("copy")]
-    # The batch thread waits while they copy side by side.
-    seconds["batch"] += sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in copiers) / COPY_THREADS
     spies[0].send_signal(2)
     spies[0].wait()
     stacks = [line for line in record.read_text(errors="replace").splitlines() if "importlib" not in line]

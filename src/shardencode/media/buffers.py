@@ -8,6 +8,7 @@ import numpy as np
 Piece = bytes | memoryview
 
 _LARGE = 1 << 15  # Fewer bytes are copied in less time than it takes to hand the GIL over.
+_LEAST_READ = 1 << 19  # A socket's timeout applies to sending each, so it must not be large for a slow link.
 
 
 def copy_bytes(target: memoryview, source: memoryview) -> None:
@@ -36,7 +37,10 @@ def merged(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 
 class ViewReader(io.RawIOBase):
-    """A file whose `read` gives views. BytesIO would copy each piece."""
+    """A file whose `read` gives views. BytesIO would copy each piece.
+
+    It is a request's body, whose readers send or hash whatever they get. Each read takes the GIL, so few are best.
+    """
 
     def __init__(self, data: memoryview) -> None:
         self._data, self._offset = data, 0
@@ -52,6 +56,6 @@ class ViewReader(io.RawIOBase):
         return self._offset
 
     def read(self, size: int = -1) -> memoryview:
-        piece = self._data[self._offset :][: size if size >= 0 else None]
+        piece = self._data[self._offset :][: max(size, _LEAST_READ) if size >= 0 else None]
         self._offset += len(piece)
         return piece

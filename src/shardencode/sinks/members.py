@@ -9,7 +9,7 @@ import json
 import re
 import struct
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -71,15 +71,15 @@ def json_value(text: str | bytes) -> Any:
 
 
 def serialise(value: Any, form: str, array_name: str = "feat") -> bytes:
-    return b"".join(pieces_of([value], form, array_name)[0])
+    return b"".join(next(pieces_of([value], form, array_name)))
 
 
-def pieces_of(values: Sequence[Any], form: str, array_name: str = "feat") -> list[_Pieces]:
+def pieces_of(values: Iterable[Any], form: str, array_name: str = "feat") -> Iterator[_Pieces]:
     """Each file's start, data and end. An array's data stays a view, because a copy here would hold the GIL."""
     if form not in _BINARY_FORMATS:
-        return [(b"", _whole(value, form, array_name), b"") for value in values]
+        return ((b"", _whole(value, form, array_name), b"") for value in values)
     of_array = _pth if form in ("pth", "pt") else _npy if form == "npy" else functools.partial(_npz, array_name)
-    return [of_array(value) if isinstance(value, np.ndarray) else _given(value, form) for value in values]
+    return (of_array(value) if isinstance(value, np.ndarray) else _given(value, form) for value in values)
 
 
 def _whole(value: Any, form: str, array_name: str) -> bytes:

@@ -101,10 +101,10 @@ class _Writer:
         members = [(name, field, pieces_of(columns[field], form)) for name, field, form in self._members]
         pieces: list[Piece] = []
         offset, add_value = self._file.tell(), self._index.add_value
-        for at, key in enumerate(keys):
+        for key in keys:
             stem = escape(key, dots=True)
             for name, field, contents in members:
-                before, data, after = contents[at]
+                before, data, after = next(contents)  # Only now, so that its two checksums read it from the cache.
                 size = len(before) + len(data) + len(after)
                 before, after = _header(f"{stem}.{name}", size) + before, after + _PADDING[: -size % 512]
                 offset = add_value(field, offset, data, before, after)

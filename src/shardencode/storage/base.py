@@ -18,7 +18,7 @@ PARTIAL_FOLDER = f"{STATE_FOLDER}/partial"
 BROKEN_LINK = "broken link"  # The version of a link to nothing.
 _BLOCK = 8 << 20
 _BLOCKS_AHEAD = 3
-_STREAM_BUFFER = 1 << 14  # Small, so that an image is copied once, from its block, and not through the buffer.
+_STREAM_BUFFER = 1 << 19  # Each refill is a call into Python, so it holds several images.
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -15,7 +15,7 @@ import numpy as np
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MALLOC_REUSES = 32 << 20  # The most that glibc can be asked to.
-COPY_THREADS = 4
+_COPY_SHARES = 3
 _SHARED_COPY = 4 << 20  # Fewer bytes are copied in less time than it takes to wake those threads.
 
 
@@ -51,14 +51,15 @@ def concatenate(arrays: list[np.ndarray], out: np.ndarray) -> None:
     if out.nbytes < _SHARED_COPY:
         np.concatenate(arrays, out=out)
         return
-    shares = min(COPY_THREADS, len(arrays))
-    bounds = itertools.pairwise(len(arrays) * share // shares for share in range(shares + 1))
-    pool = _copiers(os.getpid())
-    for copy in [pool.submit(np.concatenate, arrays[start:end], out=out[start:end]) for start, end in bounds]:
+    shares = min(_COPY_SHARES, len(arrays))
+    own, *others = itertools.starmap(slice, itertools.pairwise(len(arrays) * at // shares for at in range(shares + 1)))
+    copies = [_copiers(os.getpid()).submit(np.concatenate, arrays[rows], out=out[rows]) for rows in others]
+    np.concatenate(arrays[own], out=out[own])
+    for copy in copies:
         copy.result()
 
 
 @functools.cache
 def _copiers(_process: int) -> ThreadPoolExecutor:
     """A fork has none of its parent's threads."""
-    return ThreadPoolExecutor(COPY_THREADS, "copy")
+    return ThreadPoolExecutor(_COPY_SHARES - 1, "copy")

@@ -85,7 +85,8 @@ class Rows:
         if exponent := _HALF_EXPONENTS.get(array.dtype.name):  # NumPy has no fast isfinite for halves.
             broken = (flat.view(np.uint16) & exponent).max(1, initial=0) == exponent
         elif array.dtype.kind == "f":
-            broken = ~np.isfinite(flat).all(1)
+            broken = ~np.isfinite(np.einsum("ij->i", flat))  # A sum is the quickest look, but may itself overflow.
+            broken[broken] = ~np.isfinite(flat[broken]).all(1)
         else:
             broken = (flat == NOT_FINITE).any(1) if array.dtype == np.int64 else np.zeros(1, bool)
         if broken.any():
