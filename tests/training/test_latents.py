@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,3 +143,23 @@ def test_every_published_form_of_scaling_is_the_pipelines():
         np.testing.assert_allclose(scaling_in(published).apply(given.numpy()), expected, atol=1e-5)
         assert scaling_in(published).drawn
     assert not scaling_in({"scaling_factor": 0.41}).drawn and scaling_in({"scaling_factor": None}) is None
+
+
+def test_an_editing_pair_has_one_shape_and_one_side_in_a_batch(cache, tmp_path):
+    sizes = [(16, 16), (32, 8)]
+    for n in range(8):
+        pair = {"source.png": picture(n, sizes[n % 2]), "target.png": picture(n + 9, sizes[n // 2 % 2])}
+        write_tar(tmp_path / f"in/{n}.tar", [(f"{n}.{name}", saved(image)) for name, image in pair.items()])
+    vae = f'type = "vae", model = "{cache.parent}/vae", fit = "bucket", resolution = 16, buckets = [[16, 16], [8, 32]]'
+    keys = {image: f'image = "{image}"' for image in ("source", "target")}
+    keys |= {f"{image}_mirrored": f"{key}, flip = true" for image, key in keys.items()}
+    lines = [f'encoders.{name} = {{{vae}, {key}}}\noutput.fields.{name} = "{name}.mean"' for name, key in keys.items()]
+    Path("job.toml").write_text("\n".join([*lines, "run.workers = 0"]))
+    cli("run", "job.toml", "--input", "in", "--output", "out")
+    stored, sides = {sample["__key__"]: sample for sample in Dataset("out")}, []
+    for batch in pickle.loads(pickle.dumps(Loader({"out": 3}, 2, latents="mean"))):
+        assert batch["source.latents"].ndim == batch["target.latents"].ndim == 4
+        for key, source, target in zip(batch["__key__"], batch["source"], batch["target"], strict=True):
+            sides.append("" if source.equal(stored[key]["source"]) else "_mirrored")
+            assert source.equal(stored[key][f"source{sides[-1]}"]) and target.equal(stored[key][f"target{sides[-1]}"])
+    assert len(sides) == 24 and len(set(sides)) == 2
