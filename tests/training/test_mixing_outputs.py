@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support.cases import picture, saved
 from support.commands import cli, sets
 from support.data import GOLDEN_MODELS, write_tar
+from support.layouts import write
 
 from shardencode import Loader
 from shardencode.errors import UsageError
@@ -96,3 +97,11 @@ def test_outputs_that_disagree_are_refused(outputs):
     for wrong in (0, 1.5, 10**9):
         with pytest.raises(UsageError, match=r"the repeats of .* must be a whole number"):
             Loader({outputs["a"]: wrong}, 1)
+
+
+def test_a_folders_name_gives_its_repeats():
+    write({f"{folder}/a.png": saved(picture(0, (8, 8))) for folder in ("3_cat", "1_dog")}, "in")
+    Path("job.toml").write_text('input.type = "folder"\noutput.fields.repeats = "input.repeats"\nrun.workers = 0')
+    cli("run", "job.toml", "--input", "in", "--output", "out")
+    (batch,) = Loader("out", 4, repeats="repeats")
+    assert sorted(key[:5] for key in batch["__key__"]) == ["1_dog", "3_cat", "3_cat", "3_cat"]

@@ -43,7 +43,7 @@ def export_arrays(chain: Chain, folder: Path) -> list[Path]:
         raise Error(f"{chain.root} holds no sample. `shardencode status` says why.")
     with explained("write to", str(folder)):
         if len(by_split) == 1:
-            return _Export(chain, *by_split.values(), folder).run()
+            return _Export(chain, next(iter(by_split.values())), folder).run()
         exports = (_Export(chain, done, folder / escape(split, dots=True)) for split, done in by_split.items())
         paths = [path for export in exports for path in export.run()]
         if (state := _state_in(folder)).get("manifest") == chain.newest.manifest["created"]:  # It would pass for all.

@@ -49,7 +49,7 @@ def marked_splits(card: Any) -> set[str]:
 
 
 def recipe_text(chain: Chain) -> str:
-    lines = []
+    lines: list[str] = []
     for output in chain.outputs:
         lines += [f"{'Extended' if lines else 'Encoded by shardencode'} with this recipe.", ""]
         lines += [

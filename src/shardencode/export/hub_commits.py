@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from shardencode.export.hub_files import Upload
 from shardencode.wording import time_text

@@ -44,7 +44,7 @@ def uploads_of(chain: Chain) -> dict[str, Upload]:
                 by_split[_short_name(output, name) + finished.shard.split].append((name, upload))
         if not isinstance(sink, ParquetSink | TarSink):  # Their splits stay in files of their own.
             return {f"data/{name}": upload for files in by_split.values() for name, upload in files}
-    named = defaultdict(list)
+    named: dict[str, list[tuple[str, Upload]]] = defaultdict(list)
     for split, files in by_split.items():
         named[re.sub(r"\W", "_", split)] += files
     return {

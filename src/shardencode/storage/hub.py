@@ -43,8 +43,9 @@ class HubStore(FsspecStore):
                 return path
             repository = (place.repo_type, place.repo_id, place.revision)
             if repository not in self._commits:
+                only: Any = ["sha"]  # Or the answer would list every file.
                 about = HfApi().repo_info(
-                    place.repo_id, repo_type=place.repo_type, revision=place.revision, expand=["sha"]
+                    place.repo_id, repo_type=place.repo_type, revision=place.revision, expand=only
                 )
                 self._commits[repository] = str(about.sha)
         kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"

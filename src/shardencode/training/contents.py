@@ -46,7 +46,7 @@ class Contents:
         chain = Chain(build(Location, self._location, "storage"))
         self.root, self.splits = chain.root, sorted({shard.split for shard in chain.plan})
         chosen = listed(split) or self._usual_splits(shuffles)
-        for name in chosen or [None]:
+        for name in chosen or (None,):
             chain.finished(name, allow_unfinished=True)
             if way_out:
                 chain.require_finished(way_out, name)

@@ -48,7 +48,8 @@ class Pool:
         self._bucketed = sorted({*varying, *filter(outputs[0].is_free, self.forms)})
         self.pieces: list[Piece] = []
         bucket_numbers: dict[Any, int] = {}
-        by_piece, identity, chains = [], [], [contents.open() for contents in outputs]
+        identity: list[Any] = []
+        by_piece, chains = [], [contents.open() for contents in outputs]
         for at, (contents, chain, times) in enumerate(zip(outputs, chains, repeats, strict=True)):
             identity += [[output.manifest["created"] for output in chain.outputs], sorted(varying)]
             identity += [[[each.shard.number, each.count] for each in contents.done], *([times] if times != 1 else [])]
@@ -66,9 +67,9 @@ class Pool:
         self.total = int(self.counts.sum())
         sizes = sum(np.bincount(own, minlength=len(bucket_numbers)) for own in by_piece) if by_piece else [self.total]
         self.buckets = Buckets(np.asarray(sizes).tolist(), by_piece)
-        for name, shapes in zip(self._bucketed, zip(*bucket_numbers, strict=True), strict=True):
+        for name, seen in zip(self._bucketed, zip(*bucket_numbers, strict=True), strict=True):
             if name not in varying:
-                self.forms[name] = self.forms[name] | {"shape": common_shape(shapes)}
+                self.forms[name] = self.forms[name] | {"shape": common_shape(seen)}
         self.bucket_bytes = np.array([self._bytes_of(shapes) for shapes in bucket_numbers] or [0])
         self.identity = int(digest(identity, 6), 16)  # In 6 bytes, which JSON and a float hold exactly.
         grains = [self._grain(contents, chain) for contents, chain in zip(outputs, chains, strict=True)]
@@ -120,7 +121,7 @@ def _common_forms(outputs: list[Contents], fields: list[str]) -> Forms:
 
 def _making_of(contents: Contents, name: str) -> dict[str, Any]:
     """What must be equal for two outputs' fields of that name to mean the same."""
-    field, form, making = contents.fields[name], contents.forms[name], {}
+    field, form, making = contents.fields[name], contents.forms[name], dict[str, Any]()
     for reference in filter(is_output, field.references):
         encoder = reference.partition(".")[0]
         settings = contents.settings(name, encoder)
