@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import inputs
 from benchmarks.harness import alternate, in_child, judge, peak_memory, run_job, timed
 from shardencode.cli import main
-from shardencode.sinks.index import INDEX_FOLDER
+from shardencode.ledger.state import INDEX_FOLDER
 
 
 def export(output: Path, destination: Path) -> None:

@@ -82,6 +82,9 @@ class _Files:
         return self.file
 
     def put(self, name: str, content: Callable[[], bytes]) -> None:
+        raise NotImplementedError
+
+    def put_index(self, number: int, content: Callable[[], bytes]) -> None:
         pass
 
 

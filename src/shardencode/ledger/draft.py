@@ -12,7 +12,7 @@ from shardencode.errors import Error, ShardFailed, UsageError
 from shardencode.ledger.commit import Basis, basis_of, for_each, new_commit
 from shardencode.ledger.marks import Mark, delete_mark
 from shardencode.ledger.records import Receipt, ReceiptName, all_files, is_state, name_of
-from shardencode.ledger.state import Ledger, current_of, encoded
+from shardencode.ledger.state import INDEX_FOLDER, Ledger, current_of, encoded
 from shardencode.shard import Shard
 from shardencode.storage import PendingFile, Staged, StoredFile, Unpublished, WritingPool
 
@@ -50,6 +50,9 @@ class DraftFiles:
         if len(self._small) >= _SMALL_FILES_AHEAD:  # So that a fault shows now, and not at the shard's end.
             self._small[-_SMALL_FILES_AHEAD].result()
         self._small.append(self._pool.submit(partial(self.stage_one, name, content)))
+
+    def put_index(self, number: int, content: Callable[[], bytes]) -> None:
+        self.put(f"{INDEX_FOLDER}/{number:05d}.safetensors.zst", content)
 
     def stage(self) -> list[Staged]:
         large = [file.stage() for file in self._large]  # While the pool sends the small ones.

@@ -17,6 +17,8 @@ from shardencode.storage import Entry, Store, in_parallel
 from shardencode.storage.base import STATE_FOLDER
 
 FORMAT = 3
+MANIFEST = f"{STATE_FOLDER}/manifest.json"
+INDEX_FOLDER = f"{STATE_FOLDER}/index"
 EMPTY_PROMPT = f"{STATE_FOLDER}/empty_prompt.safetensors"
 
 State = Mapping[str, Any]
@@ -152,10 +154,12 @@ class Ledger:
         with self._probe() as name:
             return self.store.is_exclusive(name)
 
-    def entries(self, folder: str) -> dict[str, Entry]:
+    def entries(self, folder: str, end: str = ".json") -> dict[str, Entry]:
         """By name, without folder and extension."""
         listed = self.store.list(f"{STATE_FOLDER}/{folder}", recursive=False)
-        return {e.name.rpartition("/")[2][:-5]: e for e in listed if e.name.endswith(".json") and "/." not in e.name}
+        return {
+            e.name.rpartition("/")[2][: -len(end)]: e for e in listed if e.name.endswith(end) and "/." not in e.name
+        }
 
     def failed(self) -> set[int]:
         return self._numbers("failed")
@@ -163,6 +167,9 @@ class Ledger:
     def owners(self) -> set[int]:
         """The shards that may have files, with or without a receipt."""
         return self._numbers("commits")
+
+    def indexed(self) -> set[int]:
+        return self._numbers("index", ".zst")
 
     def claims(self) -> list[str]:
         return list(self.entries("claims"))
@@ -188,8 +195,8 @@ class Ledger:
         yield self.file(path)
         self.delete(path)
 
-    def _numbers(self, folder: str) -> set[int]:
-        return {int(number) for name in self.entries(folder) if (number := name.partition(".")[0]).isdigit()}
+    def _numbers(self, folder: str, end: str = ".json") -> set[int]:
+        return {int(number) for name in self.entries(folder, end) if (number := name.partition(".")[0]).isdigit()}
 
     def _damaged(self, path: str, flaw: str) -> DamagedState:
         way_out = "Run `shardencode verify --repair`" if "/" in path else "Restore it from a copy of the output"

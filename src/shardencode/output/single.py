@@ -14,7 +14,7 @@ from shardencode.output.migration import read_manifest
 from shardencode.shard import Shard
 from shardencode.sinks.base import Reader, Row, Schema, Sink, Stored
 from shardencode.sinks.fields import Field
-from shardencode.sinks.index import INDEX_FOLDER, Index, read_index
+from shardencode.sinks.index import Index, read_index
 from shardencode.sinks.packing import Unpacking, packed_fields, packed_form
 from shardencode.sinks.readers import KeyReader, Scanner
 from shardencode.storage import Location
@@ -81,10 +81,6 @@ class Output:
             if self.manifest["recipe"].get(f"encoders.{encoder}.empty_prompt") == "zeros"
             and out in ("states", "pooled", "projected")
         }
-
-    def indexed(self) -> set[str]:
-        """The names of the shards' indexes, from a listing."""
-        return {entry.name for entry in self.sink.store.list(INDEX_FOLDER, recursive=False)}
 
 
 def stored(shard: Shard, receipt: Receipt) -> Stored:

@@ -2,12 +2,12 @@
 
 import logging
 
+from shardencode.ledger.state import MANIFEST
 from shardencode.options import build
 from shardencode.output import NoOutput, Output
 from shardencode.shard import Shard
 from shardencode.sources.base import Source
 from shardencode.storage import Entry, Location
-from shardencode.storage.base import STATE_FOLDER
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ def without_outputs(source: Source, own_root: str, adopting: bool, entries: list
     """Less what outputs in the input's subfolders have written. Other files in those folders are still input."""
     if adopting and own_root.startswith(f"{source.store.root}/"):
         entries = [entry for entry in entries if not source.store.url(entry.name).startswith(f"{own_root}/")]
-    marker = f"/{STATE_FOLDER}/manifest.json"
+    marker = f"/{MANIFEST}"
     for folder in [entry.name.removesuffix(marker) for entry in entries if entry.name.endswith(marker)]:
         try:
             output = Output(build(Location, source.access() | {"path": source.store.url(folder)}, "input"))

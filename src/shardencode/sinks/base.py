@@ -31,6 +31,8 @@ class Files(Protocol):
     def put(self, name: str, content: Callable[[], bytes]) -> None:
         """A small file, made and written on the pool."""
 
+    def put_index(self, number: int, content: Callable[[], bytes]) -> None: ...
+
 
 class Writer(Protocol):
     """Takes one shard's samples in order, some at a time. It may keep views of their values."""

@@ -109,7 +109,7 @@ class _Writer:
 
     def __init__(self, sink: ColumnSink, shard: Shard, files: Files) -> None:
         self._sink, self._shard, self._files = sink, shard, files
-        self._index = IndexWriter(shard, files.put)
+        self._index = IndexWriter(shard, files.put_index)
         self._columns: dict[str, PendingFile] = {}
         self._first: Row = {}
         self._keys: list[str] = []

@@ -53,7 +53,7 @@ class FilesSink(Sink):
         return None
 
     def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
-        return _Writer(self, self._middle(shard), files, IndexWriter(shard, files.put))
+        return _Writer(self, self._middle(shard), files, IndexWriter(shard, files.put_index))
 
     def read(self, stored: Stored, fields: list[Field] | None = None, ahead: bool = True) -> Iterator[tuple[str, Row]]:
         return self.reader(stored, self.schema.fields if fields is None else fields, None).rows(range(stored.count))

@@ -18,11 +18,9 @@ from shardencode.media.buffers import Piece
 from shardencode.shard import Shard
 from shardencode.sinks.checked import damaged, entry_of
 from shardencode.storage import Store, StoredFile
-from shardencode.storage.base import STATE_FOLDER
 
 log = logging.getLogger(__name__)
 
-INDEX_FOLDER = f"{STATE_FOLDER}/index"
 _VERSION = 1
 _CHECK_BITS = 0xFFFFFFFF
 
@@ -48,10 +46,6 @@ class Frame(NamedTuple):
     check: int  # Their checksum.
 
 
-def index_name(number: int) -> str:
-    return f"{INDEX_FOLDER}/{number:05d}.safetensors.zst"
-
-
 def checksum(data: Piece) -> int:
     return xxhash.xxh3_64_intdigest(data) & _CHECK_BITS
 
@@ -59,9 +53,9 @@ def checksum(data: Piece) -> int:
 class IndexWriter:
     """A sink's writer tells it of each sample, and of the bytes that it writes."""
 
-    def __init__(self, shard: Shard, put: Callable[[str, Callable[[], bytes]], None]) -> None:
-        """`put` is that of the shard's files."""
-        self._name, self._put = index_name(shard.number), put
+    def __init__(self, shard: Shard, put: Callable[[int, Callable[[], bytes]], None]) -> None:
+        """`put` is `put_index` of the shard's files."""
+        self._number, self._put = shard.number, put
         self._keys: list[bytes] = []
         self._forms: dict[str, dict[Form, int]] = defaultdict(dict)
         self._form_numbers: dict[str, list[int]] = defaultdict(list)
@@ -89,7 +83,7 @@ class IndexWriter:
 
     def close(self) -> None:
         if self._keys:
-            self._put(self._name, self._content)
+            self._put(self._number, self._content)
 
     def _content(self) -> bytes:
         forms = {

@@ -155,7 +155,7 @@ class _Writer:
 
     def __init__(self, sink: ParquetSink, shard: Shard, files: Files, column_types: dict[str, Any]) -> None:
         self._sink, self._shard, self._files, self._types = sink, shard, files, column_types
-        self._index = IndexWriter(shard, files.put)
+        self._index = IndexWriter(shard, files.put_index)
         self._writers: dict[str, Any] = {}
         self._hashing: list[_BlockHashing] = []
         self._depths: dict[str, int] = {}

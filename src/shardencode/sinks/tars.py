@@ -38,7 +38,7 @@ class TarSink(Sink):
 
     def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
         names = {field.name: file_name(field) for field in self.schema.fields}
-        return _Writer(files.create(self.names_of(shard)[0]), names, IndexWriter(shard, files.put))
+        return _Writer(files.create(self.names_of(shard)[0]), names, IndexWriter(shard, files.put_index))
 
     def read(self, stored: Stored, fields: list[Field] | None = None, ahead: bool = True) -> Iterator[tuple[str, Row]]:
         names = {file_name(field): field.name for field in (self.schema.fields if fields is None else fields)}

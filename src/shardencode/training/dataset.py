@@ -12,7 +12,6 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardencode.errors import UsageError
 from shardencode.output import Finished
 from shardencode.shard import digest
-from shardencode.sinks.index import index_name
 from shardencode.training.contents import Contents, Described, Item, Names, as_item, collate
 from shardencode.training.ranks import Place, accelerate_wrapper, distributed_place, given_place
 from shardencode.training.shared_memory import fall_back_to_pipes, shared_number
@@ -54,7 +53,9 @@ class Dataset(Described, IterableDataset[Item]):
         self._given_place, self._parents_place = given_place(rank, world_size), distributed_place()
         self._epoch = shared_number()
         self._allow_unfinished = allow_unfinished
-        self._indexed = set.intersection(*(o.indexed() for o in contents.open().outputs)) if allow_unfinished else set()
+        self._indexed = (
+            set.intersection(*(o.ledger.indexed() for o in contents.open().outputs)) if allow_unfinished else set()
+        )
         self._is_sharded_by_accelerate = self._is_dispatched = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -117,7 +118,7 @@ class Dataset(Described, IterableDataset[Item]):
     def _share_of(self, finished: Finished, place: Place) -> range:
         """Ranks may have seen different shards finish, so each shard is shared out without a look at the others."""
         (rank, ranks), shard = place, finished.shard
-        if shard.size > _LARGE_SHARD and index_name(shard.number) not in self._indexed:  # No rank could seek in it.
+        if shard.size > _LARGE_SHARD and shard.number not in self._indexed:  # No rank could seek in it.
             return range(finished.count if shard.number % ranks == rank else 0)
         # The odd samples go to the ranks in turn, from one shard to the next.
         return _part_in_turn(finished.count, (rank - shard.number * finished.count) % ranks, ranks)

@@ -14,7 +14,6 @@ from shardencode.output import Chain, Finished, Part
 from shardencode.shard import digest
 from shardencode.sinks.base import Forms, common_shape, row_bytes
 from shardencode.sinks.fields import is_output
-from shardencode.sinks.index import index_name
 from shardencode.sinks.packing import read_bytes, unpacked_shape
 from shardencode.storage import in_parallel
 from shardencode.training.contents import Contents
@@ -96,9 +95,9 @@ class Pool:
         some = contents.done[:: math.ceil(len(contents.done) / _SHARDS_WEIGHED)]
         size = max(self.other_bytes(chain, parts) for parts in in_parallel(chain.parts, some, REQUESTS))
         size += float(np.average(self.bucket_bytes, weights=self.buckets.sizes))
-        indexes = {index_name(finished.shard.number) for finished in contents.done}
+        indexes = {finished.shard.number for finished in contents.done}
         read = [output for output in chain.outputs if output in map(chain.fields.get, self.forms)]
-        can_seek = all(output.sink.seeks_rows and indexes <= output.indexed() for output in read)
+        can_seek = all(output.sink.seeks_rows and indexes <= output.ledger.indexed() for output in read)
         return Grain(int(np.clip(CHUNK_BYTES // max(size, 1), 1, MOST_CHUNK_ROWS)), not can_seek)
 
 
