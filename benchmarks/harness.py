@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from shardencode.cli.arguments import job_of, range_of
 from shardencode.cli.parser import parse
+from shardencode.cli.process import share_cores
 from shardencode.cluster.roles import alone
 from shardencode.pipeline.outcome import Outcome
 from shardencode.pipeline.rank import run_rank
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 
+share_cores()  # As the command does. Both sides of a comparison get it.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "webdataset", "benchmarks.harness", "transformers.models.clip.modeling_clip"])
 

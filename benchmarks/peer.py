@@ -75,7 +75,7 @@ class Peer(NamedTuple):
 
 
 _CORES = os.cpu_count() or 1
-_SAMPLES = {12: 320, 1: 1600}  # Of a shard, by layers. So many that filling the first batch hardly counts.
+_SAMPLES = {12: 320, 1: 1280}  # Of a shard, by layers. So many that filling the first batch hardly counts.
 _LOADERS = [(workers, threads, batch) for workers, threads in ((0, _CORES), (2, 1), (2, _CORES)) for batch in (16, 64)]
 _TASKS = [(_CORES, 1, 16), (_CORES, 1, 0), (_CORES, 1, 64)]
 PEERS = (

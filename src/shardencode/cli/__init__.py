@@ -7,10 +7,11 @@ from importlib import import_module
 from typing import NoReturn
 
 from shardencode.cli.parser import parse
-from shardencode.cli.process import guarded, leave
+from shardencode.cli.process import guarded, leave, share_cores
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    share_cores()
     parsed = parse(sys.argv[1:] if arguments is None else arguments)
     module, _, function = parsed.handler.partition(":")
     return guarded(lambda: getattr(import_module(f"shardencode.cli.{module}"), function)(parsed))

@@ -37,6 +37,11 @@ def label_lines(rank: int) -> None:
     _LINES.label = f"[rank {rank}] "
 
 
+def share_cores() -> None:
+    """Call it before torch is imported. Its idle threads would spin on the cores that the workers need."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
 def guarded(command: Callable[[], int]) -> int:
     _LINES.label = ""
     log.addHandler(_LINES)

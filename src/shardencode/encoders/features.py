@@ -37,7 +37,7 @@ class FeatureSettings(PixelSettings):
                 f"{self.where}.model pads its images, or takes no square, and this encoder does neither. "
                 f'Set {self.where}.fit to "crop" or "squash", or use your own encoder class.'
             )
-        return with_pixels(facts, self.pixels(own, patch), details=details, gpu_precision="fp16")
+        return with_pixels(facts, self.pixels(own, patch), details=details, gpu_precision="fp16", cpu_batch_size=16)
 
     def shared(self, facts: Facts, device: "torch.device", change: Any, load: Callable[[], Any]) -> Any:
         """The network on the device. `change` is what else makes it differ from another encoder's."""

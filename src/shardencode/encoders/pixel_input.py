@@ -118,11 +118,15 @@ class Normalise:
         import torch
 
         self._mean, self._deviation = (
-            torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1) for values in (mean, deviation)
+            torch.tensor(values, dtype=torch.float32, device=device).expand(3) for values in (mean, deviation)
         )
 
     def __call__(self, batch: "torch.Tensor") -> "torch.Tensor":
-        return (as_images(batch) - self._mean).div_(self._deviation)
+        # Along whole rows, because a CPU takes several times as long to broadcast over three colours.
+        mean, deviation = (each.repeat(batch.shape[2]) for each in (self._mean, self._deviation))
+        rows = batch.flatten(2)
+        rows = rows - mean if rows.is_floating_point() else rows.float().div_(255).sub_(mean)
+        return as_images(rows.div_(deviation).view(batch.shape))
 
 
 def as_images(batch: "torch.Tensor") -> "torch.Tensor":
