@@ -75,6 +75,13 @@ def test_the_wide_convolutions_of_a_cpu_give_diffusers_latents():
     torch.testing.assert_close(AutoencoderWan(vae)(Plain(), images), library(vae, images), atol=1e-4, rtol=0)
 
 
+def test_the_group_norm_of_a_large_smooth_map_is_exact():
+    torch.manual_seed(0)
+    ops, layer = Plain(), torch.nn.GroupNorm(2, 8)
+    x = ops.enter(F.interpolate(torch.randn(1, 8, 3, 3), (1024, 1024), mode="bilinear").clamp(min=0) + 3)
+    torch.testing.assert_close(ops.norm(layer, x, silu=False).double(), F.group_norm(x.double(), 2), atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("strip", [1, 200, 1 << 21])
 @pytest.mark.parametrize("height", [1, 4, 7, 13, 18])
 def test_winograds_convolution_is_torchs_for_any_strip(monkeypatch, height, strip):

@@ -14,10 +14,11 @@ import pytest
 import torch
 from support.cases import picture, saved
 from support.commands import cli, sets
-from support.data import GOLDEN, MODELS, data_files, read_tar, receipts, write_tar
+from support.data import GOLDEN, MODELS, PHOTOS, data_files, read_tar, receipts, write_tar
 from support.kernels import DEVICE, needs_kernels
 
 from benchmarks import plain
+from shardencode import Dataset
 from shardencode.demo.untrained import write_vq
 from shardencode.encoders.vq import LoadedVq
 from shardencode.ledger.state import Ledger
@@ -337,14 +338,20 @@ def test_the_main_job_gives_the_plain_paths_values_on_photographs(passes_self_ch
         assert (ours == theirs).float().mean() >= 0.99 and len(theirs.unique()) > 3
 
 
-def test_a_vae_passes_the_self_check_and_stores_diffusers_latents(run):
-    diffusers = pytest.importorskip("diffusers")
-    torch.manual_seed(0)
-    vae = diffusers.AutoencoderKL(block_out_channels=[8], norm_num_groups=2).eval().requires_grad_(False)
-    vae.save_pretrained("vae")
-    run("--end-shard", 0, *sets(encoders__e__type="vae", encoders__e__model="vae", run__kernels="fused"))
-    assert receipts(Path("out"))[0]["kernels"] == {"e": "fused"}
-    stored = read_tar(Path("out/0.tar"))["2"]
-    expected = vae.encode(plain.preprocess(picture(2, (SIDE, SIDE)).convert("RGB"), SIDE)[None] * 2 - 1).latent_dist
-    for name, value in (("e.mean.npy", expected.mean), ("e.std.npy", expected.std)):
-        torch.testing.assert_close(torch.from_numpy(stored[name]), value[0], atol=1e-4, rtol=0)
+def test_a_flux_cache_with_buckets_passes_the_self_check_and_has_the_plain_paths_values(monkeypatch):
+    pytest.importorskip("diffusers")
+    from benchmarks import caches
+
+    monkeypatch.setattr(verdicts, "_check_in_child", lambda trial, _: self_check.check(trial))
+    vae = {"block_out_channels": [4] * 4, "norm_num_groups": 2, "layers_per_block": 1, "latent_channels": 16}
+    caches.write_flux(Path("flux"), vae, caches.SMALL_T5, caches.SMALL_CLIP, "cpu")
+    job = ["run", "flux", "--input", PHOTOS, "--model", "flux", "--device", DEVICE, "--resolution", 32]
+    job += sets(input__captions=PHOTOS / "captions.json", encoders__vae__precision="fp32")
+    job += sets(encoders__vae__buckets="[[32,32],[32,48]]")
+    for kernels in ("fused", "plain"):
+        cli(*job, "--output", kernels, *sets(run__kernels=kernels))
+    (receipt,) = receipts(Path("fused"))
+    assert receipt["kernels"]["vae"] == "fused" and len(receipt["buckets"]["vae"]) == 2
+    for ours, theirs in zip(Dataset("fused"), Dataset("plain"), strict=True):
+        for name in ("latent_mean.npy", "latent_std.npy"):
+            torch.testing.assert_close(ours[name], theirs[name], atol=1e-4, rtol=0)

@@ -48,6 +48,8 @@ class Plain:
     def norm(self, layer: Norm, x: Tensor, *, silu: bool) -> Tensor:
         if isinstance(layer, RmsNorm):
             normed = _rms_norm(layer, x)
+        elif x.is_cpu and not torch.compiler.is_compiling():
+            normed = _group_norm(layer, x)
         else:  # F.group_norm refuses a 1 x 1 map in a batch of one, and values must not depend on the batch.
             normed = torch.group_norm(x, layer.num_groups, layer.weight, layer.bias, layer.eps)
         return self.silu(normed) if silu else normed
@@ -83,6 +85,20 @@ class Plain:
 
 def without_autocast(tensor: Tensor) -> torch.autocast:
     return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
+
+
+def _group_norm(layer: nn.GroupNorm, x: Tensor) -> Tensor:
+    """With the channels last, torch's CPU kernel sums a map from end to end, and is 2e-3 off at 1024 px."""
+
+    def by_group(values: Tensor) -> Tensor:
+        groups = values.mean((2, 3)).view(len(x), layer.num_groups, -1)
+        return groups.mean(2, keepdim=True).expand_as(groups).reshape(len(x), -1, 1, 1)
+
+    exact = x.float()
+    mean = by_group(exact)
+    squares = (exact - mean).square_()
+    scale = by_group(squares).add_(layer.eps).rsqrt_() * layer.weight[:, None, None]
+    return torch.addcmul(layer.bias[:, None, None] - mean * scale, exact, scale, out=squares)
 
 
 def _rms_norm(layer: RmsNorm, x: Tensor) -> Tensor:
