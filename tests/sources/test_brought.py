@@ -97,6 +97,13 @@ def test_it_is_refused_with_the_way_out(kind, files, settings, words):
     assert "error" in log and words in log and "damaged" not in log
 
 
+def test_the_setting_that_a_refusal_names_works_for_the_same_output():
+    write(PICTURE | {"a.json": '{"caption": "red"}'})
+    run("folder", code=1)
+    run("folder", input__text="json.caption")
+    assert written() == {"a.png": (RED, "red")}
+
+
 def test_a_partitioned_table_has_the_columns_in_its_folders_names():
     write({"label=tabby%20cat/0.parquet": parquet_of([ROW]), "label=dog/0.parquet": parquet_of([ROW | {"key": "b"}])})
     run("parquet", output__fields__label="input.label")

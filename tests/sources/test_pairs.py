@@ -1,11 +1,15 @@
 """An editing set, in each layout that people keep one in."""
 
+import io
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
+from support import models
 from support.commands import cli, sets, status
-from support.layouts import BLUE, GREEN, RED, TABLES, as_base64, flat, skipped, tar_of, write
+from support.layouts import BLUE, GREEN, RED, TABLES, as_base64, flat, photo, skipped, tar_of, write
 
 import shardencode
 from shardencode.storage.local import LocalStore
@@ -151,6 +155,31 @@ def test_tars(names, settings):
     run("webdataset", "in", **settings)
     assert pairs() == list(PAIRS.values())
     assert {key: "missing image" in reason for key, reason in skipped().items()} == {"c": True, "d": True}
+
+
+@pytest.mark.slow
+def test_two_vaes_give_both_latents_from_each_layout_and_loader_batches_them(tmp_path):
+    import torch
+    from diffusers import AutoencoderKL
+
+    rows = [{"source": photo(n), "target": photo(n + 2)} for n in range(2)]
+    write({f"{name}/{n}.png": data for n, row in enumerate(rows) for name, data in row.items()})
+    members = {f"{n}.{name}.png": data for n, row in enumerate(rows) for name, data in row.items()}
+    write({"set.parquet": TABLES["parquet"](rows), "set.tar": tar_of(members)}, "packed")
+    model = models.vae(tmp_path / "vae")
+    vae = f'type = "vae", model = "{model}", resolution = 48, dtype = "float32"'
+    Path("job.toml").write_text(f'run.workers = 0\n[encoders]\nbefore = {{{vae}, image = "source"}}\nafter = {{{vae}}}')
+    pixels = torch.tensor(np.stack([Image.open(io.BytesIO(data)) for row in rows for data in row.values()]))
+    with torch.no_grad():
+        encoded = AutoencoderKL.from_pretrained(model).encode(pixels.permute(0, 3, 1, 2) / 127.5 - 1)
+    expected = encoded.latent_dist.mean.unflatten(0, (2, 2))
+    layouts = {"folder": {"input__folders__source": "source"}, "parquet": TARGET, "webdataset": TARGET}
+    for kind, settings in layouts.items():
+        path = "in/target" if kind == "folder" else "packed"
+        cli("run", "job.toml", "--input", path, "--output", kind, *sets(input__type=kind, **settings))
+        [batch] = shardencode.Loader(kind, batch_size=2)
+        got = torch.stack([batch["before.mean"], batch["after.mean"]], 1)[np.argsort(batch["__key__"])]
+        torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["folder", "parquet"])

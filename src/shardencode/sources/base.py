@@ -64,7 +64,7 @@ class Source(MediaKeys, Location):
         read = (name for each in self.reads if each.kind == kind for name in each.fields)
         return list(dict.fromkeys([*as_names(getattr(self, kind)), *read]))
 
-    @property
+    @cached_property
     def named_fields(self) -> frozenset[str]:
         """Of any kind, in lower case and without what follows a dot."""
         return frozenset(name.lower().partition(".")[0] for read in self.reads for name in read.fields)

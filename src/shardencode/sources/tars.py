@@ -58,7 +58,8 @@ class TarSource(FileSource):
             before = count
             for record in records_of(key, members, images, texts, notes):
                 record.position, record.key = position, repeats.key_for(record)
-                record.problem = record.problem or self._lone_half(record)
+                if self.file_fields and not record.problem:
+                    record.problem = self._lone_half(record)
                 count += 1
                 yield record
             if count == before:
@@ -130,7 +131,7 @@ class TarSource(FileSource):
 
     def _lone_half(self, record: Record) -> str | None:
         """An encoder that names no field would take a lone `source.png` for the sample's own picture."""
-        for read in (read for read in self.reads if read.kind in FILE_KINDS and not read.fields and self.file_fields):
+        for read in (read for read in self.reads if read.kind in FILE_KINDS and not read.fields):
             further = Read(read.kind, tuple(self.file_fields))
             found = list(filter(read.covers, record.fields))
             if found and all("." in name and further.covers(name) for name in found):

@@ -11,7 +11,7 @@ from shardencode.sources.join.cache import Database
 from shardencode.sources.join.rows import Columns
 from shardencode.sources.pieces import whole_name
 
-_WHOLE_NUMBER = re.compile(r"(?<![^/])0*([0-9]+?)(?:\.0+)?(?![^/])")
+_WHOLE_NUMBER = re.compile(r"(?<![^/])([0-9]++)(?:\.0++)?(?![^/])")
 _LARGEST_EXACT_FLOAT = 2**53
 
 
@@ -98,4 +98,4 @@ def _key_text(key: Any, url: str) -> str:
 
 def _loosely(key: str) -> str:
     """Spreadsheets and pandas turn 000012 into 12 or 12.0."""
-    return _WHOLE_NUMBER.sub(lambda found: found[1], key)
+    return _WHOLE_NUMBER.sub(lambda found: found[1].lstrip("0") or "0", key)
