@@ -50,9 +50,10 @@ def test_cells_that_unpack_to_a_great_size_stay_under_a_cap_on_memory():
     assert [reason[:16] for reason in skipped().values()] == ["sample too large"] * 32
 
 
-def one_cell_for_all_rows(name, **options):
+def one_cell_for_all_rows(name, in_list=False, **options):
     text = pa.DictionaryArray.from_arrays(np.zeros(1024, "int32"), ["x" * (4 << 20)])
     table = pa.table({name: ["a.png", *map(str, range(1023))], "text": text})
+    table = pa.table({name: ["a.png"], "text": pa.ListArray.from_arrays([0, 1024], text)}) if in_list else table
     pq.write_table(table, buffer := pa.BufferOutputStream(), compression="zstd", write_statistics=False, **options)
     return buffer.getvalue().to_pybytes()
 
@@ -65,6 +66,7 @@ def nested_aliases(last):
 BOMBS = {
     "join": lambda: {"t.parquet": one_cell_for_all_rows("key", store_schema=False)},
     "join of a dictionary": lambda: {"t.parquet": one_cell_for_all_rows("key")},
+    "join of a list": lambda: {"t.parquet": one_cell_for_all_rows("key", True, store_schema=False)},
     "join of one line": lambda: {"t.jsonl.gz": gzip.compress(b" " * (1 << 24)) * 100},
     "metadata": lambda: {"metadata.parquet": one_cell_for_all_rows("file_name", store_schema=False)},
     "card": lambda: {"README.md": nested_aliases("configs:\n- config_name: *a9")},

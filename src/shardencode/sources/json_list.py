@@ -24,7 +24,7 @@ from shardencode.wording import some
 
 PATH_NAMES = ("file_path", "file_name", "filename", "image_path", "image", "img", "path", "file", "filepath")
 KEY_NAMES = ("id", "cocoid", "key")
-_RARER_NAMES = ("image_name", "image_file", "image_file_name", "img_path", "img_name", "image_base64")
+_RARER_NAMES = ["image_name", "image_file", "image_file_name", "img_path", "img_name", "image_base64"]
 _RARER_NAMES += ("images", *(f"{kind}{end}" for kind in FILE_KINDS for end in ("", "_path", "_file_name")))
 _MOST_INLINE_MB = 256
 

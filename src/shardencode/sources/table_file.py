@@ -108,6 +108,7 @@ class _Parquet(TableFile):
         rows = {number: self._footer.row_group(number).num_rows for number in chunks}
         for number, its in chunks.items():
             self._refuse_expansion(_packed(its), _unpacked(its, rows[number]))
+            self._refuse_shared_items(number, its, rows[number])
         for number, its in chunks.items():
             if self._is_remote and its:
                 self._fetch_ahead(chunks, number)
@@ -130,6 +131,17 @@ class _Parquet(TableFile):
                 has_gaps = chunk.is_stats_set and chunk.statistics.has_null_count and chunk.statistics.null_count
                 return not has_gaps and chunk.total_uncompressed_size > 64 * chunk.num_values
         return False
+
+    def _refuse_shared_items(self, number: int, chunks: list[Any], rows: int) -> None:
+        """The items of one row's list may all be the same large cell, which only the dictionary's indices show."""
+        import pyarrow.parquet as pq
+
+        for chunk in (chunk for chunk in chunks if chunk.has_dictionary_page and chunk.num_values > rows):
+            at_most, path = (chunk.num_values - rows) * _dictionary_size(chunk), chunk.path_in_schema
+            if at_most > _FREE_EXPANSION and chunk.total_compressed_size < _FETCHED_AT_ONCE:
+                reader = pq.ParquetFile(self._file, metadata=self._footer, read_dictionary=[path], pre_buffer=False)
+                column = reader.read_row_group(number, [path], use_threads=False).column(0)
+                self._refuse_expansion(_packed(chunks), sum(map(_copied_size, column.chunks)))
 
     def _chunks(self, number: int, columns: list[str] | None) -> list[Any]:
         group = self._footer.row_group(number)
@@ -177,6 +189,7 @@ class _Arrow(TableFile):
 
         self._file.seek(self._start)
         for batch in pa.ipc.open_stream(self._checked_messages()):
+            self._refuse_expansion(self._size, sum(map(_copied_size, batch.columns)))
             yield from (batch.slice(at, most) for at in range(0, len(batch), most))
 
     def _checked_messages(self) -> io.BufferedReader:
@@ -190,6 +203,18 @@ class _Arrow(TableFile):
                 yield message.serialize()
 
         return stream_of(pieces())
+
+
+def _copied_size(array: Any) -> int:
+    """Of the cells that are stored once in a dictionary, if each use of them is a copy."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if pa.types.is_dictionary(array.type) and any(word in str(array.type.value_type) for word in ("string", "binary")):
+        return int(pc.sum(pc.binary_length(array.dictionary).take(array.indices), min_count=0).as_py())
+    if pa.types.is_struct(array.type):
+        return sum(map(_copied_size, array.flatten()))
+    return _copied_size(array.values) if pa.types.is_nested(array.type) and hasattr(array, "values") else 0
 
 
 def _unpacked_message(message: Any) -> int:
