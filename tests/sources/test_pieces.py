@@ -65,7 +65,7 @@ def test_pieces_share_their_files_table_and_an_extension_has_the_same_pieces():
 
 @pytest.mark.slow
 def test_eight_ranks_download_one_file_once(bucket, monkeypatch):
-    rows = [{"key": str(n), "image": flat(RED) + os.urandom(80_000), "text": "red"} for n in range(400)]
+    rows = [{"key": str(n), "image": flat(RED) + os.urandom(10_000), "text": "red"} for n in range(400)]
     write({"set.parquet": (data := parquet_of(rows, row_group_size=10))})
     url, fetched, read_range = bucket.upload(Path("in"), "set"), [], S3Store.read_range
     monkeypatch.setattr(S3Store, "read_range", lambda *all: fetched.append(all[3] - all[2]) or read_range(*all))

@@ -20,6 +20,8 @@ from support.hub import expect_loopback
 from support.layouts import RED, flat, job, parquet_of, run, skipped, write, written
 from support.servers import Handler, http_server
 
+from shardencode.planning.checksums import GLIMPSE_BYTES
+
 
 def cap_memory():
     limit = psutil.Process().memory_info().data + (600 << 20)
@@ -135,4 +137,4 @@ def test_a_file_on_the_hub_is_downloaded_once(rows, size, group):
         arguments = job("parquet", "hf://datasets/me/set", output__type="parquet", input__retries=0)
         assert finish(start("run", *arguments, before=expect_loopback, env=env)) == 0
     assert list(written().values()) == [(RED, "red")] * rows
-    assert sum(sent) < 1.05 * sum(map(len, files.values())) and len(sent) < 10
+    assert sum(sent) < 1.05 * sum(map(len, files.values())) + GLIMPSE_BYTES and len(sent) < 10

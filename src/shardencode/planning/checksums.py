@@ -126,6 +126,9 @@ def glimpse(source: Source, shard: Shard, covers: Covers) -> str:
 
 def _windows(file: InputFile) -> list[tuple[int, int]]:
     size, width = file.entry.size, GLIMPSE_BYTES // _WINDOWS
+    if (span := file.span) is not None:  # The pieces of a file must not cost much more than the file.
+        width = min(width, len(span) // (64 * _WINDOWS) + 1)
+        return [(start, min(start + width, size)) for start in span[:: len(span) // _WINDOWS + 1]]
     if file.field or size <= GLIMPSE_BYTES:
         return [(max(0, size - width) if file.field else 0, size)] if size else []
     starts = (at * (size - width) // (_WINDOWS - 1) for at in range(_WINDOWS))

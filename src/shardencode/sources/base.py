@@ -46,6 +46,7 @@ class InputFile(NamedTuple):
     entry: Entry
     key: str = ""  # The sample's, if it holds one field.
     field: str = ""  # That field.
+    span: range | None = None  # About where the shard's bytes are, if it is a piece of the file.
 
 
 class Source(MediaKeys, Location):

@@ -71,7 +71,9 @@ class ParquetSource(FileSource):
         named = [pair for pair in self._named_paths(shard) if pair[1]] if _lacking(shard) is not None else []
         found = ((field, self._paths.find(str(path))) for field, path in named[:: len(named) // 8 + 1])
         images = [InputFile(self.files, e, e.name, field) for field, e in found if e and not e.is_broken_link]
-        return super().files_of(shard) + images
+        entry, piece = self.entry(shard), piece_of(shard)
+        span = range(entry.size)[piece.start : piece.start + piece.size] if piece else None
+        return [InputFile(self.store, entry, span=span), *images]
 
     def entry(self, shard: Shard) -> Entry:
         piece = piece_of(shard)

@@ -26,6 +26,7 @@ class Piece(NamedTuple):
     rows: int = 0  # How many it has.
     size: int = 0  # In bytes.
     earlier: dict[str, int] | None = None  # How many rows before it have each of its keys, if any do.
+    start: int = 0  # The bytes of the pieces before it.
 
     @property
     def groups(self) -> range:
@@ -59,7 +60,8 @@ def cut(table: TableFile, file_size: int, shard_size: int, key: str | None) -> l
     pieces, row = list[Piece](), 0
     for number, (rows, size) in enumerate(table.row_groups()):
         if not pieces or (pieces[-1].rows and rows and pieces[-1].rows + rows / 2 > shard_size):
-            pieces.append(Piece(shard_size, file_size, number, first_row=row))
+            start = pieces[-1].start + pieces[-1].size if pieces else 0
+            pieces.append(Piece(shard_size, file_size, number, first_row=row, start=start))
         last, row = pieces[-1], row + rows
         pieces[-1] = last._replace(end_group=number + 1, rows=last.rows + rows, size=last.size + size)
     if len(pieces) < 2 or not key or not (repeated := repeated_keys(table, key)):
