@@ -99,6 +99,7 @@ def contest(folder: Path, peer: Peer, driver: subprocess.Popen[str], layers: int
         print(json.dumps([str(folder), layers, *setting]), file=driver.stdin, flush=True)
         return float(driver.stdout.readline())
 
+    their_rate(peer.settings[0])  # Its processes start and load at different times, which flatters a first run.
     tried = {setting: round(their_rate(setting)) for setting in peer.settings}
     print(f"  {peer.name}, {layers} layers; its rates by processes, threads and batch: {tried}; ours has the defaults")
     ours = functools.partial(our_rate, [folder / "job.toml", "--input", folder / "in", "--output", folder / "ours"])
