@@ -44,6 +44,7 @@ READ = {
     "chosen metadata": ("folder", TWO_TABLES | {"README.md": CARD.format("new")}, {"input__config": "new"}),
     "metadata.json": ("folder", PICTURE | {"metadata.json": json.dumps([LISTED])}, {}),
     "metadata.jsonl.gz": ("folder", PICTURE | {"metadata.jsonl.gz": gzip.compress(jsonl_of([LISTED]).encode())}, {}),
+    "metadata twice": ("folder", PICTURE | {f"metadata.{form}": TABLES[form]([LISTED]) for form in TABLES}, {}),
     "other metadata.json": ("folder", PICTURE | {"a.txt": "red", "metadata.json": '{"licence": "free"}'}, {}),
     "list of one image": ("parquet", table("parquet", image=[{"bytes": flat(RED)}]), {}),
     **{
@@ -62,6 +63,7 @@ READ = {
 REFUSED = {
     "old Delta files": ("parquet", {"0.parquet": "", "_delta_log/1.json": '{"remove":{}}'}, {}, "earlier versions"),
     "no default metadata": ("folder", TWO_TABLES | {"README.md": CARD.format("new")}, {}, "input.config"),
+    "two metadata files": ("folder", TWO_TABLES | {"metadata.jsonl": jsonl_of([LISTED])}, {}, "metadata.csv differ"),
     "two caption files": ("folder", PICTURE | {"a.txt": "red", "a.caption": "a square"}, {}, '"txt" or "caption"'),
     "caption in JSON": ("folder", PICTURE | {"a.json": '{"caption": "red"}'}, {}, "json.caption; set input.text"),
     "tags": ("folder", PICTURE | {"m.json": '{"a.png": {"tags": "a"}}'}, {"input__captions": "in/m.json"}, "tags"),

@@ -21,7 +21,7 @@ def test_a_folder_that_changes_redoes_only_what_changed(tmp_path, out, sink):
     (folder / "d.TXT").write_text("new\n")
     for name in ("f.PNG", "h.PNG", "i.PNG"):
         (folder / name).unlink()
-    assert status(out)["shards"] == {"total": 5, "done": 1, "failed": 0, "stale": 3, "pending": 1, "missing": 0}
+    assert status(out)["shards"] == {"total": 4, "done": 1, "failed": 0, "stale": 3, "pending": 0, "missing": 0}
     expected = [("b.PNG", 0, "old"), ("c.PNG", 1, "old"), ("d.PNG", 2, "new"), ("e.PNG", 3, "old"), ("g.PNG", 5, "old")]
     assert "empty the shards 3" in captions_of(folder, out, code=2, **settings)
     assert captions_of(folder, out, input__allow_missing=True, **settings) == [*expected, ("a.png", 50, "added")]

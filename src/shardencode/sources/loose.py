@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, cached_property
@@ -85,9 +85,10 @@ class LooseSource(Source):
 
     def look(self, planned: list[Shard]) -> Listing:
         """Another release may have planned other rows and fields than `rows` gives, so only the planned ones count."""
-        listed: dict[str, dict[str, Any]] = {}
+        listed = defaultdict[str, deque[dict[str, Any]]](deque)  # Faulty rows may share a key.
         with contextlib.suppress(UsageError):
-            listed = {row.key: row.fields for row in self.rows(list) if isinstance(row, Row)}
+            for each in (row for row in self.rows(list) if isinstance(row, Row)):
+                listed[each.key].append(each.fields)
         paths, listing = cache(lambda store: Paths(store, (), lists=True)), Listing([])
 
         def find(old: Entry) -> Entry | None:
@@ -99,7 +100,8 @@ class LooseSource(Source):
             rows, had, has = [], 0, 0
             for row in unpack(shard.part):
                 files = {name: entry for name, old in row.files.items() if (entry := find(old))}
-                fields = {name: listed.get(row.key, {}).get(name, value) for name, value in row.fields.items()}
+                now = listed[row.key].popleft() if listed.get(row.key) else {}
+                fields = {name: now.get(name, value) for name, value in row.fields.items()}
                 rows.append(replace(row, fields=fields, files=files).packed())
                 had += sum(not entry.is_broken_link for entry in row.files.values())
                 has += sum(not entry.is_broken_link for entry in files.values())

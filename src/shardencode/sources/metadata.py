@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardencode.errors import UsageError
+from shardencode.media.reads import Read
 from shardencode.sources.any_table import SUFFIXES, table_rows
 from shardencode.sources.base import Source
 from shardencode.sources.card import Config
@@ -49,17 +50,21 @@ def read_metadata(source: Source, config: Config, entries: list[Entry], images: 
             f"{source.store.url('README.md')} has {names[0]} in its metadata_filenames, and there is no such file."
             "\nDownload it, or correct the card."
         )
+    is_text, taken = Read("text", tuple(source.named("text"))).covers, dict[str, tuple[str, set[Any]]]()
     for entry in sorted(files, key=lambda entry: names.index(posixpath.basename(entry.name).lower())):
         folder, url = posixpath.dirname(entry.name), source.store.url(entry.name)
         metadata.files.add(entry.name)
-        if (prefix := folder and f"{folder}/") in metadata.folders:
-            log.warning("%s is not read, because its folder has another metadata file", url)
-            continue
         rows = [_described(source, folder, images, *row) for row in _rows(source, entry)]
         if not any(path in images for path, _ in rows):
             log.warning("%s is not read, because it has no column file_name that names an image in its folder", url)
             continue
-        metadata.folders += (prefix,)
+        captions = {(path, *(str(v).strip() for n, v in row.fields.items() if is_text(n))) for path, row in rows}
+        other, others = taken.setdefault(folder, (url, captions))
+        if captions != others:
+            raise UsageError(f"{other} and {url} differ in their images or captions. Remove one of them.")
+        if other != url:
+            continue
+        metadata.folders += (folder and f"{folder}/",)
         # A row without a label does not get its folder's name for one.
         blank = {"label": None} if any("label" in row.fields for _, row in rows) else {}
         for number, (path, row) in enumerate(rows, 1):
