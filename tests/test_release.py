@@ -134,7 +134,7 @@ def test_a_half_finished_format_1_output_resumes_verifies_and_reads(tmp_path, na
         "missing": 0,
     }
     assert "1 of 2 shards sound" in cli("verify", f"{name}.toml", "--deep", code=1).out
-    assert "Encoded 1 shard" in cli("run", f"{name}.toml").out
+    assert "Encoded 1 shard" in cli("run", f"{name}.toml", "--set", "input.apply_icc=false").out
     assert "3 samples written, 1 skipped" in cli("verify", output, "--deep").out
     assert before.items() <= data_files(tmp_path / output).items()
     old, new, _ = shardencode.Dataset(output)  # The first two samples have the same picture and caption.

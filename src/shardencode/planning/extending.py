@@ -9,6 +9,7 @@ from shardencode.errors import ShardFailed, UsageError
 from shardencode.job import Job
 from shardencode.ledger.plan import number_ranges
 from shardencode.output import UNFINISHED, Chain, NoOutput, beside
+from shardencode.reasons import Reason
 from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.sources.base import Listing, Restart, Sieve, Source
@@ -85,7 +86,7 @@ def records_beside(
     keys = [key for key, _ in base.samples(base.done[shard.number], ())]
     with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY) as spool:
         early: dict[str, int] = {}  # Where the spool has each record that came before its turn.
-        wanted, problems, at = set(keys), dict[str, str](), 0
+        wanted, problems, at = set(keys), dict[str, Reason | str](), 0
 
         def held(key: str) -> Record:
             spool.seek(early.pop(key))

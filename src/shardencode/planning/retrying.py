@@ -62,7 +62,7 @@ def with_retries(
 
     changed, trial = [], Trial(job, encoders)
     for kind, obstacles in zip(kinds.values(), in_parallel(obstacles_of, kinds.values()), strict=True):
-        is_gone = any(_is_gone(*obstacle, job.run) for obstacle in obstacles)
+        is_gone = any(_is_gone(cause, name, value, job.run) for cause, name, value in obstacles)
         crashed = {key for cause, key, _ in obstacles if cause == "crash"}
         for shard, name in kind:
             retries = shard.fingerprint.retries
