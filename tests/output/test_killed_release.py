@@ -27,7 +27,7 @@ def unpacked(in_own_folder):
 
 
 def job(sink, output):
-    return ["job.toml", "--output", output, "--set", f"output.type={sink}", "--set", "input.apply_icc=false"]
+    return ["job.toml", "--output", output, "--set", f"output.type={sink}"]
 
 
 @pytest.mark.parametrize("on_s3", [False, True])

@@ -56,11 +56,6 @@ def manifest(output):
     return json.loads(Path(output, "_shardencode/manifest.json").read_text())
 
 
-def as_it_was(commit):
-    """The first release noted no colour profile, so nothing shows that its pictures had none."""
-    return {"input__apply_icc": False} if commit == FIRST else {}
-
-
 def edit_receipts(output, change):
     for path in Path(output).glob("_shardencode/receipts/*"):
         receipt = json.loads(path.read_text())
@@ -115,7 +110,8 @@ def test_an_sdxl_cache_gives_zeros_for_the_empty_prompt_and_goes_on():
 @pytest.mark.parametrize("sink", sinks.TYPES)
 def test_it_goes_on_and_forgets_the_password(commit, sink):
     unpack(f"released/{commit}", output := f"begun-{sink}")
-    before, job = data_files(Path(output)), {"output__type": sink} | as_it_was(commit)
+    before, job = data_files(Path(output)), {"output__type": sink}
+    before.pop("README.md", None)
     assert "another encoders.own.dsn" in (text := refusal("job.toml", output, **job, encoders__own__dsn="other"))
     assert "Encoded 1 shard" in run("job.toml", output, **job).out and pairs(output) == WHOLE
     assert before.items() <= data_files(Path(output)).items() and "hunter2" not in f"{text}{manifest(output)}"
@@ -142,7 +138,7 @@ def test_coyo_goes_on_with_the_values_of_a_new_output(commit):
 )
 def test_a_changed_default_is_refused_with_the_way_on(commit, name, way_on):
     unpack(f"released/{commit}", output := f"begun-{name}")
-    job = {"input__path": name} | (as_it_was(commit) if name == "latin" else {})
+    job = {"input__path": name}
     assert refusal("job.toml", output, **job).endswith(f"--set {way_on}\n")
     assert "Encoded 2 shards" in run("job.toml", output, "--set", way_on, **job).out
     assert name != "latin" or [caption for _, caption in pairs(output)] == [f"café {n}" for n in range(6)]
@@ -152,17 +148,17 @@ def test_a_changed_default_is_refused_with_the_way_on(commit, name, way_on):
 @both
 def test_a_fit_that_kept_the_margin_is_refused(commit):
     unpack(f"released/{commit}", "begun-dino", "begun-dino-crop")
-    message = refusal("dino.toml", "begun-dino-crop", encoders__dino__fit="crop", **as_it_was(commit))
+    message = refusal("dino.toml", "begun-dino-crop", encoders__dino__fit="crop")
     assert "short_side = 32, and this run has 28" in message and "leave encoders.dino.fit out" in message
     for output in ("begun-dino", "begun-dino-crop"):
-        assert "Encoded 2 shards" in run("dino.toml", output, **as_it_was(commit)).out
+        assert "Encoded 2 shards" in run("dino.toml", output).out
 
 
 @both
 def test_the_precision_that_ran_binds_the_rest(commit):
     """No release has run on a GPU here, so the receipts are edited to say so."""
     unpack(f"released/{commit}", output := "begun-npy")
-    job = {"output__type": "npy"} | as_it_was(commit)
+    job = {"output__type": "npy"}
     edit_receipts(output, lambda receipt: {"precision": {"own": "bf16" if receipt["number"] else "fp32"}})
     assert "To have those encoded again" in refusal("job.toml", output, **job)
     edit_receipts(output, lambda _: {"precision": {"own": "bf16"}})
@@ -189,10 +185,16 @@ def test_a_vae_without_a_scale_goes_on_with_its_config_and_gains_one():
     assert shardencode.Dataset("begun-vae").encoders["vae"]["scaling_factor"] == 0.25
 
 
+def test_pictures_that_are_too_many_to_read_again_may_have_had_profiles(monkeypatch):
+    monkeypatch.setattr("shardencode.planning.older._MOST_BYTES", 1)
+    unpack(f"released/{FIRST}", "begun-webdataset")
+    assert refusal("job.toml", "begun-webdataset").endswith("--set input.apply_icc=false\n")
+
+
 def test_arrays_under_the_name_of_safetensors_are_refused():
     unpack(f"released/{FIRST}", "safetensors")
     named = 'output.fields."colour.safetensors"=own.features'
-    assert "stored as an .npy file" in refusal("job.toml", "safetensors", "--set", named, **as_it_was(FIRST))
+    assert "stored as an .npy file" in refusal("job.toml", "safetensors", "--set", named)
 
 
 @pytest.mark.parametrize(
@@ -209,7 +211,7 @@ def test_arrays_under_the_name_of_safetensors_are_refused():
 def test_an_input_that_the_first_release_misread_is_refused(case, difference, monkeypatch):
     unpack("format-1/layouts")
     monkeypatch.chdir(case)
-    assert difference in refusal("job.toml", "out", input__apply_icc=False)
+    assert difference in refusal("job.toml", "out")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardencode.errors import BadSample, ShardFailed, UsageError, first_line
 from shardencode.job import Job
 from shardencode.ledger.records import Manifest, Receipt
 from shardencode.ledger.state import FORMAT, Receipts
+from shardencode.media.colour import OTHER_PROFILE
 from shardencode.output import Output, migration
 from shardencode.planning.changes import Comparison, compare
 from shardencode.planning.input import Input
@@ -31,7 +33,9 @@ Records = Iterator[Record | Restart]
 _MOST_BYTES = 256 << 20  # Of finished shards' input, which is read again. It is at least one shard.
 
 
-def carried_over(job: Job, encoders: Mapping[str, Facts], ours: Manifest, receipts: Receipts) -> Manifest:
+def carried_over(
+    job: Job, encoders: Mapping[str, Facts], ours: Manifest, input: Input, comparison: Comparison, receipts: Receipts
+) -> Manifest:
     """Its manifest in today's format, or a refusal. Nothing is written."""
     output = Output(job.sink)
     stored = output.manifest
@@ -43,6 +47,8 @@ def carried_over(job: Job, encoders: Mapping[str, Facts], ours: Manifest, receip
         _, name, part = key.split(".")
         if (files := name in encoders and encoders[name].files.get(part)) and files.has_content_of(pin):
             recipe[key] = ours["recipe"][key]
+    if job.source.apply_icc and not recipe["input.apply_icc"] and _has_no_profiles(job, input, comparison, receipts):
+        recipe["input.apply_icc"] = True
     check_recipe(stored | {"recipe": recipe}, job, encoders)
 
     ran = {key: recipe[key] for name in encoders if recipe[key := f"encoders.{name}.precision"] != "auto"}
@@ -57,6 +63,23 @@ def carried_over(job: Job, encoders: Mapping[str, Facts], ours: Manifest, receip
     published = {name: each | {"model": stored["encoders"][name]["model"]} for name, each in ours["encoders"].items()}
     kept: Any = {key: value for key, value in stored.items() if key in ("created", "version", "input", "index_prefix")}
     return ours | kept | {"recipe": ours["recipe"] | ran, "encoders": published}
+
+
+def _has_no_profiles(job: Job, input: Input, comparison: Comparison, receipts: Receipts) -> bool:
+    """Whether all of the finished shards' pictures are seen to be sRGB. A large output is not read."""
+    shards = [comparison.touched.get(shard.number, shard) for shard in comparison.plan if receipts.has_samples(shard)]
+    if sum(shard.size for shard in shards) > _MOST_BYTES or comparison.unreachable or any(s.absent for s in shards):
+        return False
+    decoding = replace(job.source, apply_icc=False).decoding(job.run)
+    with contextlib.suppress(ShardFailed):
+        for record in (each for shard in shards for each in input.read(shard, job.run, Counter())):
+            if isinstance(record, Record):
+                sample = Sample(record, decoding)
+                with contextlib.suppress(BadSample):
+                    if sample.image and OTHER_PROFILE in sample.notes:
+                        return False
+        return True
+    return False
 
 
 def refuse_other_samples(

@@ -98,7 +98,7 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
     encoders = examine_encoders(job, stored)
     ours = describe(job, encoders, input.base)
     if is_older:
-        stored = carried_over(job, encoders, ours, receipts)
+        stored = carried_over(job, encoders, ours, input, comparison, receipts)
     if stored and not receipts.has_any_sample():
         stored = without_idle_decisions(ledger, stored, ours)
     elif stored:
