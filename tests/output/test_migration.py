@@ -12,7 +12,9 @@ from support.data import GOLDEN, ROOT, data_files, read_tar
 
 import shardencode
 from shardencode import sinks
-from shardencode.output import migration
+from shardencode.export.hub_card import recipe_text
+from shardencode.output import Chain, migration
+from shardencode.storage import Location
 
 FIRST, SECOND = "e708754", "d6001d0"
 CAPTIONS = ["a cat", "=1+1", "'=quoted", "-5 °C", "@home", "a dog"]
@@ -67,7 +69,8 @@ def check_commands(output, count):
     assert f"{count} samples written" in cli("verify", output, "--deep").out
     cli("export", output, "arrays")
     cli("report", output, "page.html")
-    assert "hunter2" not in Path("page.html").read_text()
+    card = recipe_text(Chain(Location(path=output)))
+    assert "hunter2" not in Path("page.html").read_text() + card and '"encoders.own.dsn": "(not stored)"' in card
 
 
 @both

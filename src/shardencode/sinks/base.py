@@ -67,7 +67,7 @@ class Stored:
 
     shard: Shard  # As the plan has it.
     files: dict[str, StoredFile]  # Those of its data, by name.
-    index: StoredFile | None  # Shards of release 1.0 have none, nor do adopted ones.
+    index: StoredFile | None  # A shard may lack one, as an adopted one does.
     forms: Forms  # Of its fields.
     other_kinds: dict[str, dict[str, str]]  # By field and key, where a value is not of its form's kind, such as a null.
     count: int  # Of its samples.

@@ -85,7 +85,7 @@ def _with_latents(survey: Survey) -> Output:
 
 
 def _speed(survey: Survey, receipts: list[Receipt]) -> dict[str, Any]:
-    """Adopted shards have none of these figures, and those of the first release only some."""
+    """Adopted shards have none of these figures, and those of format 1 only some."""
     waits = totals(receipt.get("waits", {}) for receipt in receipts)
     ran = Counter(f"{name}, {path}" for receipt in receipts for name, path in receipt.get("kernels", {}).items())
     spot_checks = defaultdict(list)
