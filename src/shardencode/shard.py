@@ -18,22 +18,31 @@ class Fingerprint:
     base: str = ""  # The commit of the shard that it extends.
     table: str = ""  # The version of its joined table.
     retries: int = 0  # How often it was made pending again, for the samples that it had skipped.
+    quota: str = ""  # For filters with `top`, how many of the extended shard's samples each keeps.
 
     @classmethod
     def parse(cls, text: str) -> Self:
         place, second, third = text.split("-")
-        outline, _, base = second.partition("_")
+        outline, base, quota = f"{second}__".split("_")[:3]
         version, table, retries = f"{third}__".split("_")[:3]
-        return cls(place, outline, version, base, table, int(retries or 0))
+        return cls(place, outline, version, base, table, int(retries or 0), quota)
 
     def __str__(self) -> str:
-        parts = self.place, f"{self.outline}_{self.base}", f"{self.version}_{self.table}_{self.retries or ''}"
+        second = f"{self.outline}_{self.base}_{self.quota}"
+        parts = self.place, second, f"{self.version}_{self.table}_{self.retries or ''}"
         return "-".join(part.rstrip("_") for part in parts)
 
     @property
     def files(self) -> tuple[str, str, str]:
         """The part that is about the source's own files."""
         return self.place, self.outline, self.version
+
+    @property
+    def has_input(self) -> bool:
+        return self.files != NO_INPUT.files
+
+
+NO_INPUT = Fingerprint("0", "0", "0")  # Of a selection that judges by stored fields and joined columns alone.
 
 
 @dataclass(slots=True, kw_only=True)

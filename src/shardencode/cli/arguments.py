@@ -75,7 +75,7 @@ def _replace_model(file: JobFile, model: str) -> None:
 def _take_input_of(extended: str, file: JobFile) -> None:
     """For the keys that the job does not set. Those that belong to a caption or a table stay with it."""
     access = {key: value for key, value in file.section("output").items() if key in keys_of(Location)}
-    stored = open_extended(build(Location, access | {"path": extended}, "output")).newest.manifest["input"]
+    stored = open_extended(build(Location, access | {"path": extended}, "output")).encoded.manifest["input"]
     own, left = file.section("input"), set[str]()
     if "text" in own:
         left.add("missing_text")

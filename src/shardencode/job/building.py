@@ -23,6 +23,7 @@ from shardencode.options import RunOptions, UnknownKey, build, keys_of, show
 from shardencode.sinks.base import Schema, Sink
 from shardencode.sinks.fields import Field, is_output
 from shardencode.sinks.members import WITHOUT_BFLOAT16, file_name, format_of
+from shardencode.sinks.selection import SelectionSink
 from shardencode.sources.base import Source
 from shardencode.sources.join.tables import JoinOptions
 from shardencode.storage import Location, absolute
@@ -40,9 +41,12 @@ def build_job(file: JobFile) -> Job:
     source, sink = build_source(file), build_sink(file)
     built = {name: _build_encoder(file, name) for name in file.section("encoders")}
     built = {name: _with_leader(encoder, built) for name, encoder in built.items()}
-    fields = [_with_format(field, built, sink) for field in _fields(file.section("output"), built)]
-    sink, run = sink.bound_to(Schema(fields, source.unique_keys)), build(RunOptions, file.section("run"), "run")
     filters, join, extends = tuple(parse_filters(file.section("filters"))), build_join(file), extends_of(file)
+    if extends and filters and not (built or file.section("output").get("fields")):
+        fields, sink = [], build(SelectionSink, sink.access(), "output")
+    else:
+        fields = [_with_format(field, built, sink) for field in _fields(file.section("output"), built)]
+    sink, run = sink.bound_to(Schema(fields, source.unique_keys)), build(RunOptions, file.section("run"), "run")
     job = Job(file.name, file, source, MappingProxyType(built), sink, tuple(fields), run, filters, join, extends)
     _check_references(job)
     return replace(job, source=replace(source, reads=job.reads, run=run, has_join=bool(join.join)))
@@ -175,6 +179,11 @@ def _with_format(field: Field, built: dict[str, EncoderSettings], sink: Sink) ->
 
 
 def _check_references(job: Job) -> None:
+    if ranking := next((each for each in job.filters if each.top and not job.extends), None):
+        raise UsageError(
+            f"{ranking.where}.top is a share of a finished output, and this job has no output.extends.\n"
+            f"Store {ranking.field} with a first job and extend that output, or use min."
+        )
     known = {"job.created"}
     for name, encoder in job.encoders.items():
         known |= {f"{name}.{out}" for out in (*encoder.outputs, *keys_of(encoder.table).keys() & {"model"})}

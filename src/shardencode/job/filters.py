@@ -27,13 +27,16 @@ class Filter(Options):
     field: str  # A field of the sample, a value inside one, or a built-in name.
     min: float | None = None  # The least value that is kept.
     max: float | None = None  # The greatest.
+    top: float | None = None  # Only this share of the extended output is kept, by value.
     include: list[Value] | Value | None = None  # Only these values or globs are kept.
     exclude: list[Value] | Value | None = None  # These are not.
     missing: Literal["drop", "keep"] = option(default="drop", synonyms={"skip": "drop"})  # A sample without the value.
 
     def check(self) -> None:
-        if all(condition is None for condition in (self.min, self.max, self.include, self.exclude)):
-            raise UsageError(f"{self.where} has no condition. Give it min, max, include or exclude.")
+        if all(condition is None for condition in (self.min, self.max, self.top, self.include, self.exclude)):
+            raise UsageError(f"{self.where} has no condition. Give it min, max, top, include or exclude.")
+        if self.top is not None and not 0 < self.top <= 1:
+            raise UsageError(f"{self.where}.top is a share, over 0 and at most 1. For the best 30%, write 0.3.")
         if not self._bounds[0] <= self._bounds[1] or self.include == []:
             raise UsageError(f"{self.where} can keep no sample. Correct its min, max or include.")
 
@@ -78,8 +81,8 @@ class Filter(Options):
 
     def keeps(self, value: Any) -> bool:
         has_bounds = self.min is not None or self.max is not None
-        if has_bounds and value is not ABSENT and value is not None:
-            number = self._number(value)
+        if has_bounds or self.top:
+            number = self.number(value)
             if math.isnan(number):
                 value = None
             elif not (self._bounds[0] <= number <= self._bounds[1] or number in self._bounds_in_float32):
@@ -90,8 +93,10 @@ class Filter(Options):
         is_included = self.include is None or any(item in self._included for item in items)
         return is_included and not any(item in self._excluded for item in items)
 
-    def _number(self, value: Any) -> float:
-        """NaN for an empty cell."""
+    def number(self, value: Any) -> float:
+        """NaN for a value that is missing, or an empty cell."""
+        if value is ABSENT or value is None:
+            return math.nan
         try:
             return float(_with_point(value.strip()) or "nan") if isinstance(value, str) else float(value)
         except (ValueError, TypeError, OverflowError):
@@ -140,6 +145,15 @@ class _Values:
 
 def _with_point(text: str) -> str:
     return text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
+
+
+def filters_in(recipe: Mapping[str, Any]) -> list[Filter]:
+    tables: dict[str, dict[str, Any]] = {}
+    for path, value in recipe.items():
+        section, *rest = path.split(".")
+        if section == "filters":
+            tables.setdefault(rest[0], {})[rest[1]] = value
+    return parse_filters(tables)
 
 
 def parse_filters(tables: Mapping[str, Any]) -> list[Filter]:

@@ -94,6 +94,8 @@ class Job:
         return recipe
 
     def type_of(self, where: str) -> str:
+        if where == "output" and not self.fields:
+            return "selection"
         section, _, name = where.partition(".")
         table = self._file.section(section)
         # Of a user's encoder only the class name counts, because its file may move.

@@ -51,6 +51,7 @@ class Chain:
         self.base = _find(extended, location) if extended else None
         self.outputs: list[Output] = [*(self.base.outputs if self.base else ()), self.newest]
         self.fields = {field.name: output for output in self.outputs for field in output.fields}  # The newer wins.
+        self.encoded = next(output for output in reversed(self.outputs) if output.fields)  # It is no selection.
 
     def merged(self, key: str) -> dict[str, Any]:
         """The manifests' `recipe` or `encoders`, where the newer name wins."""
@@ -129,8 +130,7 @@ class Chain:
         for output, shard, name in reversed(list(zip(self.outputs, finished.shards, finished.receipts, strict=True))):
             parts.insert(0, Part(output, shard, receipt := output.receipt(name), rows))
             if "extends" in output.manifest and receipt["read"] > receipt["written"]:
-                lacking = output.ledger.accounts(shard.number)["lacking"]
-                rows = np.delete(np.arange(receipt["read"]), lacking)[list(rows)].tolist()
+                rows = np.delete(np.arange(receipt["read"]), output.lacking(receipt))[list(rows)].tolist()
         return parts
 
     def samples(self, finished: Finished, fields: Collection[str] | None = None) -> Iterator[tuple[str, Row]]:

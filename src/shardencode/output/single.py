@@ -1,5 +1,7 @@
 """An existing output, opened from its manifest alone."""
 
+import hashlib
+import json
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pkgutil import resolve_name
@@ -13,6 +15,7 @@ from shardencode.options import build
 from shardencode.output.migration import read_manifest
 from shardencode.shard import Shard
 from shardencode.sinks.base import Reader, Row, Schema, Sink, Stored
+from shardencode.sinks.checked import damaged
 from shardencode.sinks.fields import Field
 from shardencode.sinks.index import Index, read_index
 from shardencode.sinks.packing import Unpacking, packed_fields, packed_form
@@ -36,7 +39,8 @@ class Output:
         self.manifest = manifest
         self.fields = [Field(**field) for field in manifest["fields"]]
         keys = manifest["output"] | location.access()
-        sink: Sink = build(resolve_name(f"shardencode.sinks.{sinks.TYPES[keys.pop('type')]}"), keys, "output")
+        place = (sinks.TYPES | {"selection": "selection:SelectionSink"})[keys.pop("type")]
+        sink: Sink = build(resolve_name(f"shardencode.sinks.{place}"), keys, "output")
         self.sink = sink.bound_to(Schema(self.fields, manifest["unique_keys"]))
 
     @cached_property
@@ -71,6 +75,13 @@ class Output:
 
     def index(self, shard: Shard, receipt: Receipt, fields: Collection[str]) -> Index | None:
         return read_index(self.sink.store, stored(shard, receipt).index, fields)
+
+    def lacking(self, receipt: Receipt) -> list[int]:
+        """The rows of the extended shard that it left out. They decide which samples a reader gives."""
+        file, store = receipt["accounts"], self.ledger.store
+        if hashlib.sha256(data := store.read(file["name"]) or b"").hexdigest() != file["sha256"]:
+            raise damaged(store, file["name"], "has a wrong checksum" if data else "is missing")
+        return list(json.loads(data)["lacking"])
 
     def zeroed_fields(self) -> set[str]:
         """Those whose empty prompt is zeros, whatever the file holds: an older one has the encoding of no text."""

@@ -23,6 +23,7 @@ from shardencode.pipeline.runtime.queues import Halt, Stopped, Waits, ahead, no_
 from shardencode.pipeline.stages.filtering import FilterCheck
 from shardencode.pipeline.stages.finishing import Finishers
 from shardencode.pipeline.stages.reading import read_shards
+from shardencode.pipeline.stages.selecting import select_samples
 from shardencode.pipeline.watch import Watch
 from shardencode.pipeline.work import Work
 from shardencode.shard import Shard
@@ -48,7 +49,7 @@ def run_rank(
     try:
         watch = Watch(progress, run.stall_seconds, display or terminal_or_log(run.log_seconds), report)
         try:
-            outcome = _run(work, progress, on_done)
+            outcome = (_run if work.setup.job.fields else _select)(work, progress, on_done)
         except Interrupted:
             watch.end("interrupted")
             raise
@@ -65,7 +66,7 @@ def run_rank(
 
 
 def _run(work: Work, progress: Progress, on_done: Callable[[Committed], None]) -> Outcome:
-    """Load the encoders, join the stages, and feed them every shard that the rank can get."""
+    """Load the encoders, and join the stages."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     import torch
 
@@ -94,12 +95,6 @@ def _run(work: Work, progress: Progress, on_done: Callable[[Committed], None]) -
         batches = ahead("batch", collected, halt, _QUEUED_BATCHES, room, waits.counter("prepare"))
         return _encode_batches(batches, work, encode, finishers, waits)
 
-    def finish() -> None:
-        finishers.wait()
-        while repeats:
-            feed([])
-            finishers.wait()
-
     with ExitStack() as stack:
         if not gc.get_freeze_count():  # Or each full collection would walk through torch, with the GIL in hand.
             gc.freeze()
@@ -107,30 +102,64 @@ def _run(work: Work, progress: Progress, on_done: Callable[[Committed], None]) -
         totals = Totals(work, outcome, on_done)
         finishers = stack.enter_context(closing(Finishers(work, halt, progress, waits, repeats, totals, about)))
         workers = stack.enter_context(closing(Workers(Preparer(setup, encode.encoders).chunk, outcome.workers, halt)))
-        try:
-            store_empty_prompt(setup, encode)
-            progress.started = started = time.monotonic()
-            begun = feed(work.own())
-            for shard in work.shards:
-                if shard.number not in begun:
-                    progress.add(shard, -1)
-            while taken := work.take_unstarted():
-                progress.add(taken)
-                feed([taken])
-            finish()
-            # One at a time, so that a shard that crashes the rank is not charged to another.
-            while taken := work.take_overdue(progress.beat):
-                progress.add(taken)
-                feed([taken])
-                finish()
-        except Stopped:
-            assert halt.cause
-            raise halt.cause from None
-    outcome.seconds, outcome.device_bytes = time.monotonic() - started, device.peak_bytes()
+        store_empty_prompt(setup, encode)
+        outcome.seconds = _feed_all(feed, work, progress, finishers, repeats, halt)
+    outcome.device_bytes = device.peak_bytes()
     if progress.first_batch and outcome.written > progress.first_batch[1]:
         first, count = progress.first_batch
         outcome.steady_rate = (outcome.written - count) / (progress.last_batch - first)
     return outcome
+
+
+def _select(work: Work, progress: Progress, on_done: Callable[[Committed], None]) -> Outcome:
+    setup, place, outcome, halt, repeats = work.setup, work.place, Outcome(device="cpu"), Halt(), Repeats()
+    about: Details = {"rank": f"{place.attempt}.{place.rank}", "device": "cpu"}
+    totals, filter_check = Totals(work, outcome, on_done), FilterCheck(setup)
+
+    def feed(shards: Iterable[Shard]) -> set[int]:
+        chunks = read_shards(setup.job, setup.input, shards, repeats)
+        return select_samples(chunks, work, finishers, filter_check, progress.beat)
+
+    with closing(Finishers(work, halt, progress, Waits(), repeats, totals, about)) as finishers:
+        outcome.seconds = _feed_all(feed, work, progress, finishers, repeats, halt)
+    return outcome
+
+
+def _feed_all(
+    feed: Callable[[Iterable[Shard]], set[int]],
+    work: Work,
+    progress: Progress,
+    finishers: Finishers,
+    repeats: Repeats,
+    halt: Halt,
+) -> float:
+    """Every shard that the rank can get. `feed` tells which were its own. This returns the seconds that it took."""
+
+    def finish() -> None:
+        finishers.wait()
+        while repeats:
+            feed([])
+            finishers.wait()
+
+    progress.started = started = time.monotonic()
+    try:
+        begun = feed(work.own())
+        for shard in work.shards:
+            if shard.number not in begun:
+                progress.add(shard, -1)
+        while taken := work.take_unstarted():
+            progress.add(taken)
+            feed([taken])
+        finish()
+        # One at a time, so that a shard that crashes the rank is not charged to another.
+        while taken := work.take_overdue(progress.beat):
+            progress.add(taken)
+            feed([taken])
+            finish()
+    except Stopped:
+        assert halt.cause
+        raise halt.cause from None
+    return time.monotonic() - started
 
 
 def _encode_batches(

@@ -99,7 +99,7 @@ def _change(shard: Shard, old: Shard, receipts: Receipts) -> Change:
         return Change.SAME
     # By its receipt, and not by the plan, since an input that was replaced may have been put back.
     now, made_from = shard.fingerprint, [name.fingerprint for name in receipts.of(shard)]
-    is_open = [(each.base, each.retries) for each in made_from] == [(now.base, now.retries)]
+    is_open = [(each.base, each.quota, each.retries) for each in made_from] == [(now.base, now.quota, now.retries)]
     return Change.TOUCHED if is_open else Change.CHANGED
 
 

@@ -36,7 +36,7 @@ class Checksums:
 
     def add(self, record: Record) -> None:
         if isinstance(record, JoinedRecord):
-            self.joined.add(record.whole_key, record.row)
+            self.joined.add(record.row_key, record.row)
         if record.part:  # It has the fields of the one before.
             return
         key = checksum(record.key)
@@ -77,7 +77,8 @@ class Checksums:
         stored = ReceiptInput(size=shard.size, fingerprint=str(shard.fingerprint), keys=self.keys, fields=fields)
         stored["first"] = self.first
         with contextlib.suppress(ShardFailed):  # If it is gone already, its samples are no less encoded.
-            stored["glimpse"] = glimpse(self._source, shard, among(fields))
+            if shard.fingerprint.has_input:
+                stored["glimpse"] = glimpse(self._source, shard, among(fields))
         if joined := {name: value for name, value in self.joined.checksums().items() if self._covers(name)}:
             stored["joined"] = joined
         return stored

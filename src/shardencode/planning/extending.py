@@ -9,9 +9,10 @@ from shardencode.errors import ShardFailed, UsageError
 from shardencode.job import Job
 from shardencode.ledger.plan import number_ranges
 from shardencode.output import UNFINISHED, Chain, NoOutput, beside
+from shardencode.planning.stored_filters import Verdicts
 from shardencode.reasons import Reason
 from shardencode.sample import Record
-from shardencode.shard import Shard
+from shardencode.shard import NO_INPUT, Shard
 from shardencode.sources.base import Listing, Restart, Sieve, Source
 from shardencode.storage import Location
 from shardencode.storage.local import explained
@@ -42,30 +43,33 @@ def open_extended(location: Location) -> Chain:
 
 def listing_beside(base: Chain, source: Source, without_outputs: Sieve) -> Listing:
     """What the input has of the extended output's shards. Whatever else it has is not listed."""
-    listing = source.plan(base.newest.plan, without_outputs)
+    listing = source.plan(base.encoded.plan, without_outputs)
     found = {shard.name: shard for shard in listing.shards}
     listing.shards, listing.missing = [], []
-    for extended in base.plan:
-        if extended.number in base.completeness.excused:
-            continue
+    for extended in _extensible(base):
         shard = found.get(extended.name, extended)
-        fingerprint = replace(shard.fingerprint, base=base.stamp(extended.number), table="", retries=0)
-        own = replace(
-            extended,
-            size=shard.size,
-            part=shard.part,
-            fingerprint=fingerprint,
-            absent=False,
-            moved_from=[],
-            skips_checked="",
-        )
-        (listing.missing if shard is extended else listing.shards).append(own)
+        (listing.missing if shard is extended else listing.shards).append(_beside(base, extended, shard))
     if not listing.shards and not listing.unreachable:
         raise listing.nothing_there or UsageError(
             f"{source.path} has none of the shards of {base.root}, which was made from "
             f"{base.newest.manifest['input']['path']}. Correct --input."
         )
     return listing
+
+
+def listing_without_input(base: Chain) -> Listing:
+    return Listing([_beside(base, shard, replace(shard, fingerprint=NO_INPUT)) for shard in _extensible(base)])
+
+
+def _extensible(base: Chain) -> list[Shard]:
+    return [shard for shard in base.plan if shard.number not in base.completeness.excused]
+
+
+def _beside(base: Chain, extended: Shard, found: Shard) -> Shard:
+    ours = replace(found.fingerprint, base=base.stamp(extended.number), table="", retries=0, quota="")
+    return replace(
+        extended, size=found.size, part=found.part, fingerprint=ours, absent=False, moved_from=[], skips_checked=""
+    )
 
 
 def require_extensible(base: Chain, shards: list[Shard]) -> None:
@@ -77,13 +81,24 @@ def require_extensible(base: Chain, shards: list[Shard]) -> None:
 
 
 def records_beside(
-    base: Chain, shard: Shard, records: _Records, check: Callable[[], None]
+    base: Chain, shard: Shard, judge: Callable[[Shard], Verdicts], read: Callable[[list[str]], _Records]
 ) -> Iterator[Record | Restart]:
-    """One for each sample of the extended shard. An adopted tar may hold them in another order than the input."""
+    """One for each sample of the extended shard. `read` is given the keys that are kept, if there are any."""
     if shard.number not in base.done or shard.fingerprint.base != base.stamp(shard.number):
         raise ShardFailed(f"{base.root} is encoding it again. Run again when that has ended.")
-    check()
-    keys = [key for key, _ in base.samples(base.done[shard.number], ())]
+    verdicts, at = judge(shard), 0
+    kept = [key for key, rejecter in verdicts if not rejecter]
+    for record in _in_order(kept, read(kept)) if kept else ():
+        while isinstance(record, Record) and verdicts[at][1]:
+            yield Record(verdicts[at][0], {}, record.position, filtered=verdicts[at][1])
+            at += 1
+        at = at + 1 if isinstance(record, Record) else 0
+        yield record
+    yield from (Record(key, {}, 1.0, filtered=rejecter) for key, rejecter in verdicts[at:])
+
+
+def _in_order(keys: list[str], records: _Records) -> Iterator[Record | Restart]:
+    """One for each key. An adopted tar may hold them in another order than the input."""
     with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY) as spool:
         early: dict[str, int] = {}  # Where the spool has each record that came before its turn.
         wanted, problems, at = set(keys), dict[str, Reason | str](), 0

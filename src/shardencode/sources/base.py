@@ -130,6 +130,12 @@ class Source(MediaKeys, Location):
         """Every sample of the shard, bad ones included, or ShardFailed. `notes` go into the receipt."""
         raise NotImplementedError
 
+    def read_some(
+        self, shard: Shard, run: RunOptions, notes: Counter[str], wants: Callable[[str], bool]
+    ) -> Iterator[Record | Restart]:
+        """As `read`, but it may leave out the samples whose key is not wanted, and so fetch less."""
+        return self.read(shard, run, notes)
+
     def named_count(self) -> int:
         """How many shards the path names outright, as a brace range does; 0 if only a listing can tell."""
         return 0

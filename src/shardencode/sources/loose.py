@@ -125,6 +125,12 @@ class LooseSource(Source):
             record.position = done / len(rows)
             yield record
 
+    def read_some(
+        self, shard: Shard, run: RunOptions, notes: Counter[str], wants: Callable[[str], bool]
+    ) -> Iterator[Record]:
+        part = "\n".join(row.packed() for row in unpack(shard.part) if wants(row.key))
+        return self.read(replace(shard, part=part), run, notes)
+
     def sample_count(self, shard: Shard) -> int:
         return len(shard.part.splitlines())
 

@@ -12,10 +12,9 @@ from shardencode.pipeline.runtime.device import Device
 from shardencode.pipeline.runtime.workers import Ticket, Workers
 from shardencode.pipeline.stages.crashes import prepared
 from shardencode.pipeline.stages.filling import OpenBatches
-from shardencode.pipeline.stages.filtering import FilterCheck
+from shardencode.pipeline.stages.filtering import FilterCheck, too_many_bad
 from shardencode.pipeline.stages.preparing import Skipped
 from shardencode.pipeline.stages.reading import Chunk
-from shardencode.sample import reasons
 
 
 def submit_chunks(events: Iterable[Begin | Chunk | End], workers: Workers) -> Iterator[Begin | Ticket | End]:
@@ -43,7 +42,7 @@ def collect_batches(
         elif isinstance(event, End):
             if not (event.failure or failure or begin.dropped.is_set()):
                 filter_check.check(begin.shard, event.read)
-            cause = event.failure or failure or _too_many_bad(tally, event.read.count, options)
+            cause = event.failure or failure or too_many_bad(tally, event.read.count, options)
             yield from () if cause else batches.rest()
             yield replace(event, failure=cause, tally=tally)
         else:
@@ -65,16 +64,3 @@ def collect_batches(
                         tally.cropped[name] += cropped
                     yield from batches.add(sample)
                 batches.copy_rows()
-
-
-def _too_many_bad(tally: Tally, read: int, options: RunOptions) -> ShardFailed | None:
-    bad = len(tally.skipped)
-    if bad <= options.max_bad_samples or bad <= options.max_bad_fraction * read:
-        return None
-    reason, count = reasons(tally.skipped).most_common(1)[0]
-    key, example = next(skip for skip in tally.skipped if reason in reasons([skip]))
-    return ShardFailed(
-        f'{bad:,} of its {read:,} samples are bad. The commonest reason is "{reason}" ({count:,}), '
-        f"for example in sample {key}{example.removeprefix(reason)}.\n"
-        "Correct that, or raise run.max_bad_fraction to go on without them."
-    )

@@ -71,6 +71,7 @@ def _would_erase(setup: Setup, draft: Draft, end: End) -> bool:
     counts = reasons(end.tally.filtered)
     rejected = sum(counts[each.name] for each in setup.job.filters)
     is_explained = 0 < end.read.count == rejected and not end.read.notes[NO_ROW]
+    is_explained = is_explained or not setup.job.fields  # A selection holds nothing that could be lost.
     return not (is_explained or setup.job.source.allow_missing) and any(old.written for old in draft.begin().receipts)
 
 

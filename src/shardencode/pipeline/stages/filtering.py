@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from shardencode.errors import BadSample, Filtered, UsageError
+from shardencode.errors import BadSample, Filtered, ShardFailed, UsageError
 from shardencode.job.filters import Filter
 from shardencode.media.fields import ABSENT
 from shardencode.media.reads import MEASURES
-from shardencode.pipeline.events import Intake
+from shardencode.options import RunOptions
+from shardencode.pipeline.events import Intake, Tally
 from shardencode.planning.setup import Setup
-from shardencode.sample import Record, Sample
+from shardencode.sample import Record, Sample, reasons
 from shardencode.shard import Shard
 from shardencode.sources.join.tables import NO_ROW
 from shardencode.wording import some, suggest
@@ -49,7 +50,8 @@ class FilterCheck:
         names = (name for names in setup.receipts.by_number.values() for name in names)
         is_proven = any(name.written or name.filtered for name in names)
         self._join = None if is_proven else setup.input.join
-        self._unseen = [each for each in setup.job.filters if each.may_be_absent and not is_proven]
+        self._unseen = [each for each in setup.input.filters if each.may_be_absent and not is_proven]
+        self._stored = setup.input.base.fields if setup.input.base else {}
         self._others: set[str] = set()
 
     def note(self, seen: FieldsSeen) -> None:
@@ -63,7 +65,8 @@ class FilterCheck:
                 raise self._join.mismatch(shard, read.checksums.joined.keys)
             self._join = None
         if self._unseen and self._others:
-            lacking, nearest = self._unseen[0], suggest(self._unseen[0].subject, {*self._others, *MEASURES})
+            lacking = self._unseen[0]
+            nearest = suggest(lacking.subject, {*self._others, *self._stored, *MEASURES})
             way_out = nearest if nearest.endswith("?") else "Correct it."
             if lacking.subject in MEASURES:
                 way_out = f"Set input.{MEASURES[lacking.subject][0]} to the right one."
@@ -73,3 +76,16 @@ class FilterCheck:
                 f"{way_out} If the field is just rare, first run a "
                 "--start-shard that has it."
             )
+
+
+def too_many_bad(tally: Tally, read: int, options: RunOptions) -> ShardFailed | None:
+    bad = len(tally.skipped)
+    if bad <= options.max_bad_samples or bad <= options.max_bad_fraction * read:
+        return None
+    reason, count = reasons(tally.skipped).most_common(1)[0]
+    key, example = next(skip for skip in tally.skipped if reason in reasons([skip]))
+    return ShardFailed(
+        f'{bad:,} of its {read:,} samples are bad. The commonest reason is "{reason}" ({count:,}), '
+        f"for example in sample {key}{example.removeprefix(reason)}.\n"
+        "Correct that, or raise run.max_bad_fraction to go on without them."
+    )

@@ -75,7 +75,7 @@ class Finishers:
         self._open: dict[int, tuple[threading.Event, DraftFiles]] = {}  # By shard: its thread's end, and its files.
         self._failed_before = work.setup.ledger.failed()
 
-    def begin(self, begin: Begin, kernels: "ShardKernels") -> Callable[[Encoded | End], None]:
+    def begin(self, begin: Begin, kernels: "ShardKernels | None") -> Callable[[Encoded | End], None]:
         """Blocks while the set is full. The result takes the pass's events."""
         shard = begin.shard
         if earlier := self._open.get(shard.number):  # The passes of a shard have one draft.
@@ -105,7 +105,9 @@ class Finishers:
     def _unfinished(self) -> dict[int, tuple[threading.Event, DraftFiles]]:
         return {number: each for number, each in self._open.items() if not each[0].is_set()}
 
-    def _own(self, begin: Begin, draft: Draft, files: DraftFiles, kernels: "ShardKernels", inbox: _Inbox) -> None:
+    def _own(
+        self, begin: Begin, draft: Draft, files: DraftFiles, kernels: "ShardKernels | None", inbox: _Inbox
+    ) -> None:
         try:
             try:
                 committed = self._commit(begin, draft, files, kernels, inbox)
@@ -127,7 +129,7 @@ class Finishers:
             self._threads.give()
 
     def _commit(
-        self, begin: Begin, draft: Draft, files: DraftFiles, kernels: "ShardKernels", inbox: _Inbox
+        self, begin: Begin, draft: Draft, files: DraftFiles, kernels: "ShardKernels | None", inbox: _Inbox
     ) -> Committed:
         setup, shard, began = self._setup, begin.shard, time.time()
         least, most = _LOOK_SECONDS
@@ -147,11 +149,12 @@ class Finishers:
         try:
             written = write_batches(setup, inbox.batches(), writer, on_written)
         except NotFinite as failure:
+            assert kernels
             kernels.doubt(failure.encoder, f"encoders.{failure.encoder} was not finite in shard {shard.name}")
             raise
         if (end := inbox.end()).failure:
             raise end.failure
-        about = self._about | cast(Details, kernels.confirm(shard.name) | {"started": began})
+        about = self._about | cast(Details, (kernels.confirm(shard.name) if kernels else {}) | {"started": began})
         closing = time.perf_counter()
         writer.close()
         written.seconds["write"] += time.perf_counter() - closing

@@ -78,7 +78,7 @@ class Preparer:
 
     def __init__(self, setup: Setup, encoders: Mapping[str, LoadedEncoder]) -> None:
         self._encoders, job = encoders, setup.job
-        self._filters = job.filters
+        self._filters = setup.input.filters
         self._decoding = job.source.decoding(job.run, _largest_view(setup))
         self._layouts: dict[tuple[Any, ...], Layout] = {}
         self._bucketed = {

@@ -12,6 +12,7 @@ from shardencode.sources.join.rows import Columns
 from shardencode.sources.pieces import whole_name
 
 _WHOLE_NUMBER = re.compile(r"(?<![^/])([0-9]++)(?:\.0++)?(?![^/])")
+_BEFORE_FORMULA = re.compile(r"(?<![^/])'+(?=\s*[-=+@\uff0d\uff1d\uff0b\uff20])")
 _LARGEST_EXACT_FLOAT = 2**53
 
 
@@ -97,5 +98,6 @@ def _key_text(key: Any, url: str) -> str:
 
 
 def _loosely(key: str) -> str:
-    """Spreadsheets and pandas turn 000012 into 12 or 12.0."""
-    return _WHOLE_NUMBER.sub(lambda found: found[1].lstrip("0") or "0", key)
+    """Spreadsheets and pandas turn 000012 into 12 or 12.0, and text that is no formula gets an apostrophe."""
+    key = _BEFORE_FORMULA.sub("", key) if "'" in key else key
+    return _WHOLE_NUMBER.sub(lambda found: found[1].lstrip("0") or "0", key.strip())

@@ -49,6 +49,7 @@ class JoinedRecord(Record):
 
     row: Columns | None = None  # What was found, which is among its fields too.
     own: Columns | None = None  # Its fields as the source read them.
+    row_key: str = ""  # What it was looked up by.
 
 
 class JoinedRows:
@@ -113,7 +114,9 @@ class Join:
             if isinstance(record, Restart) or record.problem or record.filtered not in (None, NOT_IN_METADATA):
                 yield record
                 continue
-            row = index.row(record.whole_key)
+            row = index.row(key := record.key)
+            if row is None and record.part:  # A row for the whole file.
+                row = index.row(key := record.whole_key)
             notes.update([NO_ROW] if row is None else ())
             # Without a row too, so that a sample's old caption never stands in for a new one.
             fields = {name: value for name, value in record.fields.items() if name.lower() not in replaced}
@@ -121,6 +124,7 @@ class Join:
             joined = JoinedRecord(
                 record.key, fields, record.position, place=record.place, part=record.part, row=row, own=record.fields
             )
+            joined.row_key = key
             if record.filtered and not any(value and self._is_caption(name) for name, value in (row or {}).items()):
                 joined.filtered = record.filtered
             yield joined
