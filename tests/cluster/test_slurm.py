@@ -267,6 +267,8 @@ def test_a_queued_launch_blocks_another_and_keeps_the_job_as_submitted(tmp_path,
         shutil.copy(PROBE.with_name(name), tmp_path)
     arguments = ["probe.toml", "--input", source, "--output", out, "--device", "cpu"]
     job = submit("launch", arguments, 1, "--hold=true")
+    holders = [path for path in Path("shardencode-logs").iterdir() if b"probe.py" in path.read_bytes()]
+    assert [path.stat().st_mode & 0o777 for path in holders] == [0o600]
     assert f"Slurm job {job} is pending" in call(*LAUNCH, *arguments, "--nodes", 1, code=2)
     for name in ("probe.toml", "probe.py"):
         (tmp_path / name).write_text("broken [")

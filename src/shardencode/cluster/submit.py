@@ -1,6 +1,7 @@
 """Submitting a job to Slurm through submitit."""
 
 import os
+import pickle
 import re
 import shlex
 import sys
@@ -74,11 +75,20 @@ def submit(job: Job, task: Callable[..., None], *arguments: Any) -> str:
     kept = {name: os.environ[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT") if name in os.environ}
     kept |= site_variables()
     try:
+        folder.mkdir(exist_ok=True)
+        # A job's keys may hold a secret. Only its owner can read this file, where anyone can read submitit's.
+        with tempfile.NamedTemporaryFile(dir=folder, prefix="job-", suffix=".pkl", delete=False) as private:
+            pickle.dump((task, arguments), private)
         with submitit.helpers.clean_env():
             os.environ.update(kept)
-            return str(_executor(job, folder).submit(task, *arguments).job_id)
+            return str(_executor(job, folder).submit(_call_stored, private.name).job_id)
     except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError, OSError) as error:
         raise Error(f"Slurm did not take the job: {str(error).strip()}\nSee the submission with --dry-run.") from None
+
+
+def _call_stored(path: str) -> None:
+    task, arguments = pickle.loads(Path(path).read_bytes())
+    task(*arguments)
 
 
 def wait_for(job_id: str, on_state: Callable[[str], None]) -> None:
