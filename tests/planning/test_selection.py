@@ -51,11 +51,9 @@ def test_missing_shards_are_listed_and_need_a_setting(source, out):
     assert "4 shards missing: 1, 3-5" in cli("verify", out).out
 
 
-def test_a_gap_in_a_series_of_files_stops_the_run_and_ids_are_no_series(source, out):
-    (source / "00001.tar").rename(source / "00004.tar")
-    assert "lacks 2 of the shards asked for: 1, 3." in cli("prepare", *probe(source, out), code=2).err
-    (source / "00004.tar").rename(source / "900000000000.tar")
-    assert "Ready: 3 of 3" in cli("prepare", *probe(source, out)).out
+def test_a_gap_in_a_folders_numbers_is_listed(source, out):
+    (source / "00002.tar").rename(source / "900000000000.tar")
+    assert "no shard numbered 2-899999999999" in cli("prepare", *probe(source, out)).err
 
 
 def test_ranks_for_other_schedulers_need_a_plan(source, out):

@@ -2,10 +2,9 @@
 
 import itertools
 import logging
-import re
 
 from shardencode.errors import UsageError
-from shardencode.ledger.plan import Range, number_ranges
+from shardencode.ledger.plan import Range, number_ranges, ranges_text
 from shardencode.ledger.state import Receipts
 from shardencode.shard import Shard
 from shardencode.sources.base import Source
@@ -26,8 +25,10 @@ def select(plan: list[Shard], asked: Range, source: Source, receipts: Receipts) 
     numbers = [shard.number for shard in in_range]
     if asked.end is not None and asked.end - (asked.start or 0) < 10_000_000:
         missing += set(range(numbers[0] if asked.start is None else asked.start, asked.end + 1)).difference(numbers)
-    else:
-        missing += _gaps(in_range, source)
+    elif gaps := [(before + 1, after - 1) for before, after in itertools.pairwise(numbers) if after - before > 1]:
+        log.warning(
+            "%s has no shard numbered %s. A brace range would make that an error", source.path, ranges_text(gaps)
+        )
     if missing and not source.allow_missing:
         raise UsageError(
             f"{source.path} lacks {len(missing):,} of the shards asked for: {number_ranges(missing)}.\n"
@@ -36,17 +37,3 @@ def select(plan: list[Shard], asked: Range, source: Source, receipts: Receipts) 
     if missing:
         log.info("going on without the missing shards %s", number_ranges(missing))
     return selected
-
-
-def _gaps(shards: list[Shard], source: Source) -> list[int]:
-    """The numbers that a series of files lacks. Numbers that are further apart than not, such as ids, are no series."""
-    pairs = [(before, after) for before, after in itertools.pairwise(shards) if after.number - before.number > 1]
-    if sum(after.number - before.number - 1 for before, after in pairs) > len(shards):
-        return []
-
-    def next_name(shard: Shard) -> str:
-        name, number = source.url(shard).removeprefix(f"{source.store.root}/"), str(shard.number + 1)
-        return re.sub(rf"(?<!\d)0*{shard.number}(?!\d)", lambda found: number.zfill(len(found[0])), name)
-
-    lacking = ((before, after) for before, after in pairs if source.would_read([next_name(before)]))
-    return [number for before, after in lacking for number in range(before.number + 1, after.number)]
