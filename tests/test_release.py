@@ -110,7 +110,7 @@ def test_the_json_of_status_has_the_pinned_keys(source, out):
     assert {name: " ".join(part) for name, part in (report | {"all": report}).items() if isinstance(part, dict)} == {
         "all": "shards samples splits input rate seconds_left ranks failures extends",
         "shards": "total done failed stale pending missing",
-        "samples": "written skipped filtered exact skipped_by_reason filtered_by_name notes",
+        "samples": "written skipped filtered exact skipped_by_reason filtered_by_name notes amounts",
         "splits": "train",
         "input": "gone unchecked",
     }

@@ -36,6 +36,14 @@ class Filtered(_LeftOut):
     """
 
 
+class Unused(Filtered):
+    """A decoder can make no sample of it, as of a video that is too short. Its `amounts` still go into the summary."""
+
+    def __init__(self, reason: str, amounts: dict[str, float]) -> None:
+        super().__init__(reason)
+        self.amounts = amounts
+
+
 class Error(Exception):
     """A fault whose message names the thing, the cause and the way out. It stops the rank."""
 

@@ -197,7 +197,9 @@ class RunOptions(Options):
     stall_seconds: float = option(default=1800.0, minimum=1)  # Without progress, until a rank exits.
     start_seconds: float = option(default=1800.0, minimum=1)  # To wait for the list of shards.
 
-    max_pixels: int = option(default=250_000_000, minimum=1)  # Of one image.
+    max_pixels: int = option(default=250_000_000, minimum=1)  # Of one image or clip.
+    max_frames: int = option(default=500_000, minimum=1)  # That are taken of one video.
+    max_decode_seconds: float = option(default=300.0, minimum=0)  # Of a CPU, for one clip.
     max_sample_mb: int = option(default=256, minimum=1)  # Of one sample's fields.
     max_caption_chars: int = option(default=100_000, minimum=1)  # Of one caption.
     max_json_mb: int = option(default=16, minimum=1)  # Of one JSON field.

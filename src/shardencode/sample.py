@@ -14,10 +14,8 @@ from shardencode.media.fields import ABSENT, Decoding, Fields, FolderName, Names
 from shardencode.media.kinds import KINDS
 from shardencode.media.numbers import numbers
 from shardencode.media.pixels import Pixels
-from shardencode.media.reads import ANYTHING, STORED, Read
+from shardencode.media.reads import ANYTHING, Read, stored_as
 from shardencode.reasons import Reason
-
-IMAGE_NAMES, TEXT_NAMES, META_NAMES = (KINDS[kind].usual_names for kind in ("image", "text", "meta"))
 
 Dtype = Literal["float16", "float32", "float64", "uint8", "int8", "int16", "uint16", "int32", "int64"]
 
@@ -33,11 +31,12 @@ class Record:
     place: str | None = None  # Where to look in the input, if the key does not say.
     filtered: str | None = None  # The name under which a source or a filter leaves it out on purpose.
     part: int = 0  # Which of several samples that were made of the same fields.
+    renamed_from: str | None = None  # For such a sample, the key that the source gave.
 
     @property
     def whole_key(self) -> str:
         """The key that the source gave, which all parts share."""
-        return self.key.rpartition("#")[0] if self.part else self.key
+        return self.renamed_from or self.key
 
     @property
     def nbytes(self) -> int:
@@ -117,21 +116,27 @@ class Sample:
 _FULL_ACCESS = Access()
 
 
-def in_parts(record: Record, read: Read, decoding: Decoding) -> Iterator[Record]:
-    """A record for each sample that a kind makes of it, with the keys KEY, KEY#2 and so on."""
+def in_parts(record: Record, read: Read, decoding: Decoding, before: float) -> Iterator[Record]:
+    """A record for each sample that a kind makes of it, with the keys KEY, KEY#2 and so on.
+
+    The source's own KEY#2, for a second caption, gives KEY#2#1 and so on. `before` is the position before the record.
+    """
     sample, count = Sample(record, decoding), 1
     if read.kind and not (record.problem or record.filtered):
         with contextlib.suppress(BadSample):  # A worker meets the same fault, and accounts for it.
             count = sample.decoder(read.kind, read.fields).count_parts()
+    _, mark, number = record.key.rpartition("#")
     for part in range(count):
-        yield replace(record, key=f"{record.key}#{part + 1}" if part else record.key, part=part)
+        key = f"{record.key}#{part + 1}" if part or (mark and number.isdigit()) else record.key
+        position = record.position - (record.position - before) * (count - 1 - part) / count
+        yield replace(record, key=key, position=position, part=part, renamed_from=record.key)
 
 
 def passed_through(sample: Sample, reference: str, dtype: str | None = None, default: Any = None) -> Any:
     """The value of an `input.` reference."""
     name = reference.removeprefix("input.")
-    if name in STORED:
-        kind, attribute = STORED[name]
+    if found := stored_as(name, sample.shared.decoding.kind):
+        kind, attribute = found
         value = getattr(sample.decoder(kind), attribute)
     else:
         value = sample.key if name == "key" else sample.shared.get(name)

@@ -2,7 +2,7 @@
 
 import difflib
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -41,6 +41,10 @@ def time_text(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours:,}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def amounts_text(amounts: Mapping[str, float], scale: float = 1) -> str:
+    return ", ".join(f"{amount * scale:,.1f} {words}" for words, amount in sorted(amounts.items()))
 
 
 def count_text(count: int, noun: str) -> str:

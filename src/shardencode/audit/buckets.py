@@ -9,15 +9,18 @@ from dataclasses import dataclass, field
 class BucketUse:
     """One encoder's, over several shards."""
 
-    samples: Counter[str] = field(default_factory=Counter)  # By `HEIGHTxWIDTH`.
+    samples: Counter[str] = field(default_factory=Counter)  # By shape, as in `480x832` or `81x480x832`.
     cropped: float = 0.0  # The sum of the shares of the images that were cropped away.
 
     def tallest_first(self) -> dict[str, int]:
-        def aspect(shape: str) -> float:
-            height, width = map(int, shape.split("x"))
-            return width / height
+        def aspect(shape: str) -> list[float]:
+            *frames, height, width = map(int, shape.split("x"))
+            return [width / height, *frames]
 
         return {shape: self.samples[shape] for shape in sorted(self.samples, key=aspect)}
+
+    def axes_text(self) -> str:
+        return "frames x height x width" if any(shape.count("x") > 1 for shape in self.samples) else "height x width"
 
     def cropped_text(self) -> str:
         return f"{self.cropped / self.samples.total():.1%} of an image is cropped away, on average"

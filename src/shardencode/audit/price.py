@@ -9,7 +9,7 @@ from shardencode.encoders.offload import BATCH_BYTES
 from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
 from shardencode.pipeline.outcome import Committed, Outcome
 from shardencode.planning.setup import Setup
-from shardencode.wording import count_text, printable, size_text, time_text
+from shardencode.wording import amounts_text, count_text, printable, size_text, time_text
 
 
 def price_lines(setup: Setup, outcome: Outcome, runs: list[Committed], nodes: int, ranks: int) -> Iterator[str]:
@@ -28,6 +28,10 @@ def price_lines(setup: Setup, outcome: Outcome, runs: list[Committed], nodes: in
     yield f"  compute    {seconds / 3600:,.{2 if seconds < 36_000 else 0}f} GPU-hours" + (
         ", with this CPU in place of each GPU" if on_cpu else ""
     )
+    if outcome.amounts:
+        yield f"    for about {amounts_text(outcome.amounts, scale)}"
+        words, amount = min(outcome.amounts.items())
+        yield f"    which is {amount * scale / seconds:,.2f} {words} in each second of compute"
     wall = time_text(seconds / len(setup.plan) * rounds)
     yield f"  wall time  {wall} on {count_text(nodes, 'node')} ({count_text(ranks, 'rank')})"
     total = outcome.stored_bytes * scale
@@ -82,7 +86,7 @@ def _memory_lines(setup: Setup, outcome: Outcome) -> Iterator[str]:
 def _bucket_lines(setup: Setup, outcome: Outcome, runs: list[Committed]) -> Iterator[str]:
     use = bucket_use((run.receipt.get("buckets", {}), run.receipt.get("cropped", {})) for run in runs)
     for name, own in use.items():
-        yield f"  buckets    {name}, as height x width; {own.cropped_text()}"
+        yield f"  buckets    {name}, as {own.axes_text()}; {own.cropped_text()}"
         for shape, count in own.tallest_first().items():
             yield f"    {count / outcome.written:>9.1%}  {shape}"
     if use:

@@ -9,11 +9,12 @@ from shardencode.audit.survey import STATES, Survey
 from shardencode.ledger.heartbeats import read_heartbeats
 from shardencode.ledger.records import Failure, Receipt, ReceiptName
 from shardencode.ledger.state import Ledger, Receipts, failure_path
+from shardencode.pipeline.bottleneck import totals
 from shardencode.planning.setup import Setup
 from shardencode.sample import reasons
 from shardencode.shard import Shard
 from shardencode.storage import in_parallel
-from shardencode.wording import count_text, printable, spread, time_text
+from shardencode.wording import amounts_text, count_text, printable, spread, time_text
 
 MOST_READ = 200
 _RANK_KEYS = ("attempt", "rank", "host", "state", "shard", "done", "shards", "rate", "cause")
@@ -23,7 +24,7 @@ def not_started(total: int) -> dict[str, Any]:
     return {
         "shards": {"total": total, **dict.fromkeys((*STATES, "missing"), 0), "pending": total},
         "samples": {"written": 0, "skipped": 0, "filtered": 0, "exact": True}
-        | {"skipped_by_reason": {}, "filtered_by_name": {}, "notes": {}},
+        | {"skipped_by_reason": {}, "filtered_by_name": {}, "notes": {}, "amounts": {}},
         "splits": {},
         "input": {"gone": 0, "unchecked": 0},
         "rate": None,
@@ -46,6 +47,7 @@ def status(survey: Survey) -> dict[str, Any]:
     filtered = sum(name.filtered for name in names)
     by_name = sum((Counter(receipt.get("filtered", {})) for receipt in receipts), Counter[str]())
     notes = sum((Counter(receipt["notes"]) for receipt in receipts), Counter[str]())
+    amounts = totals(receipt.get("amounts", {}) for receipt in receipts).items()
     samples_seen = sum(receipt["read"] for receipt in receipts)
 
     ranks = _ranks(ledger)
@@ -64,6 +66,7 @@ def status(survey: Survey) -> dict[str, Any]:
             "skipped_by_reason": _scaled(by_reason, skipped, by_reason.total()),
             "filtered_by_name": _scaled(by_name, filtered, by_name.total()),
             "notes": _scaled(notes, written + skipped + filtered, samples_seen),
+            "amounts": {words: amount * (written + skipped + filtered) / samples_seen for words, amount in amounts},
         },
         "splits": splits_of([s for s in survey.plan if survey.states[s.number] != "missing"], survey.receipts),
         "input": {"gone": len(survey.gone), "unchecked": len(survey.unchecked)},
@@ -86,6 +89,8 @@ def status_lines(report: dict[str, Any]) -> Iterator[str]:
     yield from (f"  skipped {about}{n:,}: {printable(reason)}" for reason, n in samples["skipped_by_reason"].items())
     yield from (f"  filtered {about}{n:,}: {printable(name)}" for name, n in samples["filtered_by_name"].items())
     yield from (f"  noted {about}{count:,}: {note}" for note, count in samples["notes"].items())
+    if samples["amounts"]:
+        yield f"  {about}{amounts_text(samples['amounts'])}"
     if not samples["exact"]:
         yield "  The counts by reason are estimates from a part of the receipts; `verify` gives exact ones."
     yield from overview_lines(report["splits"], **report["input"])

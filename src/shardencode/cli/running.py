@@ -20,7 +20,7 @@ from shardencode.pipeline.progress import Display
 from shardencode.pipeline.rank import run_rank
 from shardencode.pipeline.work import Place, Work
 from shardencode.planning.setup import Setup, set_up, set_up_dry_run
-from shardencode.wording import count_text, printable, size_text, time_text
+from shardencode.wording import amounts_text, count_text, printable, size_text, time_text
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +94,8 @@ def _print_outcome(outcome: Outcome, start: str, end: str) -> None:
         f"{count_text(outcome.written, 'sample')} written, "
         f"{left_out_text(outcome.skipped.total(), outcome.filtered.total())}, {size_text(outcome.stored_bytes)}{end}"
     )
+    if outcome.amounts:
+        print(f"  {amounts_text(outcome.amounts)}")
     print_counts(outcome.skipped, outcome.filtered, outcome.notes)
     if outcome.example_skip:
         print(f"  for example {printable(': '.join(outcome.example_skip))}")

@@ -13,6 +13,7 @@ from shardencode.ledger.plan import Range, read_plan
 from shardencode.ledger.state import Ledger
 from shardencode.planning.changes import compare
 from shardencode.planning.input import Input
+from shardencode.planning.open_keys import with_keys_settled
 from shardencode.planning.selection import select
 from shardencode.planning.setup import Setup, set_up
 
@@ -56,7 +57,7 @@ def foreseen(job: Job, asked: Range) -> tuple[int, list[int]]:
     ledger = Ledger(job.sink.store)
     try:
         receipts = ledger.receipts()
-        planned = read_plan(ledger)
+        planned, job = read_plan(ledger), with_keys_settled(job, None)
         comparison = compare(planned, Input.of(job).plan(planned, ledger.store.root), receipts)
         resized = {number: shard for number, shard in comparison.touched.items() if comparison.is_resized(shard)}
         plan = [resized.get(shard.number, shard) for shard in comparison.plan]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from shardencode.encoders.file_choice import ModelRequest
 from shardencode.encoders.model_files import ModelFiles
 from shardencode.encoders.sharing import Networks
+from shardencode.media.kinds import MediaKeys
 from shardencode.media.pixels import Pixels
 from shardencode.media.reads import ANYTHING, Read
 from shardencode.options import Options, option, recipe_of
@@ -42,6 +43,7 @@ class EncoderSettings(Options):
     integer_outputs: ClassVar[tuple[str, ...]] = ()  # Those that a float `dtype` leaves alone.
     needs_gpu: ClassVar[bool] = True  # A job in which no encoder does runs on the CPU.
     is_opaque: ClassVar[bool] = False  # It is a user's code, of which nothing may be assumed.
+    may_settle_input: ClassVar[bool] = False  # Its facts may have a `usual_input`.
 
     @property
     def table(self) -> Any:
@@ -51,6 +53,10 @@ class EncoderSettings(Options):
     def reads(self) -> tuple[Read, ...]:
         """All that `prepare` takes from a sample, besides its key."""
         return (ANYTHING,)
+
+    def for_input(self, input: MediaKeys, kind: str) -> "EncoderSettings":
+        """These settings in a job that has this [input], and whose samples' own files are of that kind."""
+        return self
 
     @property
     def leader(self) -> str | None:
@@ -95,8 +101,12 @@ class EncoderSettings(Options):
     def load(self, facts: "Facts", device: "torch.device") -> "LoadedEncoder":
         raise NotImplementedError
 
+    def adapted(self, facts: "Facts", loaded: "LoadedEncoder") -> "LoadedEncoder":
+        """What `load` gave, for the kind of media that it is to read."""
+        return loaded
+
     def load_decoder(self, facts: "Facts") -> "Callable[[torch.Tensor], torch.Tensor] | None":
-        """For the report, on the CPU: from one sample's main output to a 3 x H x W image in [0, 1]."""
+        """For the report, on the CPU: from one sample's main output to 3 x H x W or 3 x T x H x W in [0, 1]."""
         return None
 
 
@@ -124,6 +134,8 @@ class Facts:
     decided: Mapping[str, Any] = field(default_factory=dict)  # Keys that the model settles, for the recipe.
     published: Mapping[str, Any] = field(default_factory=dict)  # For the manifest, where a trainer finds it.
     pixels: Pixels | None = None  # Its view, if it leaves resizing to `Sample.pixels`.
+    usual_input: Mapping[str, Any] = field(default_factory=dict)  # The `fps` and `frames` that it is trained on.
+    memory_advice: str = ""  # A sentence for when one sample does not fit on the device.
     has_empty_prompt: bool = False  # Its outputs for an empty caption are stored once, for guidance.
     gpu_precision: Precision = "tf32"  # What `auto` means on a GPU.
     has_weights_in_precision: bool = False  # Or else they are fp32, and autocast converts them.

@@ -27,6 +27,7 @@ class FeatureSettings(PixelSettings):
 
     outputs: ClassVar = ("pooled", "grid", "tokens", "dim")
     integer_outputs: ClassVar = ("dim",)
+    of_whole_clip: ClassVar = ("dim",)
 
     def examined(
         self, facts: Facts, own: Pixels, patch: int = 1, *, resizes_otherwise: bool = False, **details: Any

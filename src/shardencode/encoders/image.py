@@ -33,8 +33,8 @@ class ImageSettings(FeatureSettings):
     configs: ClassVar = ("config.json", "preprocessor_config.json", "processor_config.json")
     spatial_axes: ClassVar = {"grid": (0, 1), "tokens": (0,)}
 
-    def varying_axes(self) -> Mapping[str, tuple[int, ...]]:
-        return {out: axes for out, axes in super().varying_axes().items() if not (out == "tokens" and self.tokens)}
+    def bucket_axes(self) -> Mapping[str, tuple[int, ...]]:
+        return {out: axes for out, axes in super().bucket_axes().items() if not (out == "tokens" and self.tokens)}
 
     def examine(self, facts: Facts) -> Facts:
         files = facts.files["model"]

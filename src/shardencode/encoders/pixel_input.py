@@ -9,19 +9,26 @@ from shardencode.encoders.pretrained import PretrainedSettings
 from shardencode.errors import UsageError
 from shardencode.media.buckets import default_buckets
 from shardencode.media.fields import as_names
+from shardencode.media.kinds import KINDS, MediaKeys
 from shardencode.media.pixels import Fit, Pixels, Resample
 from shardencode.media.reads import Read
-from shardencode.options import as_json, attached, option
+from shardencode.options import Options, as_json, attached, option
 from shardencode.sample import Sample
 
 if TYPE_CHECKING:
     import torch
 
+_FRAMES_AT_ONCE = 32
+_WITH_VIEWS = [name for name, kind in KINDS.items() if kind.has_views]
+# For each of those kinds a key, such as `image`, that names the input's field in place of `input.image`.
+_FieldKeys: Any = type(
+    "FieldKeys", (Options,), {"__annotations__": dict.fromkeys(_WITH_VIEWS, str | None), **dict.fromkeys(_WITH_VIEWS)}
+)
 
-class PixelSettings(PretrainedSettings):
-    """An encoder of images. A key that is not set takes the model's own value."""
 
-    image: str | None = None  # The input's field, in place of `input.image`.
+class PixelSettings(PretrainedSettings, _FieldKeys):
+    """An encoder of pictures, or of a clip's frames. A key that is not set takes the model's own value."""
+
     same_view_as: str | None = None  # It sees the region that this encoder sees.
     resolution: int | None = option(default=None, minimum=1)  # The side of the square, or of one of the buckets' area.
     fit: Fit | None = None  # How an image gets that shape.
@@ -31,10 +38,17 @@ class PixelSettings(PretrainedSettings):
 
     # For a type that takes buckets: the outputs whose shape follows the image's, each with the axes that do.
     spatial_axes: ClassVar[Mapping[str, tuple[int, ...]]] = {}
+    of_whole_clip: ClassVar[tuple[str, ...]] = ()  # The outputs that are averaged over a clip's frames.
 
+    kind: str = attached(default="image")  # What it reads.
+    input: MediaKeys = attached()  # The job's.
     leaders_reads: tuple[Read, ...] = attached(default=())  # Its picture decides the bucket.
 
     def check(self) -> None:
+        if len(self._named) > 1:
+            raise UsageError(
+                f"{self.where} has both {' and '.join(self._named)}, and reads only one. Remove the other."
+            )
         if self.same_view_as and (self.fit or self.buckets or self.flip):
             raise UsageError(f"{self.where} has same_view_as, which decides its fit, buckets and flip. Remove those.")
         if self.buckets is not None and (self.fit != "bucket" or not self.buckets):
@@ -43,7 +57,22 @@ class PixelSettings(PretrainedSettings):
             raise UsageError(f'{self.where} takes only squares. Set its fit to "crop" or "squash".')
 
     def reads(self) -> tuple[Read, ...]:
-        return (Read("image", as_names(self.image)), *self.leaders_reads)
+        return (self.read, *self.leaders_reads)
+
+    @property
+    def read(self) -> Read:
+        return next((Read(kind, as_names(name)) for kind, name in self._named.items()), Read(self.kind))
+
+    @property
+    def _named(self) -> dict[str, str]:
+        return {kind: getattr(self, kind) for kind in _WITH_VIEWS if getattr(self, kind)}
+
+    @property
+    def has_frames(self) -> bool:
+        return KINDS[self.kind].has_frames
+
+    def for_input(self, input: MediaKeys, kind: str) -> EncoderSettings:
+        return replace(self, input=input, kind=next(iter(self._named), kind))
 
     @property
     def leader(self) -> str | None:
@@ -58,10 +87,27 @@ class PixelSettings(PretrainedSettings):
                 f'Use type = "image" for it, or set {leader.where}.fit = "crop".'
             )
         fit: Fit | None = "bucket" if has_buckets else None
-        return replace(self, image=self.image or leader.image, fit=fit, leaders_reads=leader.reads())
+        if self._named and self.kind != leader.kind:
+            raise UsageError(
+                f"{self.where} has the key {self.kind}, and {leader.where} reads {leader.kind}s. Use that key."
+            )
+        return replace(self, **(self._named or leader._named), kind=leader.kind, fit=fit, leaders_reads=leader.reads())
 
     def varying_axes(self) -> Mapping[str, tuple[int, ...]]:
+        axes = self.bucket_axes()
+        if not self.has_frames:
+            return axes
+        by_frame = (out for out in self.outputs if out not in self.of_whole_clip)
+        return {out: (0, *(axis + (axis >= 0) for axis in axes.get(out, ()))) for out in by_frame}
+
+    def bucket_axes(self) -> Mapping[str, tuple[int, ...]]:
+        """Those that vary for one picture."""
         return self.spatial_axes if self.fit == "bucket" else {}
+
+    def adapted(self, facts: Facts, loaded: LoadedEncoder) -> LoadedEncoder:
+        from shardencode.encoders.by_frame import ByFrame
+
+        return ByFrame(loaded, self.of_whole_clip, self.batch_size or _FRAMES_AT_ONCE) if self.has_frames else loaded
 
     def pixels(self, own: Pixels, multiple: int = 1) -> Pixels:
         """The model's `own` way to resize, as the keys change it. The sides of buckets must be such multiples."""
@@ -71,7 +117,7 @@ class PixelSettings(PretrainedSettings):
         pixels = Pixels(
             resolution, short_side, fit, self.resample or own.resample, own.crop_rounds_down, flip=self.flip
         )
-        pixels = replace(pixels, fields=as_names(self.image), multiple=multiple)
+        pixels = replace(pixels, fields=self.read.fields, kind=self.kind, multiple=multiple)
         if fit != "bucket" or self.same_view_as:
             return pixels
         for key, shape in [("resolution", (resolution,)), *(("buckets", shape) for shape in self.buckets or ())]:
@@ -97,6 +143,8 @@ def with_pixels(facts: Facts, pixels: Pixels, published: dict[str, Any] | None =
     decided: dict[str, Any] = {"resolution": pixels.resolution, "fit": pixels.fit, "resample": pixels.resample}
     decided |= {"buckets": as_json(pixels.buckets)} if pixels.buckets else {}
     published = {"pixels": as_json(pixels.to_json())} | (published or {})
+    if KINDS[pixels.kind].has_frames:
+        more["is_fusable"] = False  # The fused path is checked on pictures.
     return replace(facts, pixels=pixels, decided=decided, published=published, **more)
 
 

@@ -68,8 +68,8 @@ class UserSettings(EncoderSettings):
         return self.input_keys.get("same_view_as")
 
     def led_by(self, leader: EncoderSettings) -> EncoderSettings:
-        image = with_view(leader, self.where).image
-        keys = {"image": image, **self.input_keys} if image else self.input_keys
+        kind, fields = with_view(leader, self.where).read
+        keys = {str(kind): fields[0], **self.input_keys} if fields else self.input_keys
         return replace(self, input_keys=keys, leaders_reads=leader.reads())
 
     def recipe(self, *, defaults: bool = False) -> dict[str, Any]:

@@ -2,13 +2,14 @@
 
 import math
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from shardencode.encoders.contract import Facts, FusableEncoder, Results
+from shardencode.encoders.contract import Facts, FusableEncoder, LoadedEncoder, Results
 from shardencode.encoders.file_choice import ModelRequest, read_json
 from shardencode.encoders.pixel_input import LoadedPixelEncoder, Normalise, PixelSettings, relative, with_pixels
 from shardencode.encoders.pretrained import from_pretrained, loading
@@ -16,6 +17,7 @@ from shardencode.encoders.vae_file import from_one_file
 from shardencode.encoders.vae_kinds import VaeKind, kind_of
 from shardencode.errors import UsageError, need_extra
 from shardencode.media.pixels import Pixels
+from shardencode.media.scaling import scaling_in
 from shardencode.options import option
 from shardencode.sample import Sample
 
@@ -31,7 +33,10 @@ class VaeSettings(PixelSettings):
     config: str | None = option(default=None, recipe=False)  # Where the config.json of a one-file model is.
     # The latents along the side of the denoiser's patch, if that is not the usual one for this VAE.
     patch_size: int | None = option(default=None, recipe=False, minimum=1)
+    first_frame: bool = False  # It sees a clip's first frame and then zeros, as image-to-video models are given.
+    tiling: bool = False  # A clip is encoded in diffusers' overlapping tiles, which takes less memory.
 
+    may_settle_input: ClassVar = True
     outputs: ClassVar = ("mean", "std", "original_size", "crop_offset")
     integer_outputs: ClassVar = ("original_size", "crop_offset")
     spatial_axes: ClassVar = {"mean": (-2, -1), "std": (-2, -1)}
@@ -39,6 +44,13 @@ class VaeSettings(PixelSettings):
 
     def usual_outputs(self) -> tuple[str, ...]:
         return ("mean", "std")
+
+    def varying_axes(self) -> Mapping[str, tuple[int, ...]]:
+        axes = self.bucket_axes()
+        return {out: (-3, *axes.get(out, ())) for out in self.spatial_axes} if self.has_frames else axes
+
+    def adapted(self, facts: Facts, loaded: LoadedEncoder) -> LoadedEncoder:
+        return loaded
 
     @property
     def _is_one_file(self) -> bool:
@@ -70,15 +82,33 @@ class VaeSettings(PixelSettings):
             )
         config = facts.files.get("config", files).config()
         kind = kind_of(config, files, self.where)
+        self._check_clips(kind, config["_class_name"])
+        scaling = scaling_in(kind.scales) if self.first_frame else None
+        can_tile = kind.clips and self.has_frames and not self.tiling
         return with_pixels(
             facts,
-            self._view(kind),
-            kind.scales,
+            self._view(replace(kind, side=kind.clips.side) if kind.clips and self.has_frames else kind),
+            kind.scales | ({"scaling": replace(scaling, drawn=False).to_json()} if scaling else {}),
+            usual_input=kind.clips.usual_input() if kind.clips else {},
+            memory_advice=f"Or set {self.where}.tiling = true, which changes the values a little." if can_tile else "",
             details={"config": config, "kind": kind},
             gpu_precision=kind.gpu_precision,
             cpu_batch_size=1,
             is_fusable=kind.is_fusable,
         )
+
+    def _check_clips(self, kind: VaeKind, name: str) -> None:
+        for key in ("first_frame", "tiling"):
+            if getattr(self, key) and not (kind.clips and (self.has_frames or self.input.frames)):
+                way_out = "Set input.frames" if kind.clips else f"{name} is a VAE of pictures, so remove it"
+                raise UsageError(f"{self.where}.{key} is for clips of video. {way_out}.")
+        step = kind.clips.factor if kind.clips and self.has_frames else 1
+        for length in self.input.lengths:
+            if cut := (length - 1) % step:
+                raise UsageError(
+                    f"input.frames has {length}, and {self.where}.model takes {step}n + 1 frames, so it would cut or "
+                    f"pad such a clip. Use {length - cut} or {length - cut + step}."
+                )
 
     def _view(self, kind: VaeKind) -> Pixels:
         patch = self.patch_size or kind.patch
@@ -97,23 +127,39 @@ class VaeSettings(PixelSettings):
         return self.pixels(Pixels(kind.side, kind.side, "crop", "pillow_lanczos"), step)
 
     def load(self, facts: Facts, device: "torch.device") -> "LoadedVae":
+        from shardencode.networks.clips import ImageVae, VideoVae
         from shardencode.networks.plain import layout_on
 
         def encoder_half() -> Any:
-            network = pkgutil.resolve_name(f"shardencode.networks.{facts.details['kind'].network}")
-            vae = self._network(facts)
+            kind, vae, network = facts.details["kind"], self._network(facts), None
             with loading(facts.files["model"], self.where):
-                return network(vae).requires_grad_(False).to(device, memory_format=layout_on(device))
+                if kind.network:
+                    network = pkgutil.resolve_name(f"shardencode.networks.{kind.network}")(vae)
+                    network.to(device, memory_format=layout_on(device))
+                if network is None or (kind.clips and self.has_frames):
+                    network = VideoVae(vae, network, self.tiling)
+                elif self.has_frames:
+                    network = ImageVae(network)
+                return network.requires_grad_(False).to(device)
 
-        network = facts.shared(repr(facts.details["config"]), device, encoder_half)
-        return LoadedVae(facts, network, Normalise([0.5], [0.5], device))
+        network = facts.shared((repr(facts.details["config"]), self.has_frames, self.tiling), device, encoder_half)
+        return LoadedVae(facts, network, Normalise([0.5], [0.5], device), self.first_frame)
 
     def load_decoder(self, facts: Facts) -> "Callable[[torch.Tensor], torch.Tensor]":
-        network = self._network(facts)
+        import torch
+
+        network, kind = self._network(facts), facts.details["kind"]
+
+        def whole(latents: "torch.Tensor") -> "torch.Tensor":
+            # Later versions of LTX's decoder are told how noisy the latents are.
+            clean = [torch.zeros(1)] if facts.details["config"].get("timestep_conditioning") else []
+            return network.decode(latents[None], *clean).sample[0] / 2 + 0.5
 
         def decode(latents: "torch.Tensor") -> "torch.Tensor":
-            image = network.decode(latents[None]).sample[0]
-            return (image[:, 0] if facts.details["kind"].takes_frames else image) / 2 + 0.5
+            if not self.has_frames or kind.clips:
+                return whole(latents) if self.has_frames or not kind.takes_frames else whole(latents)[:, 0]
+            frames = [whole(frame if kind.takes_frames else frame[:, 0]) for frame in latents.split(1, 1)]
+            return torch.cat(frames, 1) if kind.takes_frames else torch.stack(frames, 1)
 
         return decode
 
@@ -134,17 +180,18 @@ class LoadedVae(LoadedPixelEncoder, FusableEncoder):
 
     compared: ClassVar = ("mean", "std")
 
-    def __init__(self, facts: Facts, network: Any, normalise: Normalise) -> None:
+    def __init__(self, facts: Facts, network: Any, normalise: Normalise, first_frame: bool) -> None:
         from shardencode.networks.plain import Plain
 
         super().__init__(facts.pixels)
         self._network, self._normalise, self._kind = network, normalise, facts.details["kind"]
-        self._plain = Plain()
+        self._plain, self._first_frame = Plain(), first_frame
 
     def prepare(self, sample: Sample) -> dict[str, Any]:
+        pixels = super().prepare(sample)
         _, (width, height), left, top, _ = sample.placement(self.pixels)
         return {
-            "pixels": super().prepare(sample),
+            "pixels": pixels,
             "original_size": np.array([height, width], np.int64),
             "crop_offset": np.array([top, left], np.int64),
         }
@@ -171,7 +218,13 @@ class LoadedVae(LoadedPixelEncoder, FusableEncoder):
         return {"pixels": pixels}
 
     def _encode_with(self, ops: "Operations[Any]", batch: Results) -> Results:
-        latents = self._network(ops, self._normalise(batch["pixels"])).float()
+        if (pixels := batch["pixels"]).ndim == 5:
+            pixels = self._normalise(pixels.flatten(0, 1)).unflatten(0, pixels.shape[:2]).transpose(1, 2)
+            if self._first_frame:
+                pixels[:, :, 1:] = 0
+        else:
+            pixels = self._normalise(pixels)
+        latents = self._network(ops, pixels).float()
         if not self._kind.has_variance:
             return batch | {"mean": latents, "std": latents.new_zeros(latents.shape)}
         mean, log_variance = latents.chunk(2, dim=1)

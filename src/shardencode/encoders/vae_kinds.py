@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,23 @@ Config = dict[str, Any]  # Where it is silent, the values are diffusers' default
 _KL_BLOCKS = {"DownEncoderBlock2D", "AttnDownEncoderBlock2D"}
 
 
+class Clips(NamedTuple):
+    """What a VAE of video takes, and what its models are trained on."""
+
+    factor: int  # The frames of one latent, after the first.
+    fps: int  # Frames a second.
+    longest: int  # In frames.
+    side: int  # The resolution, unless the job has one.
+
+    def usual_input(self) -> dict[str, Any]:
+        return {"fps": self.fps, "frames": sorted({*range(17, self.longest, 16), self.longest})}
+
+
 @dataclass(frozen=True, kw_only=True)
 class VaeKind:
     """How to run one VAE."""
 
-    network: str  # The class in `networks` that takes diffusers' model and runs its encoder, as `module:Class`.
+    network: str | None  # The class in `networks` that takes diffusers' model and runs its encoder, as `module:Class`.
     factor: int  # The pixels along the side of one latent.
     scales: dict[str, Any]  # What a trainer does to the latents, for the manifest.
     side: int = 1024  # The resolution, unless the job has one.
@@ -29,6 +41,7 @@ class VaeKind:
     has_variance: bool = True  # The network gives the mean and the log variance, joined along the channels.
     takes_frames: bool = False  # It is a video model, for which a picture is one frame.
     is_fusable: bool = True  # The network is written in `Operations`.
+    clips: Clips | None = None  # For a VAE of video. Its `network`, if it has one, is for single frames.
 
 
 def kind_of(config: Config, files: ModelFiles, where: str) -> VaeKind:
@@ -77,7 +90,37 @@ def _qwen_image(config: Config, files: ModelFiles, where: str) -> VaeKind:
 
 
 def _wan(config: Config, files: ModelFiles, where: str) -> VaeKind:
-    return replace(_qwen_image(config, files, where), gpu_precision="tf32")
+    clips = Clips(4, 24, 121, 960) if config.get("patch_size") else Clips(4, 16, 81, 640)  # Only 2.2's 5B has patches.
+    return replace(_qwen_image(config, files, where), gpu_precision="tf32", clips=clips)
+
+
+def _hunyuan_video(config: Config, files: ModelFiles, where: str) -> VaeKind:
+    clips = Clips(config.get("temporal_compression_ratio", 4), 24, 129, 720)
+    scales = {"scaling_factor": config.get("scaling_factor", 0.476986), "shift_factor": None}
+    return replace(_of_video(config.get("spatial_compression_ratio", 8), scales, clips), gpu_precision="fp16")
+
+
+def _ltx(config: Config, files: ModelFiles, where: str) -> VaeKind:
+    """Its statistics are among its weights."""
+    levels = 2 ** sum(config.get("spatio_temporal_scaling", (1, 1, 1)))
+    factor = config.get("spatial_compression_ratio") or config.get("patch_size", 4) * levels
+    clips = Clips(config.get("temporal_compression_ratio") or config.get("patch_size_t", 1) * levels, 25, 161, 608)
+    scales: dict[str, Any] = {"scaling_factor": config.get("scaling_factor", 1.0)}
+    scales |= {name: values.tolist() for name, values in _buffers(files, where, "latents_mean", "latents_std").items()}
+    return replace(_of_video(factor, scales, clips), patch=1)
+
+
+def _cogvideox(config: Config, files: ModelFiles, where: str) -> VaeKind:
+    usual = (16, 81, 1024) if config.get("invert_scale_latents") else (8, 49, 576)  # Only 1.5 has that key.
+    clips = Clips(int(config.get("temporal_compression_ratio", 4)), *usual)
+    scales = {"scaling_factor": config.get("scaling_factor", 1.15258426), "shift_factor": None}
+    return _of_video(2 ** (len(config.get("block_out_channels", range(4))) - 1), scales, clips)
+
+
+def _of_video(factor: int, scales: dict[str, Any], clips: Clips) -> VaeKind:
+    return VaeKind(
+        network=None, factor=factor, scales=scales, side=clips.side, takes_frames=True, is_fusable=False, clips=clips
+    )
 
 
 KINDS: dict[str, Callable[[Config, ModelFiles, str], VaeKind]] = {
@@ -86,6 +129,9 @@ KINDS: dict[str, Callable[[Config, ModelFiles, str], VaeKind]] = {
     "AutoencoderDC": _dc,
     "AutoencoderKLQwenImage": _qwen_image,
     "AutoencoderKLWan": _wan,
+    "AutoencoderKLHunyuanVideo": _hunyuan_video,
+    "AutoencoderKLLTXVideo": _ltx,
+    "AutoencoderKLCogVideoX": _cogvideox,
 }
 
 
@@ -93,21 +139,26 @@ def _statistics(config: Config) -> dict[str, Any]:
     return {key: config[key] for key in ("latents_mean", "latents_std") if config.get(key)}
 
 
-def _batch_norm(config: Config, files: ModelFiles, where: str) -> dict[str, Any]:
-    """FLUX.2 normalises patches of latents, with statistics that are among its weights."""
+def _buffers(files: ModelFiles, where: str, *wanted: str) -> dict[str, np.ndarray]:
     found: dict[str, np.ndarray] = {}
     for path in (files.folder / name for name in files.names if name.lower().endswith((".safetensors", ".sft"))):
         with open_tensors(path) as file:
             names = own_names(file.keys())
-            found |= {name: file.get_tensor(stored) for name, stored in names.items() if name.startswith("bn.running")}
-    if len(found) < 2:
+            found |= {name: file.get_tensor(stored) for name, stored in names.items() if name in wanted}
+    if len(found) < len(wanted):
         raise UsageError(
-            f"{where}.model has no .safetensors file with bn.running_mean and bn.running_var, which scale FLUX.2's "
-            "latents. Use the published checkpoint."
+            f"{where}.model has no .safetensors file with {' and '.join(wanted)}, which scale its latents. "
+            "Use the published checkpoint."
         )
-    variance = found["bn.running_var"].astype(np.float64) + config.get("batch_norm_eps", 1e-4)
+    return {name: values.astype(np.float64) for name, values in found.items()}
+
+
+def _batch_norm(config: Config, files: ModelFiles, where: str) -> dict[str, Any]:
+    """FLUX.2 normalises patches of latents, with statistics that are among its weights."""
+    found = _buffers(files, where, "bn.running_mean", "bn.running_var")
+    variance = found["bn.running_var"] + config.get("batch_norm_eps", 1e-4)
     return {
         "patch_size": config.get("patch_size", [2, 2]),
-        "latents_mean": found["bn.running_mean"].astype(np.float64).tolist(),
+        "latents_mean": found["bn.running_mean"].tolist(),
         "latents_std": np.sqrt(variance).tolist(),
     }

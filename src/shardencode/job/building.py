@@ -40,8 +40,12 @@ def build_job(file: JobFile) -> Job:
         raise UsageError(f"unknown table {name} in {file.name}. {suggest(name, _TABLES)}")
     source, sink = build_source(file), build_sink(file)
     built = {name: _build_encoder(file, name) for name in file.section("encoders")}
+    filters = tuple(parse_filters(file.section("filters")))
+    reads = [read for each in built.values() for read in each.reads()] + [r for each in filters for r in each.reads]
+    source = replace(source, reads=tuple(reads))  # So far as they decide the kind of a sample's own file.
+    built = {name: encoder.for_input(source, source.kind) for name, encoder in built.items()}
     built = {name: _with_leader(encoder, built) for name, encoder in built.items()}
-    filters, join, extends = tuple(parse_filters(file.section("filters"))), build_join(file), extends_of(file)
+    join, extends = build_join(file), extends_of(file)
     if extends and filters and not (built or file.section("output").get("fields")):
         fields, sink = [], build(SelectionSink, sink.access(), "output")
     else:

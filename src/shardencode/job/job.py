@@ -8,6 +8,7 @@ from typing import Any
 from shardencode.encoders.contract import EncoderSettings
 from shardencode.job.file import JobFile
 from shardencode.job.filters import Filter
+from shardencode.media.kinds import KINDS
 from shardencode.media.reads import Read, reads_of_reference
 from shardencode.options import RunOptions, recipe_of
 from shardencode.sinks.base import Sink
@@ -55,13 +56,16 @@ class Job:
     def stored_reads(self) -> tuple[Read, ...]:
         """Of the input's fields that are stored."""
         passed = (reference for reference in self.references if reference.startswith("input."))
-        return self._resolved(read for reference in passed for read in reads_of_reference(reference))
+        return self._resolved(read for reference in passed for read in reads_of_reference(reference, self.source.kind))
 
     @property
     def reads(self) -> tuple[Read, ...]:
         """All of them. No other field of the input has a part in the output."""
         of_encoders = (read for name in self.encoders for read in self.reads_of(name))
-        return tuple(dict.fromkeys([*of_encoders, *self.filter_reads, *self.stored_reads]))
+        reads, kind = [*of_encoders, *self.filter_reads, *self.stored_reads], self.source.kind
+        if KINDS[kind].splits(self.source) and all(read.kind != kind for read in reads):  # It decides the samples.
+            reads += self._resolved([Read(kind)])
+        return tuple(dict.fromkeys(reads))
 
     def _resolved(self, reads: Iterable[Read]) -> tuple[Read, ...]:
         decoding = self.source.decoding(self.run)

@@ -75,7 +75,8 @@ class Details(TypedDict, total=False):
     encoder_seconds: dict[str, float]  # By encoder, on the device.
     waits: dict[str, float]  # The seconds for which stages held each other up.
     batches: int  # How many the samples were encoded in.
-    buckets: dict[str, dict[str, int]]  # By encoder and `HEIGHTxWIDTH`, the samples.
+    buckets: dict[str, dict[str, int]]  # By encoder and `HEIGHTxWIDTH` or `FRAMESxHEIGHTxWIDTH`, the samples.
+    amounts: dict[str, float]  # Sums over its samples, by the words for them, such as seconds of video.
     cropped: dict[str, float]  # By encoder, the sum of the shares of those images that were cropped away.
     kernels: dict[str, str]  # By encoder, the path that ran.
     spot_checks: dict[str, Any]  # By encoder, how far the fused path was from the plain one.

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from shardencode.media.containers import without_compression
 from shardencode.media.fields import ABSENT, Fields, Names
+from shardencode.options import Options
 
 
 class Placement(NamedTuple):
@@ -22,11 +23,15 @@ class Placement(NamedTuple):
 class Decoder:
     """One field of one sample, as one kind. It does nothing until it is asked, and then does it once."""
 
+    keys: ClassVar[type[Options]]  # Those that it adds to [input]. One has the name of the kind.
     usual_names: ClassVar[Names]  # The fields and extensions that hold this kind, best first.
     extensions: ClassVar[Names] = ()  # Of its files, if such a file makes a sample in a folder or a tar.
+    seekable_extensions: ClassVar[Names] = ()  # A large file of these comes as a `LargeFile`, and not as bytes.
+    asked_by: ClassVar[str] = ""  # If only some jobs read such files: the key to set for that.
     stored: ClassVar[Mapping[str, str]] = {}  # The attribute that a stored `input.NAME` gives, by NAME.
     measures: ClassVar[Mapping[str, str]] = {}  # The attribute that a filter's `field` gives. It should be cheap.
     has_views: ClassVar[bool] = False  # It is made of pixels. Filters judge it last, and a sample without it is bad.
+    has_frames: ClassVar[bool] = False  # Its views have a first axis of time, whose length varies.
     at_full_size: ClassVar[Names] = ()  # Those of `stored` that a smaller decoding would change.
 
     def __init__(self, fields: Fields, names: Names) -> None:
@@ -63,6 +68,19 @@ class Decoder:
 
     def placement(self, view: Any) -> Placement:
         raise NotImplementedError
+
+    @classmethod
+    def is_asked_for(cls, input: Any) -> bool:
+        """Whether this [input] makes it the kind of a sample's own file, in place of pictures."""
+        return False
+
+    @classmethod
+    def check(cls, input: Any) -> None:
+        """Raise UsageError if its keys are wrong."""
+
+    @classmethod
+    def require_library(cls) -> None:
+        """Raise UsageError unless what decodes it is installed."""
 
     @classmethod
     def splits(cls, input: Any) -> bool:

@@ -10,6 +10,7 @@ from shardencode.errors import BadSample, MissingField
 from shardencode.media import containers
 from shardencode.media.captions import lines_of, written_list
 from shardencode.media.containers import without_compression
+from shardencode.media.large_file import LargeFile
 from shardencode.media.text import TooDeep, decode, not_text, parse_json
 from shardencode.options import RunOptions
 from shardencode.reasons import Obstacle, Reason, over_limit
@@ -34,6 +35,8 @@ class Decoding:
     run: RunOptions  # For its limits.
     draft: int | None = None  # The largest short side of any view, if nothing needs the full size.
     renamed: Mapping[str, str] = field(default_factory=dict)  # By kind, where the source puts what [input] names.
+    kind: str = "image"  # That of a sample's own file.
+    views: tuple[Any, ...] = ()  # Those of the job's encoders, for a decoder that makes them in one pass.
     caption_hint: str | None = None  # Where captions come from, if not from the sample's fields.
 
     def names(self, kind: str, own: Names = ()) -> Names:
@@ -55,6 +58,7 @@ class Fields:
     def __init__(self, key: str, values: dict[str, Any], decoding: Decoding, part: int = 0) -> None:
         self.key, self.values, self.decoding, self.part = key, values, decoding, part
         self.notes: Counter[str] = Counter()
+        self.amounts: dict[str, float] = {}  # What the summary adds up, by its words for it.
         self.decoders: dict[tuple[type, Names], Any] = {}
         self.views: dict[Any, Any] = {}
         self._parsed: dict[bytes | str, Any] = {}
@@ -62,7 +66,8 @@ class Fields:
     def get(self, name: str, *, is_left_packed: bool = False) -> Any:
         """A field by name, a value inside one as in `json.caption`, or ABSENT."""
         if name in self.values:
-            return self.values[name]
+            value = self.values[name]
+            return value.whole(self.decoding.run) if not is_left_packed and isinstance(value, LargeFile) else value
         for other, value in self.values.items():
             if other.lower() == name.lower():
                 return value

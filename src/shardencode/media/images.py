@@ -81,6 +81,16 @@ def decode_image(
     return Decoded(image, size, note)
 
 
+def is_image(data: bytes) -> bool:
+    """Whether it starts as one. It may still be damaged."""
+    _silence_pillow()
+    try:
+        any(early_size(data)) or _open(data)
+    except Exception as error:  # Decoding it names any other fault.
+        return not isinstance(error, UnidentifiedImageError)
+    return True
+
+
 def image_size(data: bytes, *, orient: bool, max_pixels: int) -> tuple[int, int]:
     """What `decode_image` gives as the size, from the header alone. Only the JPEG XL plugin decodes for it."""
     with _opened(data, max_pixels, will_decode=data.startswith(JXL_STARTS)) as image:

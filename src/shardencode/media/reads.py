@@ -1,6 +1,7 @@
 """What an encoder, a filter or a stored field reads of a sample."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from shardencode.media.containers import without_compression
 from shardencode.media.fields import Decoding, Names
@@ -40,7 +41,20 @@ STORED = {name: (kind, attribute) for kind, each in KINDS.items() for name, attr
 MEASURES = {name: (kind, attribute) for kind, each in KINDS.items() for name, attribute in each.measures.items()}
 
 
-def reads_of_reference(reference: str) -> tuple[Read, ...]:
-    """For an `input.` reference."""
+def own_kind(input: Any, reads: Iterable[Read]) -> str:
+    """That of a sample's own file. It is a picture, unless [input] or a reader asks for another."""
+    read = {each.kind for each in reads}
+    asked = (name for name, kind in KINDS.items() if kind.asked_by and (name in read or kind.is_asked_for(input)))
+    return next(asked, "image")
+
+
+def stored_as(name: str, own: str) -> tuple[str, str] | None:
+    """The kind and the attribute for `input.NAME`. In a job that reads no video, `start` is a field like any other."""
+    found = STORED.get(name)
+    return found if found and (found[0] == own or not KINDS[found[0]].asked_by) else None
+
+
+def reads_of_reference(reference: str, own: str = "image") -> tuple[Read, ...]:
+    """For an `input.` reference, in a job whose samples have files of the kind `own`."""
     name = reference.removeprefix("input.")
-    return () if name == "key" else (Read(STORED[name][0]) if name in STORED else Read(None, (name,)),)
+    return () if name == "key" else (Read(found[0]) if (found := stored_as(name, own)) else Read(None, (name,)),)

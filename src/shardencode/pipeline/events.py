@@ -69,6 +69,7 @@ class Tally:
     filtered: list[tuple[str, str]] = field(default_factory=list)  # Likewise.
     lacking: list[int] = field(default_factory=list)  # The places of those two kinds among the samples that were read.
     notes: Counter[str] = field(default_factory=Counter)  # What was odd, and kept.
+    amounts: Counter[str] = field(default_factory=Counter)  # As the receipt has them.
     buckets: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # As the receipt has them.
     cropped: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # Likewise.
     obstacles: dict[str, Obstacle] = field(default_factory=dict)  # By key, for the skips that have one.

@@ -32,7 +32,7 @@ def piece_size(facts: Facts, batch_size: int, device_type: str) -> int:
 def load(facts: Facts, device: Device) -> LoadedEncoder:
     name = facts.name
     try:
-        return facts.settings.load(facts, device.torch)
+        return facts.settings.adapted(facts, facts.settings.load(facts, device.torch))
     except Error:
         raise
     except torch.OutOfMemoryError:
@@ -62,7 +62,7 @@ class Runner:
 
     @cached_property
     def _halving(self) -> Halving:
-        return Halving(f"encoders.{self.name}", self.device, self.size, self.is_padded)
+        return Halving(f"encoders.{self.name}", self.device, self.size, self.is_padded, self.facts.memory_advice)
 
     def limit(self, size: int) -> None:
         """No batch will be larger than this, so no piece is padded past it."""

@@ -8,6 +8,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from shardencode.errors import ShardFailed
 from shardencode.ledger.records import ReceiptInput
+from shardencode.media.large_file import LargeFile
 from shardencode.sample import Record
 from shardencode.shard import Shard, digest
 from shardencode.sources.base import InputFile, Restart, Source
@@ -39,7 +40,7 @@ class Checksums:
             self.joined.add(record.row_key, record.row)
         if record.part:  # It has the fields of the one before.
             return
-        key = checksum(record.key)
+        key = checksum(record.whole_key)
         self._keys = (self._keys * _ODD + key) & _MASK
         sums = self.of(record)
         if sums and not self.first:
@@ -69,7 +70,7 @@ class Checksums:
 
     def mark(self, record: Record) -> str:
         """The same for the same sample in a file of any name."""
-        key = "" if self._source.is_row_number(self._shard, record.key) else record.key
+        key = "" if self._source.is_row_number(self._shard, record.whole_key) else record.whole_key
         return digest([key, sorted(self.of(record).values())], 8)
 
     def for_receipt(self) -> ReceiptInput:
@@ -101,6 +102,8 @@ def checksum(value: Any, seed: int = 0) -> int:
             seed = checksum(item, seed)
         return seed
     elif not isinstance(value, bytes):
+        if isinstance(value, LargeFile):
+            return value.checksum(seed)
         value = value.tobytes() if hasattr(value, "tobytes") else ascii(value).encode()
     return xxh3_64_intdigest(value, seed)
 

@@ -194,8 +194,10 @@ def _covers(reads: Iterable[Read], field: str) -> bool:
 
 
 def _in_parts(records: Iterable[Record | Restart], read: Read, decoding: Decoding) -> Iterator[Record | Restart]:
+    before = 0.0
     for record in records:
-        yield from in_parts(record, read, decoding) if isinstance(record, Record) else [record]
+        yield from in_parts(record, read, decoding, before) if isinstance(record, Record) else [record]
+        before = record.position if isinstance(record, Record) else 0.0
 
 
 def _with_storable_keys(records: Iterable[Record | Restart]) -> Iterator[Record | Restart]:

@@ -21,6 +21,7 @@ from shardencode.planning.decisions import without_idle_decisions
 from shardencode.planning.examining import examine_encoders
 from shardencode.planning.input import Input
 from shardencode.planning.older import carried_over, naming_the_release, refuse_other_samples
+from shardencode.planning.open_keys import with_keys_settled
 from shardencode.planning.overwriting import check_names, refuse_foreign_files
 from shardencode.planning.policy import settle_changes
 from shardencode.planning.recipe import check_base, check_recipe, describe, has_base, input_table, updated
@@ -39,7 +40,7 @@ _SETTINGS = ("recipe", "input", "extends", "version")
 class Setup:
     """A job with what its encoders' files say, and its shards."""
 
-    job: Job  # As it was given.
+    job: Job  # With the keys that it left open.
     encoders: Mapping[str, Facts]  # By name.
     ledger: Ledger  # The output's. That of a dry run keeps nothing.
     manifest: Manifest  # The output's.
@@ -69,6 +70,7 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
     starts_over = stored is not None and may_grow and _nothing_came_of_it(ledger, receipts)
     is_older = stored is not None and stored["format"] < FORMAT and not starts_over
     begun = begun_files(ledger, stored, receipts)
+    job = with_keys_settled(job, stored)
     input = Input.of(job)
     if starts_over and stored and not _plans_alike(stored, job, input):
         planned = []
@@ -140,6 +142,7 @@ def join(job: Job, numbers: list[int]) -> Setup:
     manifest = ledger.manifest()
     if manifest is None:
         raise UsageError(f"{ledger.url('manifest')} is gone. The output must be on storage that all nodes share.")
+    job = with_keys_settled(job, manifest)
     encoders = examine_encoders(job, manifest)
     check_recipe(manifest, job, encoders)
     setup = Setup(job, encoders, ledger, manifest, read_plan(ledger), [], ledger.receipts(), Input.of(job))
@@ -147,6 +150,7 @@ def join(job: Job, numbers: list[int]) -> Setup:
 
 
 def set_up_dry_run(job: Job, asked: Range) -> Setup:
+    job = with_keys_settled(job, None)
     input = Input.of(job)
     plan = compare([], input.plan([]), Receipts()).plan
     present = [shard for shard in plan if not shard.absent]

@@ -29,9 +29,12 @@ class Trial:
             for facts in self._encoders.values():
                 if facts.settings.is_opaque:
                     self._prepare(facts, sample)
-                else:
-                    for kind, fields in facts.settings.reads():
-                        _ = kind and sample.decoder(kind, fields).value
+                    continue
+                for kind, fields in facts.settings.reads():
+                    if facts.pixels and facts.pixels.kind == kind:  # A clip may be too large at its own size.
+                        sample.pixels(facts.pixels)
+                    elif kind:
+                        _ = sample.decoder(kind, fields).value
             for stored in job.fields:
                 if stored.value.startswith("input."):
                     passed_through(sample, stored.value, stored.dtype, stored.default)

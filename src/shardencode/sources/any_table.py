@@ -6,6 +6,7 @@ from typing import Any
 
 from shardencode.errors import ShardFailed, UsageError, need_extra
 from shardencode.media.containers import COMPRESSED_EXTENSIONS, without_compression
+from shardencode.media.reads import Read
 from shardencode.options import build
 from shardencode.sources.base import Source
 from shardencode.sources.csv import CsvSource
@@ -31,7 +32,7 @@ def table_rows(
     if f".{kind}" in _TEXT:
         keys = source.access() | {"path": url, "encoding": source.encoding}
         reader = CsvSource if kind in ("csv", "tsv") else JsonListSource
-        yield from replace(build(reader, keys, source.where), run=source.run).entries(known)
+        yield from replace(build(reader, keys, source.where), run=source.run, reads=(Read(source.kind),)).entries(known)
         return
     need_extra("pyarrow", "parquet", url)
     try:

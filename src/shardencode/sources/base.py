@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from shardencode.errors import UsageError
 from shardencode.media.fields import Decoding, as_names
 from shardencode.media.kinds import KINDS, MediaKeys
-from shardencode.media.reads import ANYTHING, Read
+from shardencode.media.reads import ANYTHING, Read, own_kind
 from shardencode.options import RunOptions, attached, option
 from shardencode.sample import Record
 from shardencode.shard import Shard
@@ -81,15 +81,35 @@ class Source(MediaKeys, Location):
         return {}
 
     @cached_property
-    def extensions(self) -> dict[str, str]:
-        """Those of the files that make samples, each with its kind. Pictures always do."""
-        kinds = [name for name in FILE_KINDS if name == "image" or any(read.kind == name for read in self.reads)]
-        return {extension: name for name in kinds for extension in FILE_KINDS[name].extensions}
+    def kind(self) -> str:
+        """That of a sample's own file."""
+        return own_kind(self, self.reads)
+
+    @cached_property
+    def file_kinds(self) -> tuple[str, ...]:
+        """That one, and pictures. To this job, a file of any other kind is a file like any other."""
+        return tuple(dict.fromkeys((self.kind, "image")))
+
+    @property
+    def own_column(self) -> str | None:
+        """The one that [input] names for the sample's own file."""
+        return next(filter(None, (getattr(self, kind) for kind in self.file_kinds)), None)
+
+    @cached_property
+    def extensions(self) -> dict[str, int]:
+        """Those of the files that make samples, each with its rank."""
+        return {extension: rank for rank, extension in enumerate(KINDS[self.kind].extensions)}
+
+    def how_to_read(self, names: Iterable[str]) -> str:
+        """A sentence to add to a message, if some of these files are of a kind that the job has not asked for."""
+        found = {name.rpartition(".")[2].lower() for name in names}.difference(self.extensions)
+        kinds = ((name, kind.asked_by) for name, kind in FILE_KINDS.items() if found.intersection(kind.extensions))
+        return "".join(f" To encode {name}s, set {key}, as the job wan does." for name, key in kinds)
 
     def kind_of(self, name: str) -> str | None:
         """That of a file which makes a sample."""
         stem, _, extension = name.rpartition(".")
-        return self.extensions.get(extension.lower()) if stem else None
+        return self.kind if stem and extension.lower() in self.extensions else None
 
     def main_field(self, kind: str) -> str | None:
         """The field in which a record has the file that [input] names for that kind."""
@@ -174,6 +194,8 @@ class Source(MediaKeys, Location):
 
     def check(self) -> None:
         super().check()
+        for kind in KINDS.values():
+            kind.check(self)
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
@@ -182,4 +204,4 @@ class Source(MediaKeys, Location):
             ) from None
 
     def decoding(self, run: RunOptions, draft: int | None = None) -> Decoding:
-        return Decoding(self, run, draft)
+        return Decoding(self, run, draft, kind=self.kind)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardencode.errors import UsageError
-from shardencode.sample import TEXT_NAMES
+from shardencode.media.kinds import KINDS
 from shardencode.sources.json_list import JsonListSource, path_spellings
 from shardencode.sources.rows import squashed
 
@@ -77,10 +77,10 @@ class CsvSource(JsonListSource):
         """The separator, how many lines stand before the data, and the header's cells."""
         separators = (self.separator,) if self.separator else SEPARATORS
         names = (
-            *path_spellings(None),
-            *TEXT_NAMES,
+            *path_spellings(None, self.kind),
+            *KINDS["text"].usual_names,
             *(self.columns or ()),
-            self.image,
+            self.own_column,
             *self.file_fields,
             *self.named("text"),
             *further,
@@ -112,7 +112,7 @@ class CsvSource(JsonListSource):
         return max(separators, key=lambda s: sum(len(cells) == width for cells in self._reader(start, s))), 0, []
 
     def _heads_images(self, header: list[str], below: list[str], separator: str) -> bool:
-        names = {name for chosen in (self.image, *self.file_fields) for name in path_spellings(chosen)}
+        names = {name for chosen in (self.own_column, *self.file_fields) for name in path_spellings(chosen, self.kind)}
         row: list[str] = next((cells for cells in self._reader(below, separator) if any(cells)), [])
         return any(
             _name_in(name) in names and self.kind_of(cell.strip()) for name, cell in zip(header, row, strict=False)

@@ -102,7 +102,7 @@ class FolderSource(LooseSource):
                 if is_failed_download(fields):
                     row.filtered = FAILED_DOWNLOAD
                 else:
-                    row.problem = problem or f"missing image: {path} is in the metadata, and not in the folder"
+                    row.problem = problem or f"missing {self.kind}: {path} is in the metadata, and not in the folder"
                 yield row
         for key, problem in dict(pair for each in paired for pair in each.unpaired()).items():
             yield Row(key, problem=problem, split=split_of_pictures(posixpath.dirname(key)))
@@ -156,7 +156,7 @@ class FolderSource(LooseSource):
     def _companions(self, entries: list[Entry], own: list[Entry]) -> dict[str, dict[str, Entry]]:
         """The files that hold fields, by the name before their extension, and then by that extension."""
         usual = {*_COMPANIONS, *(n.lower().partition(".")[0] for n in (*self.named("text"), *self.named("meta")))}
-        named = self.named_fields.difference(self.extensions, self.extensions.values())
+        named = self.named_fields.difference(self.extensions, self.file_kinds)
         owners = {name for entry in own for name in (composed(entry.name), composed(entry.name).rpartition(".")[0])}
         beside: dict[str, dict[str, Entry]] = {}
         for entry in entries:
@@ -179,7 +179,10 @@ class FolderSource(LooseSource):
                 f'{self.path} is a file or a pattern, and input.type = "folder" takes a folder.\n'
                 "Give the folder or, for a list of images, --set input.type=csv or manifest."
             )
-        return NoInput(f"no image in {self.path}. {contents_text(entries)}\nCorrect --input, or input.type.")
+        hint = self.how_to_read(entry.name for entry in entries)
+        return NoInput(
+            f"no {self.kind} in {self.path}. {contents_text(entries)}\nCorrect --input, or input.type.{hint}"
+        )
 
     def _mention_others(self, entries: list[Entry], read: set[str], has_metadata: bool) -> None:
         others = [e for e in entries if not self.kind_of(e.name) and extension(e.name) not in _COMPANIONS]
@@ -189,7 +192,8 @@ class FolderSource(LooseSource):
         if lists and not (self.captions or has_metadata or any(extension(e.name) in _CAPTIONS for e in entries)):
             log.warning("%s is not read. If it holds the captions, %s", lists[0], as_list(self.store.url(lists[0])))
         elif names:
-            log.info("left out, because their extensions are not those of images: %s", some(names, 3))
+            hint = (hint := self.how_to_read(names)) and f".{hint}"
+            log.info("left out, because their extensions are not those of %ss: %s%s", self.kind, some(names, 3), hint)
         folders = sorted({posixpath.dirname(f"{self._name}/{e.name}") for e in entries if self.kind_of(e.name)})
         if "repeats" not in self.named_fields and (counted := list(filter(_REPEATS.search, folders))):
             log.warning(

@@ -12,7 +12,7 @@ from shardencode.errors import UsageError
 from shardencode.media.containers import is_base64_image
 from shardencode.options import option
 from shardencode.shard import Shard
-from shardencode.sources.base import FILE_KINDS, NoInput, Sieve
+from shardencode.sources.base import NoInput, Sieve
 from shardencode.sources.caption_map import list_type
 from shardencode.sources.documents import parse_json, read_lines
 from shardencode.sources.loose import LooseSource
@@ -25,7 +25,8 @@ from shardencode.wording import some
 PATH_NAMES = ("file_path", "file_name", "filename", "image_path", "image", "img", "path", "file", "filepath")
 KEY_NAMES = ("id", "cocoid", "key")
 _RARER_NAMES = ["image_name", "image_file", "image_file_name", "img_path", "img_name", "image_base64"]
-_RARER_NAMES += ("images", *(f"{kind}{end}" for kind in FILE_KINDS for end in ("", "_path", "_file_name")))
+_RARER_NAMES += ("images",)
+_ENDINGS = ("", "_path", "_file", "_file_name", "_name")  # After the name of a kind.
 _MOST_INLINE_MB = 256
 
 
@@ -81,7 +82,7 @@ class JsonListSource(LooseSource):
             raise UsageError(f"{self.path} lists no sample. Correct --input.")
         if first_problem and not found:
             raise NoInput(
-                f"none of the images in {self.path} exists: {first_problem}.\n"
+                f"none of the {self.kind}s in {self.path} exists: {first_problem}.\n"
                 "If they are in a zip file, unpack it first."
             )
         if 2 * clashes >= count and not self.key:
@@ -105,7 +106,7 @@ class JsonListSource(LooseSource):
         entry = paths.find(path) if path else None
         if path and "://" in path:  # The plan keeps the row, and a URL may have held a password.
             row.fields = {n: path if value == cell else value for n, value in row.fields.items()}
-        kind = self.file_fields[name] if role != name else self.kind_of(entry.name if entry else "") or "image"
+        kind = self.file_fields[name] if role != name else self.kind
         if isinstance(cell, list) and cell:
             row.problem = row.problem or f'several {kind}s: {name} is a list; name one, as in {kind} = "{name}.0"'
         elif cell and not path and role == name:
@@ -159,14 +160,13 @@ class JsonListSource(LooseSource):
         return list(document["images"])
 
     def _is_row(self, row: dict[str, Any]) -> bool:
-        return any(path_column(row, name) for name in (self.image, *self.file_fields)) or any(
+        return any(path_column(row, name, self.kind) for name in (self.own_column, *self.file_fields)) or any(
             name.endswith("_file_name") for name in row
         )
 
     def _image_column(self, row: dict[str, Any]) -> str | None:
-        chosen = next(filter(None, (getattr(self, kind) for kind in FILE_KINDS)), None)
-        column = path_column(row, chosen)
-        if column is None or chosen or column in PATH_NAMES:
+        column = path_column(row, self.own_column, self.kind)
+        if column is None or self.own_column or column in (*PATH_NAMES, self.kind):
             return column
         # A job that needs no image may have such a column for other ends.
         cell = str(cell_of(row, column)).strip()
@@ -179,20 +179,26 @@ class JsonListSource(LooseSource):
         return _id_text(row[name]) if name else None
 
 
-def path_column(row: dict[str, Any], chosen: str | None) -> str | None:
+def path_column(row: dict[str, Any], chosen: str | None, kind: str = "image") -> str | None:
     """The one that holds the row's image. The row's names are in lower case, and an exact spelling comes first."""
     if chosen and cell_of(row, chosen) is not None:
         return chosen.lower()
-    if exact := next((name for name in (() if chosen else PATH_NAMES) if isinstance(row.get(name), str)), None):
+    if exact := next((name for name in (() if chosen else _usual_names(kind)) if isinstance(row.get(name), str)), None):
         return exact
     spelled = {squashed(name): name for name in row if isinstance(cell_of(row, name), str)}
-    return next((spelled[name] for name in path_spellings(chosen) if name in spelled), None)
+    return next((spelled[name] for name in path_spellings(chosen, kind) if name in spelled), None)
 
 
 @cache
-def path_spellings(chosen: str | None) -> tuple[str, ...]:
+def path_spellings(chosen: str | None, kind: str) -> tuple[str, ...]:
     """The names of a column of images, squashed."""
-    return tuple(map(squashed, (chosen,) if chosen else (*PATH_NAMES, *_RARER_NAMES)))
+    return tuple(map(squashed, (chosen,) if chosen else (*_usual_names(kind), *_RARER_NAMES)))
+
+
+@cache
+def _usual_names(kind: str) -> tuple[str, ...]:
+    """Beside a column of videos, one of pictures may hold their thumbnails."""
+    return PATH_NAMES if kind == "image" else (*(kind + end for end in _ENDINGS), *PATH_NAMES)
 
 
 def _id_text(value: Any) -> str:

@@ -10,14 +10,15 @@ from typing import Any
 
 from shardencode.errors import UsageError
 from shardencode.media.containers import is_base64_image, without_compression
-from shardencode.media.fields import Decoding
+from shardencode.media.fields import JSON_NAMES, Decoding
 from shardencode.media.reads import ANYTHING
 from shardencode.options import RunOptions, option
 from shardencode.reasons import over_limit
-from shardencode.sample import META_NAMES, Record
+from shardencode.sample import Record
 from shardencode.shard import Shard, digest, fingerprint
 from shardencode.sources.base import FILE_KINDS, InputFile, Listing, NoInput, Sieve, Source
-from shardencode.sources.files import is_behind
+from shardencode.sources.fetching import fetched, is_left_in_place
+from shardencode.sources.files import extension, is_behind
 from shardencode.sources.loose_rows import FURTHER, Row, unpack
 from shardencode.sources.paths import Paths
 from shardencode.sources.rows import NOT_IN_METADATA
@@ -43,7 +44,8 @@ class LooseSource(Source):
         return kind if getattr(self, kind) in (None, kind) else f"{getattr(self, kind)} file"
 
     def decoding(self, run: RunOptions, draft: int | None = None) -> Decoding:
-        return Decoding(self, run, draft, {kind: name for kind in FILE_KINDS if (name := self.main_field(kind))})
+        renamed = {kind: name for kind in self.file_kinds if (name := self.main_field(kind))}
+        return replace(super().decoding(run, draft), renamed=renamed)
 
     def plan(self, planned: list[Shard], without_outputs: Sieve) -> Listing:
         homes = {row.key: shard.name for shard in planned for row in unpack(shard.part)}
@@ -152,16 +154,18 @@ class LooseSource(Source):
         if row.filtered and self._is_left_out(row):
             return Record(row.key, row.fields, filtered=row.filtered)
         files = self._needed(row)
-        if (size := sum(entry.size for entry in files.values())) > run.max_sample_mb << 20:
+        if (
+            size := sum(e.size for e in files.values() if not is_left_in_place(self, e, run))
+        ) > run.max_sample_mb << 20:
             problem = over_limit("max_sample_mb", f"sample too large: its {size:,} bytes are over")
             return Record(row.key, {}, problem=problem)
         fields = dict(row.fields)
         for name, (store, entry) in zip(files, map(self._located, files.values()), strict=True):
-            fields[name] = b"".join(store.blocks(entry))
-        if not (fields.keys() & META_NAMES or any(without_compression(name) == "json" for name in row.files)):
-            inline = {self._field(kind) for kind in FILE_KINDS} | self.file_fields.keys()
+            fields[name] = fetched(self, store, entry, run)
+        if not (fields.keys() & JSON_NAMES or any(without_compression(name) == "json" for name in row.files)):
+            inline = {self._field(kind) for kind in self.file_kinds} | self.file_fields.keys()
             fields["meta"] = {n: v for n, v in row.fields.items() if n not in inline or not is_base64_image(str(v))}
-        for kind in FILE_KINDS.keys() - self.file_fields.keys() if ANYTHING in self.reads else ():
+        for kind in self.file_kinds - self.file_fields.keys() if ANYTHING in self.reads else ():
             if self._field(kind) in fields:  # Where a user's encoder looks for it.
                 fields[kind] = fields[self._field(kind)]
         return Record(row.key, fields, problem=row.problem, filtered=row.filtered)
@@ -169,6 +173,9 @@ class LooseSource(Source):
     def _needed(self, row: Row) -> dict[str, Entry]:
         """By field. If a caption is lacking, the small files are read too, for the reason to name their fields."""
         files = {self._field(role): entry for role, entry in row.files.items()}
+        for kind in self.file_kinds[1:] if self.kind in row.files else ():  # A picture among videos is one too.
+            if extension(row.files[self.kind].name) in FILE_KINDS[kind].extensions and self.wants(self._field(kind)):
+                files[self._field(kind)] = row.files[self.kind]
         if all(map(self.wants, files)):
             return files
         names = [*row.fields, *files, "meta"]

@@ -80,7 +80,7 @@ def _described(
 
     def path_in(chosen: str | None) -> str | None:
         # `datasets` makes the column `mask` of `mask_file_name`.
-        column = path_column(by_name, chosen) or path_column(by_name, f"{chosen or 'image'}_file_name")
+        column = path_column(by_name, chosen, source.kind) or path_column(by_name, f"{chosen or 'image'}_file_name")
         if column is None or not isinstance(cell := cell_of(by_name, column), str):
             return None
         path = composed(tidy(cell.strip()).removeprefix(f"{source.store.root}/"))
@@ -88,13 +88,14 @@ def _described(
         return path if below not in images and path.startswith(f"{folder}/") else below
 
     further = {name: path for name in source.file_fields if (path := path_in(name))}
-    own = path_in(source.image if source.image not in ("image", *source.file_fields) else None)
+    own = path_in(source.own_column if source.own_column not in (*source.file_kinds, *source.file_fields) else None)
     return own or next(iter(further.values()), None), Described(fields, problem, further)
 
 
 def _rows(source: Source, entry: Entry) -> Iterator[tuple[dict[str, Any], str | None]]:
     """As JSON holds them, because the plan does. A file metadata.json often holds something else than rows."""
-    known = [name + end for name in source.named("image") for end in ("", "_file_name")] + source.named("text")
+    files = [name for kind in source.file_kinds for name in source.named(kind)]
+    known = [name + end for name in files for end in ("", "_file_name")] + source.named("text")
     with contextlib.suppress(NoHeader, NoRows):
         for row, problem in table_rows(source, entry, known, lambda _, kind: "binary" not in kind):
             yield json.loads(json.dumps(row, default=str)), problem

@@ -7,10 +7,12 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from shardencode.media.containers import is_base64_image
+from shardencode.media.fields import JSON_NAMES
 from shardencode.options import RunOptions
 from shardencode.reasons import Reason, over_limit
-from shardencode.sample import META_NAMES, Record
+from shardencode.sample import Record
 from shardencode.sources.base import FILE_KINDS, Source
+from shardencode.sources.fetching import fetched, is_left_in_place
 from shardencode.sources.paths import Paths, cell_of
 from shardencode.sources.pieces import Piece, repeated_keys
 from shardencode.sources.rows import FAILED_DOWNLOAD, RepeatedKeys, is_failed_download, squashed
@@ -31,13 +33,14 @@ class ParquetRows:
         self._types = {column.name: str(column.type) for column in table.schema}
         self.key = key or next((name for name in ("key", "__key__") if name in self._types), None)
         self._files: dict[str, tuple[str, str]] = {}  # By the name of the cells: the record's field, and its kind.
-        for kind in dict.fromkeys(source.extensions.values()):
-            usual = (name for name in self._types if name.lower() in FILE_KINDS[kind].usual_names)
+        for kind in reversed(source.file_kinds):  # So a table may have a column of pictures and one of videos.
+            usual = (n for n in self._types if n.lower() in FILE_KINDS[kind].usual_names and n not in self._files)
             if name := getattr(source, kind) or next(usual, None):
                 self._files[name] = name, kind
         # Without `root` such a column may only say where a row came from, in a job that needs no image.
-        if has_root and not self._files and (named := [name for name in self._types if squashed(name) in _PATH_NAMES]):
-            self._files[named[0]] = "image", "image"
+        named = [name for name in self._types if squashed(name) in (*_PATH_NAMES, f"{source.kind}path")]
+        if has_root and named and not self._files:
+            self._files[named[0]] = source.kind, source.kind
         self._files |= {name: (name, f"{kind} {name}") for name, kind in source.file_fields.items()}
         self._columns = {name: column for name in self._files if (column := self._column_of(name))}
         self._by_path = [name for name, column in self._columns.items() if self._may_hold_paths(column)]
@@ -60,7 +63,7 @@ class ParquetRows:
         columns = self._needed_columns()
         partition = {name: value for name, value in _partition(folders).items() if self._source.wants(name)}
         plain = [name for name in columns or self._types if "binary" not in self._types[name]]
-        has_meta = any(name.lower() in META_NAMES for name in self._types)
+        has_meta = any(name.lower() in JSON_NAMES for name in self._types)
         for done, (row, problem) in enumerate(self._rows(columns, run), 1):
             index = piece.first_row + done - 1
             name = f"{stem}-{index:06d}" if not key or row[key] is None else str(row[key])
@@ -122,10 +125,10 @@ class ParquetRows:
             return
         if (entry := self._paths.find(path)) is None or entry.is_broken_link:
             record.problem = f"missing {what}: {self._paths.why_missing(path)}"
-        elif entry.size > run.max_sample_mb << 20:
+        elif entry.size > run.max_sample_mb << 20 and not is_left_in_place(self._source, entry, run):
             record.problem = over_limit("max_sample_mb", f"sample too large: {path} has {entry.size:,} bytes, over")
         else:
-            data = b"".join(self._paths.store.blocks(entry))
+            data = fetched(self._source, self._paths.store, entry, run)
             record.fields[field] = {"bytes": data, "path": path} if isinstance(cell, dict) else data
 
 

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from shardencode.sample import IMAGE_NAMES, Record
+from shardencode.media.kinds import KINDS
+from shardencode.sample import Record
 from shardencode.sources.base import Source
 
 FAILED_DOWNLOAD = "failed download"  # The name under which such rows are counted as filtered.
@@ -75,4 +76,4 @@ class AdjacentRepeats:
 
     def _is_file(self, field: str) -> bool:
         source = self._source
-        return field in IMAGE_NAMES or bool(source.kind_of(f"_.{field}")) or field == (source.image or "").lower()
+        return field in KINDS[source.kind].usual_names or field == (source.own_column or "").lower()

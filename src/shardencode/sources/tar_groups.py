@@ -14,8 +14,10 @@ from shardencode.reasons import over_limit
 from shardencode.sample import Record
 from shardencode.sources.base import FILE_KINDS
 
-_RANK = {name: rank for kind in FILE_KINDS.values() for rank, name in enumerate(kind.extensions)}
-_SAMPLE_NAMES = {"cls", *(name for kind in KINDS.values() for name in kind.usual_names)}
+# Both are by the kind of a sample's own file.
+_RANK = {kind: {name: rank for rank, name in enumerate(each.extensions)} for kind, each in FILE_KINDS.items()}
+_ALWAYS_USUAL = {"cls", *(name for kind in KINDS.values() if not kind.asked_by for name in kind.usual_names)}
+_SAMPLE_NAMES = {kind: _ALWAYS_USUAL.union(each.usual_names) for kind, each in FILE_KINDS.items()}
 _LITTER = re.compile(r"(?:^|/)(?:\._[^/]*$|__MACOSX/|Thumbs\.db$|desktop\.ini$)|^__[^/]*__(?:/|$)")
 _MAX_LINK_HOPS = 16
 
@@ -51,7 +53,7 @@ def adjacent_groups(members: Iterable[Member], max_bytes: int) -> Iterator[tuple
 
 
 def gathered_groups(
-    members: Iterable[Member], spool: IO[bytes], max_bytes: int
+    members: Iterable[Member], spool: IO[bytes], max_bytes: int, kind: str
 ) -> Iterator[tuple[str, dict[str, Member], float]]:
     """Groups in the order of their first members, and how far each is through. The data waits in `spool`."""
     by_name: dict[str, tuple[Member, int]] = {}
@@ -69,7 +71,7 @@ def gathered_groups(
             groups.append((key, latest[key]))
         latest[key][field] = located
 
-    groups = [(key, part) for key, group in groups for part in _loadable(group, max_bytes)]
+    groups = [(key, part) for key, group in groups for part in _loadable(group, max_bytes, kind)]
     for done, (key, group) in enumerate(groups, 1):
         loaded, size = {}, 0
         for field, (member, offset) in group.items():
@@ -82,28 +84,26 @@ def gathered_groups(
         yield key, loaded, done / len(groups)
 
 
-def _loadable(group: dict[str, tuple[Member, int]], max_bytes: int) -> list[dict[str, tuple[Member, int]]]:
+def _loadable(group: dict[str, tuple[Member, int]], max_bytes: int, kind: str) -> list[dict[str, tuple[Member, int]]]:
     """The group or, if that is too large, the samples that it would be separated into."""
     if sum(member.size for member, _ in group.values()) <= max_bytes:
         return [group]
     rest = dict(group)
-    parts = [{field: rest.pop(field) for field in own} for own in _own_samples(group).values()]
+    parts = [{field: rest.pop(field) for field in own} for own in _own_samples(group, kind).values()]
     return [*parts, rest] if rest else parts
 
 
-def _own_samples(fields: Collection[str]) -> dict[str, list[str]]:
+def _own_samples(fields: Collection[str], kind: str) -> dict[str, list[str]]:
     """By infix. `photo.v2.jpg` is a sample of its own, but `0001.mask.png` beside `0001.txt` belongs to that one."""
     by_infix = defaultdict(list)
     for field in fields:
         by_infix[_infix(field)].append(field)
-    is_shared = not all(map(_is_picture, by_infix.pop("", ())))
-    return {
-        infix: own for infix, own in by_infix.items() if any(map(_is_picture, own)) and (len(own) > 1 or not is_shared)
-    }
+    is_shared = not all(_is_picture(field, kind) for field in by_infix.pop("", ()))
+    return {infix: own for infix, own in by_infix.items() if _pictures(own, kind) and (len(own) > 1 or not is_shared)}
 
 
-def _is_usual(field: str) -> bool:
-    return without_compression(field).rpartition(".")[2] in _SAMPLE_NAMES
+def _is_usual(field: str, kind: str) -> bool:
+    return without_compression(field).rpartition(".")[2] in _SAMPLE_NAMES[kind]
 
 
 def _infix(field: str) -> str:
@@ -112,39 +112,50 @@ def _infix(field: str) -> str:
     return (plain if plain.count(".") else field).rpartition(".")[0]
 
 
-def _is_picture(field: str) -> bool:
-    return field.rpartition(".")[2] in _RANK
+def _is_picture(field: str, kind: str) -> bool:
+    return field.rpartition(".")[2] in _RANK[kind]
+
+
+def _pictures(fields: Iterable[str], kind: str) -> list[str]:
+    """The files that could each be a sample's own. A picture beside a video is only its thumbnail."""
+    found = [field for field in fields if field.rpartition(".")[2] in _RANK[kind]]
+    if len(found) < 2:
+        return found
+    shown = {_infix(field) for field in found if not _is_picture(field, "image")}
+    return [field for field in found if _infix(field) not in shown or not _is_picture(field, "image")]
 
 
 def records_of(
-    key: str, members: dict[str, Member], images: list[str], texts: list[str], notes: Counter[str]
+    key: str, members: dict[str, Member], kind: str, images: list[str], texts: list[str], notes: Counter[str]
 ) -> Iterator[Record]:
     """Usually one record. `images` and `texts` are the fields that the job names."""
     named = {name.lower().partition(".")[0] for name in (*images, *texts)}
-    if not any(_is_usual(field) or field.partition(".")[0] in named for field in members):
+    if not any(_is_usual(field, kind) or field.partition(".")[0] in named for field in members):
         notes["stray file"] += len(members) or 1
         return
-    pictures = [] if images else list(filter(_is_picture, members))
+    pictures = [] if images else _pictures(members, kind)
     if len(pictures) > 1 or (pictures and "." in pictures[0] and not any(text.lower() in members for text in texts)):
-        yield from _separated(key, members, pictures, notes)
+        yield from _separated(key, members, kind, pictures, notes)
     else:
         yield _record(key, members)
 
 
-def _separated(key: str, members: dict[str, Member], pictures: list[str], notes: Counter[str]) -> Iterator[Record]:
+def _separated(
+    key: str, members: dict[str, Member], kind: str, pictures: list[str], notes: Counter[str]
+) -> Iterator[Record]:
     rest = dict(members)
-    for infix, own in _own_samples(members).items():
+    for infix, own in _own_samples(members, kind).items():
         # The infix as it was written: field names are in lower case.
-        spelled = members[next(filter(_is_picture, own))].name.rpartition(".")[0][-len(infix) :]
+        spelled = members[_pictures(own, kind)[0]].name.rpartition(".")[0][-len(infix) :]
         name = f"{key}.{spelled if spelled.lower() == infix else infix}"
         yield _record(name, {field[len(infix) + 1 :]: rest.pop(field) for field in own})
-    plain = sorted((field for field in pictures if "." not in field), key=_RANK.__getitem__)
+    plain = sorted((field for field in pictures if "." not in field), key=_RANK[kind].__getitem__)
     if plain and any("." in field and field in rest for field in pictures):
         notes["further image taken for a field of its sample"] += 1
     if rest:
         yield _record(key, rest)
     for field in plain[1:]:
-        problem = f"second image: {key}.{plain[0]} has the same key; set input.image to choose one for all samples"
+        problem = f"second {kind}: {key}.{plain[0]} has the same key; set input.{kind} to choose one for all samples"
         yield Record(f"{key}.{field}", {}, problem=problem)
 
 

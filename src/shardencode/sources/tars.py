@@ -13,10 +13,11 @@ from typing import ClassVar
 
 from shardencode.errors import ShardFailed
 from shardencode.media.containers import decompressor, is_archive
+from shardencode.media.kinds import KINDS
 from shardencode.media.reads import Read
 from shardencode.media.tarstream import DamagedTar, Member, NotATar, TarStream, TarTooLarge
 from shardencode.options import RunOptions, option
-from shardencode.sample import TEXT_NAMES, Record
+from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.sources.base import FILE_KINDS, Restart
 from shardencode.sources.files import FileSource
@@ -40,23 +41,24 @@ class TarSource(FileSource):
     def read(self, shard: Shard, run: RunOptions, notes: Counter[str]) -> Iterator[Record | Restart]:
         try:
             file = self.store.stream(self.entry(shard))
-            groups = adjacent_groups(self._members(file, shard, run, notes), run.max_sample_mb << 20)
-            yield from self._records(shard, ((*group, file.tell() / shard.size) for group in groups), notes)
+            adjacent = adjacent_groups(self._members(file, shard, run, notes), run.max_sample_mb << 20)
+            yield from self._records(shard, ((*group, file.tell() / shard.size) for group in adjacent), notes)
         except Scattered:
             yield Restart()
             notes.clear()
             members = self._members(self.store.stream(self.entry(shard)), shard, run, notes)
             with explained("sort a tar in", tempfile.gettempdir()), tempfile.TemporaryFile() as spool:
-                yield from self._records(shard, gathered_groups(members, spool, run.max_sample_mb << 20), notes)
+                groups = gathered_groups(members, spool, run.max_sample_mb << 20, self.kind)
+                yield from self._records(shard, groups, notes)
 
     def _records(
         self, shard: Shard, groups: Iterable[tuple[str, dict[str, Member], float]], notes: Counter[str]
     ) -> Iterator[Record]:
-        images, texts = [name for kind in FILE_KINDS for name in self.named(kind)], self.named("text")
+        images, texts = [name for kind in self.file_kinds for name in self.named(kind)], self.named("text")
         count, archives, repeats = 0, list[str](), AdjacentRepeats(self)
         for key, members, position in groups:
             before = count
-            for record in records_of(key, members, images, texts, notes):
+            for record in records_of(key, members, self.kind, images, texts, notes):
                 record.position, record.key = position, repeats.key_for(record)
                 if self.file_fields and not record.problem:
                     record.problem = self._lone_half(record)
@@ -126,7 +128,9 @@ class TarSource(FileSource):
         """`0001/source.png` is a field of the sample `0001`, if the job reads `source`."""
         folder, _, base = member.name.rpartition("/")
         stem = base.lower().partition(".")[0]
-        is_field = folder.strip("./") and "." in base and (stem in self.named_fields or stem in TEXT_NAMES)
+        is_field = (
+            folder.strip("./") and "." in base and (stem in self.named_fields or stem in KINDS["text"].usual_names)
+        )
         return replace(member, name=f"{folder}.{base}") if is_field else member
 
     def _lone_half(self, record: Record) -> str | None:

@@ -7,7 +7,7 @@ import torch
 
 from shardencode.errors import UsageError
 from shardencode.media.captions import lines_of, written_list
-from shardencode.sample import TEXT_NAMES
+from shardencode.media.kinds.text import TextDecoder
 from shardencode.sinks.base import is_trimmed
 from shardencode.training.contents import Contents, Item, no_empty_prompt
 
@@ -27,9 +27,9 @@ class Captions:
         sources = [recipe.get("input.text"), *(recipe.get(f"encoders.{name}.caption") for name in self._encoders)]
         named = [name for each in sources if each for name in ([each] if isinstance(each, str) else each)]
         # The input's fields that hold a caption, as paths: `json.caption` is inside `json`, and `txt.0` in `txt`.
-        self._paths = [name.lower().split(".") for name in (*named, *TEXT_NAMES)]
+        self._paths = [name.lower().split(".") for name in (*named, *TextDecoder.usual_names)]
         self._paths += [["meta", path[-1]] for path in self._paths]
-        self._paths += [["json", name] for name in TEXT_NAMES]
+        self._paths += [["json", name] for name in TextDecoder.usual_names]
         self._empty: Item = {}
         self._added: dict[str, dict[str, Any]] = {}
 

@@ -10,8 +10,8 @@ from PIL import Image
 from shardencode.errors import BadSample
 from shardencode.media import images
 from shardencode.media.containers import base64_image
-from shardencode.media.decoder import Decoder, Placement
 from shardencode.media.fields import ADDRESSES, DOWNLOAD_FIRST
+from shardencode.media.pixel_decoder import PixelDecoder
 from shardencode.media.pixels import Pixels, as_image
 from shardencode.options import Options
 
@@ -26,14 +26,14 @@ class ImageKeys(Options):
     fast_decode: bool = False  # Decode JPEG at reduced size, and resize in 8 bits.
 
 
-class ImageDecoder(Decoder):
-    """Its views are `Pixels`."""
+class ImageDecoder(PixelDecoder):
+    """A view of it is H x W x 3."""
 
+    keys: ClassVar = ImageKeys
     usual_names: ClassVar = ("image", "img", *images.EXTENSIONS)
     extensions: ClassVar = tuple(images.EXTENSIONS)
     stored: ClassVar = {"image": "data", "image_sha256": "sha256"}
     measures: ClassVar = {"image.short_side": "short_side", "image.aspect": "aspect"}
-    has_views: ClassVar = True
     at_full_size: ClassVar = ("image_sha256",)
 
     @property
@@ -66,6 +66,10 @@ class ImageDecoder(Decoder):
         return hashlib.sha256(self.value.tobytes()).hexdigest()
 
     @property
+    def size(self) -> tuple[int, int]:
+        return self.decoded.size
+
+    @property
     def short_side(self) -> int:
         return min(self._size_in_header)
 
@@ -92,23 +96,15 @@ class ImageDecoder(Decoder):
         return decoded
 
     def value_in(self, view: Pixels) -> Image.Image:
-        return as_image(self._on_host(self._region(view)[0]))
+        return as_image(self._on_host(self.region(view)[0]))
 
     def render(self, view: Pixels) -> Any:
         method = self._method(view)
         if view.within:
-            region, shape = self._region(view)
+            region, shape = self.region(view)
             return method.stretch(self._on_host(region), shape)
         is_deferred = self.run.resize_on_device and method.is_float
         return method.defer(self.decoded) if is_deferred else method.apply(self.decoded)
-
-    def placement(self, view: Pixels) -> Placement:
-        size = self.decoded.size
-        region, shape = self._region(view) if view.within else (view, view.shape(size))
-        rows, columns = region.shape(size) if view.within else shape
-        width, height, left, top = region.geometry(size)
-        cropped = 1 - rows * columns / (width * height)
-        return Placement(shape, size, left * shape[1] // columns, top * shape[0] // rows, cropped)
 
     def _method(self, view: Pixels) -> Pixels:
         return view.in_8_bits() if self.input.fast_decode else view
@@ -116,10 +112,3 @@ class ImageDecoder(Decoder):
     def _on_host(self, view: Pixels) -> np.ndarray:
         seen = self.view(view)
         return seen if isinstance(seen, np.ndarray) else self._method(view).apply(self.decoded)
-
-    def _region(self, view: Pixels) -> tuple[Pixels, tuple[int, int]]:
-        """For a view within another: that one as it applies to this picture, and the shape to give it."""
-        assert view.within
-        leader = ImageDecoder.of(self.fields, self.fields.decoding.names("image", view.within.fields))
-        size = leader.decoded.size
-        return view.within if leader is self else view.within.of_twin(view.fields, size), view.shape(size)

@@ -18,6 +18,7 @@ class MetaKeys(Options):
 class MetaDecoder(Decoder):
     """A sample without one has an empty one, unless the job names its field."""
 
+    keys: ClassVar = MetaKeys
     usual_names: ClassVar = JSON_NAMES
     stored: ClassVar = {"meta": "value"}
 

@@ -23,6 +23,7 @@ class TextKeys(Options):
 class TextDecoder(Decoder):
     """A field may hold one caption, a list of them, or one on each line."""
 
+    keys: ClassVar = TextKeys
     usual_names: ClassVar = ("text", "txt", "caption", "captions", "prompt")
     stored: ClassVar = {"text": "value"}
     measures: ClassVar = {"text": "value", "text.length": "length"}

@@ -24,6 +24,7 @@ class Halving:
     device: Device  # Whose memory it is.
     size: int  # Of a piece.
     is_padded: bool = False  # A short piece takes as much memory as a full one.
+    advice: str = ""  # A further way out.
 
     def map(self, step: Callable[[slice], T], count: int) -> list[T]:
         """The result of `step` for each run of the `count` samples."""
@@ -41,7 +42,7 @@ class Halving:
         if failed == 1:
             raise Error(
                 f"{self.who} runs out of memory on {self.device.name} with a single sample.\n"
-                "Lower the resolution or the precision, or run.batch_size."
+                f"Lower the resolution or the precision, or run.batch_size. {self.advice}".strip()
             )
         self.device.free_memory()
         self.size = failed // 2

@@ -51,6 +51,8 @@ def collect_batches(
                 failure = failure or chunk.failure
                 filter_check.note(chunk.seen)
                 for sample, place in zip(() if failure else chunk.samples, places, strict=False):
+                    if sample.amounts:
+                        tally.amounts.update(sample.amounts)
                     if isinstance(sample, Skipped):
                         (tally.filtered if sample.is_filtered else tally.skipped).append((sample.key, sample.reason))
                         tally.lacking.append(place)

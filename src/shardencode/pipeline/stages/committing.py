@@ -45,6 +45,8 @@ def commit_shard(setup: Setup, draft: Draft, files: DraftFiles, end: End, writte
         }
         if errors := {name: np.concatenate(each) for name, each in written.q8_errors.items()}:
             details["q8_errors"] = {name: float(each.mean()) for name, each in errors.items() if each.size}
+        if tally.amounts:
+            details["amounts"] = _rounded(tally.amounts)
         if tally.buckets:
             details |= {"batches": written.batches, "buckets": dict(tally.buckets), "cropped": _rounded(tally.cropped)}
         return build_receipt(

@@ -3,14 +3,14 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from shardencode.encoders.contract import LoadedEncoder
-from shardencode.errors import BadSample, Error, Filtered, MissingField, ShardFailed, encoder_bug
+from shardencode.errors import BadSample, Error, Filtered, MissingField, ShardFailed, Unused, encoder_bug
 from shardencode.media.kinds import KINDS
 from shardencode.pipeline.stages.filtering import FieldsSeen, apply_filters
 from shardencode.planning.setup import Setup
@@ -51,6 +51,7 @@ class Ready:
     nbytes: int  # Of `values`. It is counted here, where there is a process for each core.
     buckets: tuple[Bucketed, ...] = ()  # For each encoder that has buckets.
     layout: Layout = ""  # The shapes and types of `inputs`.
+    amounts: dict[str, float] | None = None  # As `Fields.amounts`.
 
 
 @dataclass(slots=True)
@@ -61,6 +62,7 @@ class Skipped:
     reason: str  # Skips are counted by the part before its colon.
     is_filtered: bool = False  # It is not bad.
     obstacle: Obstacle | None = None  # The cause, if that lies outside the data.
+    amounts: dict[str, float] | None = None  # As `Fields.amounts`.
 
 
 @dataclass(slots=True)
@@ -79,11 +81,10 @@ class Preparer:
     def __init__(self, setup: Setup, encoders: Mapping[str, LoadedEncoder]) -> None:
         self._encoders, job = encoders, setup.job
         self._filters = setup.input.filters
-        self._decoding = job.source.decoding(job.run, _largest_view(setup))
+        views = {name: facts.pixels for name, facts in setup.encoders.items() if facts.pixels}
+        self._decoding = replace(job.source.decoding(job.run, _largest_view(setup)), views=tuple(views.values()))
         self._layouts: dict[tuple[Any, ...], Layout] = {}
-        self._bucketed = {
-            n: facts.pixels for n, facts in setup.encoders.items() if facts.pixels and facts.pixels.buckets
-        }
+        self._bucketed = {name: view for name, view in views.items() if view.buckets or KINDS[view.kind].has_frames}
         self._passed = {f.name: (f.value, f.dtype, f.default) for f in job.fields if f.value.startswith("input.")}
         self._passed |= {f"+{r}": (r, None, None) for f in job.fields for r in f.add.values() if r.startswith("input.")}
 
@@ -114,8 +115,10 @@ class Preparer:
                         holder = holders.setdefault(id(value), (name, part))
                         value = value if holder == (name, part) else SameAs(holder)
                     inputs[name, part] = value
+            placed = [(owner, sample.placement(view)) for owner, view in self._bucketed.items()]
         except Filtered as why:
-            return Skipped(record.key, str(why)[:500] or f"encoders.{name}", is_filtered=True)
+            amounts = why.amounts if isinstance(why, Unused) else None
+            return Skipped(record.key, str(why)[:500] or f"encoders.{name}", is_filtered=True, amounts=amounts)
         except BadSample as bad:
             reason = str(bad) or "rejected by an encoder"
             if isinstance(record, JoinedRecord) and record.row is None and isinstance(bad, MissingField):
@@ -131,10 +134,10 @@ class Preparer:
             who = f"encoders.{name}" if name else "reading"
             way_out = "To skip such a sample, raise BadSample in prepare"
             raise encoder_bug(who, f"the sample {record.key}", error, way_out) from None
-        placed = ((name, sample.placement(view)) for name, view in self._bucketed.items())
         buckets = tuple(Bucketed(name, placement.shape, placement.cropped) for name, placement in placed)
         layout = self._layout(inputs, buckets)
-        return Ready(record.key, record.position, inputs, values, sample.notes or None, weigh(values), buckets, layout)
+        notes, amounts = sample.notes or None, sample.shared.amounts or None
+        return Ready(record.key, record.position, inputs, values, notes, weigh(values), buckets, layout, amounts)
 
     def _layout(self, inputs: dict[Column, Any], buckets: tuple[Bucketed, ...]) -> Layout:
         """The buckets count too, because a resize may be left to the device."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from shardencode.errors import ShardFailed
 from shardencode.job import Job
+from shardencode.media.kinds import KINDS
 from shardencode.pipeline.events import Begin, EncodeAgain, End, Intake, Repeats
 from shardencode.planning.input import Input
 from shardencode.reasons import Reason, over_limit
@@ -58,7 +59,9 @@ def _chunks(
     job: Job, records: Iterator[Record | Restart], begin: Begin, read: Intake, allowance: int | None
 ) -> Iterator[Chunk]:
     """This counts them in `read`."""
-    chunk, seen, size = Chunk(), set[str](), min(_CHUNK_RECORDS, job.run.batch_size)
+    # A worker holds a chunk's results at once, and one clip may have 100 MB.
+    size = 1 if KINDS[job.source.kind].has_frames else min(_CHUNK_RECORDS, job.run.batch_size)
+    chunk, seen = Chunk(), set[str]()
     for record in records:
         if isinstance(record, Restart):
             raise EncodeAgain

@@ -84,7 +84,7 @@ class Join:
         self._source, self._files = source, replace(build(_TableFiles, keys, "input"), run=source.run)
         self._own_database = lru_cache(2)(self._new_database)  # The pieces of a file share its table.
         # A column of paths must not take the place of the image.
-        files = (name for kind in FILE_KINDS for name in (*FILE_KINDS[kind].usual_names, *source.named(kind)))
+        files = (name for kind in source.file_kinds for name in (*FILE_KINDS[kind].usual_names, *source.named(kind)))
         self._not_joined = set(map(str.lower, files))
 
     def stamp(self, listing: Listing) -> None:
@@ -124,6 +124,7 @@ class Join:
             joined = JoinedRecord(
                 record.key, fields, record.position, place=record.place, part=record.part, row=row, own=record.fields
             )
+            joined.renamed_from = record.renamed_from
             joined.row_key = key
             if record.filtered and not any(value and self._is_caption(name) for name, value in (row or {}).items()):
                 joined.filtered = record.filtered
