@@ -22,6 +22,7 @@ NAMES = (
     "buckets",
     "filtering",
     "joining",
+    "dedup",
     "bookkeeping",
     "taking_over",
     "many_ranks",

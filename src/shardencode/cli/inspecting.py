@@ -1,4 +1,4 @@
-"""The commands that encode nothing: `jobs`, `status`, `verify`, `export` and `report`."""
+"""The commands that encode nothing: `jobs`, `status`, `verify`, `export`, `dedup` and `report`."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from shardencode.audit import status as statuses
 from shardencode.audit import verify as checks
 from shardencode.audit.adopt import adopt, require_tars
 from shardencode.audit.report.page import report as render_report
+from shardencode.audit.report.page import usual_path
 from shardencode.audit.survey import Survey
 from shardencode.cli.arguments import job_file_of, job_of, output_of
 from shardencode.cli.running import print_counts
@@ -19,6 +20,7 @@ from shardencode.job.file import is_job, shipped_jobs
 from shardencode.ledger.marks import finish_commits
 from shardencode.ledger.plan import Range, number_ranges
 from shardencode.ledger.state import Receipts
+from shardencode.options import show
 from shardencode.output import Chain, NoOutput, beside
 from shardencode.planning.changes import compare
 from shardencode.planning.extending import open_extended
@@ -126,13 +128,30 @@ def export(parsed: argparse.Namespace) -> int:
     return 0
 
 
+def dedup(parsed: argparse.Namespace) -> int:
+    from shardencode.curate import dedup as duplicates  # It imports torch.
+
+    if not parsed.file:
+        raise UsageError(f"dedup needs a table to write, as in `shardencode dedup {parsed.job} duplicates.csv`.")
+    chain = Chain(output_of(parsed)[0])
+    found = duplicates.dedup(chain, parsed.file, parsed.field, parsed.threshold, parsed.device or "auto")
+    print(
+        f"{found['duplicates']:,} of {count_text(found['samples'], 'sample')} are duplicates, in "
+        f"{count_text(found['groups'], 'group')}, by a cosine of {found['threshold']:g} or more in {found['field']}."
+    )
+    print(f"Look at them with `shardencode report {parsed.job}`. To leave them out, extend that output with:")
+    print(f'  [input]\n  join = {show(parsed.file)}\n  [filters.unique]\n  field = "duplicate_of"\n  include = ""')
+    return 0
+
+
 def report(parsed: argparse.Namespace) -> int:
     if (parsed.output or "").lower().endswith((".html", ".htm")):
         raise UsageError(f"--output is the encoded data. Write `shardencode report {parsed.job} {parsed.output}`.")
-    path = Path(parsed.file or "shardencode-report.html")
-    if path.suffix.lower() not in (".html", ".htm") or "://" in (parsed.file or ""):
+    if parsed.file and (Path(parsed.file).suffix.lower() not in (".html", ".htm") or "://" in parsed.file):
         raise UsageError(f"the report cannot go to {parsed.file}. Give a local name that ends in .html.")
-    page = render_report(_survey(parsed), decode=parsed.decode)
+    page = render_report(survey := _survey(parsed), decode=parsed.decode)
+    with explained("read", "the earlier report"):
+        path = Path(parsed.file) if parsed.file else usual_path(survey.output.root)
     with explained("write", str(path)):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, "utf-8", "replace")

@@ -115,8 +115,22 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         _JOB_OR_OUTPUT,
     )
     export.add_argument("file", nargs="?", metavar="DEST", help="a local folder, or hf://datasets/OWNER/NAME")
+    dedup = command(
+        "dedup", "inspecting:dedup", "write a table of an output's duplicates", "encoded/ copies.csv", _JOB_OR_OUTPUT
+    )
+    dedup.add_argument("file", nargs="?", metavar="TABLE", help="a .csv, .tsv, .jsonl or .parquet file, for input.join")
+    dedup.add_argument("--field", metavar="NAME", help="the stored vector to compare, if there are several")
+    dedup.add_argument(
+        "--threshold", type=float, metavar="COSINE", help="from which on two are duplicates (0.9 to 0.98)"
+    )
+    dedup.add_argument("--device", help="cpu, cuda or cuda:N")
     report = command("report", "inspecting:report", "write one HTML page about an output", "encoded/", _JOB_OR_OUTPUT)
-    report.add_argument("file", nargs="?", metavar="FILE", help="where to write it (shardencode-report.html)")
+    report.add_argument(
+        "file",
+        nargs="?",
+        metavar="FILE",
+        help="where to write it; a report of another output is never replaced unasked",
+    )
     report.add_argument("--decode", action="store_true", help="also decode a few stored latents, to check them by eye")
     return parser, dict(commands.choices)
 

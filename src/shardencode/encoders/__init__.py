@@ -11,6 +11,8 @@ TYPES = {
     "timm": "timm:TimmSettings",
     "open_clip": "open_clip:OpenClipSettings",
     "vae": "vae:VaeSettings",
+    "similarity": "similarity:SimilaritySettings",
+    "classifier": "classifier:ClassifierSettings",
     "scale": "numeric:ScaleSettings",
     "one_hot": "numeric:OneHotSettings",
 }

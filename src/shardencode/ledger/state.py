@@ -20,6 +20,7 @@ FORMAT = 3
 MANIFEST = f"{STATE_FOLDER}/manifest.json"
 INDEX_FOLDER = f"{STATE_FOLDER}/index"
 EMPTY_PROMPT = f"{STATE_FOLDER}/empty_prompt.safetensors"
+DUPLICATES = "duplicates"
 
 State = Mapping[str, Any]
 R = TypeVar("R", bound=State)

@@ -20,6 +20,11 @@ from shardencode.sinks.readers import Decode
 _FORMULA = re.compile(r"[\s']*[-=+@\uff0d\uff1d\uff0b\uff20]")  # Also in full width.
 
 
+def as_text(cell: str) -> str:
+    """So that a spreadsheet takes it for no formula."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
 class CsvSink(ColumnSink):
     """`type = "csv"`."""
 

@@ -45,5 +45,11 @@ def columns(values: Iterable[float], top: str, left: str, right: str, height: in
     return _draw("columns", [value / tallest for value in heights], top, left, right, height)
 
 
+def histogram(counts: Iterable[float], low: float, high: float, top: str, marks: Mapping[str, float]) -> Markup:
+    """Each mark is a line at a value, with its name."""
+    places = {name: min(max((value - low) / (high - low), 0), 1) for name, value in marks.items()}
+    return _draw("marked", columns(counts, top, f"{low:.3g}", f"{high:.3g}", 90), places)
+
+
 def _draw(macro: str, *arguments: Any) -> Markup:
     return Markup(getattr(TEMPLATES.get_template("charts.html").module, macro)(*arguments))

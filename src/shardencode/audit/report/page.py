@@ -1,7 +1,9 @@
 """One self-contained HTML page about an output. `templates/report.html` lays out what is gathered here."""
 
+import re
 import time
 from collections import Counter, defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,14 +11,17 @@ from markupsafe import Markup
 
 from shardencode.audit.buckets import bucket_use
 from shardencode.audit.report import charts
+from shardencode.audit.report.duplicates import duplicates
 from shardencode.audit.report.latents import open_decoder
 from shardencode.audit.report.samples import cards, codebooks
+from shardencode.audit.report.scores import scores
 from shardencode.audit.status import status
 from shardencode.audit.survey import STATES, Survey
 from shardencode.ledger.records import Receipt
 from shardencode.output import Output
 from shardencode.pipeline.bottleneck import WAITS, bottleneck, shares, totals
 from shardencode.secrecy import shown
+from shardencode.shard import digest
 from shardencode.wording import count_text, size_text, spread, time_text
 
 _MOST_RECEIPTS = 1000
@@ -60,6 +65,9 @@ def report(survey: Survey, label: str | None = None, *, decode: bool = False) ->
         shard_map=charts.shard_map(survey.states),
         failures=[failure["cause"] for failure in state["failures"][:20]],
         cards=cards(survey, open_decoder(_with_latents(survey)) if decode else None),
+        mark=digest(survey.output.root),
+        scores=scores(survey),
+        duplicates=duplicates(survey),
         codebooks=codebooks(survey),
         skips=charts.bars(skips, "{:,.0f}".format),
         skips_are_exact=samples["exact"],
@@ -72,6 +80,14 @@ def report(survey: Survey, label: str | None = None, *, decode: bool = False) ->
         recipes={output.root: shown(output.manifest["recipe"]) for output in reversed(survey.chain.outputs)},
         **_speed(survey, receipts),
     )
+
+
+def usual_path(root: str) -> Path:
+    """The first output that is reported on in a folder gets the plain name, and every other one a name of its own."""
+    plain, mark = Path("shardencode-report.html"), digest(root)
+    own = plain.with_stem(f"{plain.stem}-{re.sub(r'[^A-Za-z0-9_-]', '_', root.rpartition('/')[2][:40])}-{mark[:6]}")
+    is_taken = plain.is_file() and f'<meta name="output" content="{mark}">'.encode() not in plain.read_bytes()
+    return own if is_taken or own.exists() else plain
 
 
 def _some_receipts(survey: Survey) -> list[Receipt]:

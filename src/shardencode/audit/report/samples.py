@@ -5,6 +5,7 @@ import contextlib
 import io
 import itertools
 from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,9 @@ from shardencode.wording import printable, spread
 
 _CODE_SHARDS, _CODE_SAMPLES = 4, 500
 _SHARDS, _PICTURES, _DECODED = 4, 8, 4
+_SIDE = 256
+
+Place = tuple[int, str]  # A shard's number, and a key in it.
 
 
 class Card(NamedTuple):
@@ -62,25 +66,43 @@ def codebooks(survey: Survey) -> list[Markup] | str:
 
 def cards(survey: Survey, decoder: Decoder | None) -> list[Card] | str:
     """Some samples as an image encoder saw them, or why there are none."""
-    chain, run, found = survey.chain, RunOptions(), []
+    chain, found = survey.chain, []
     published = chain.merged("encoders")
     encoders = [published[decoder.encoder]] if decoder else published.values()
     pixels = next((Pixels.from_json(facts["pixels"]) for facts in encoders if "pixels" in facts), None)
-    decoding = survey.input.source.decoding(run, pixels.short_side if pixels else None)
     shards = spread([shard for shard, name in survey.done if name.written and shard.number in chain.done], _SHARDS)
     try:
         for shard in shards:
             rows = chain.samples(chain.done[shard.number], [decoder.field] if decoder else ())
             stored = dict(itertools.islice(rows, (_DECODED if decoder else _PICTURES) // len(shards)))
-            records = (r for r in survey.input.read(shard, run, Counter()) if isinstance(r, Record) and r.key in stored)
-            for record in itertools.islice(records, len(stored)):
-                card = _card(Sample(record, decoding), pixels)
+            for sample in _samples(survey, shard.number, stored, pixels.short_side if pixels else None):
+                card = _card(sample, pixels)
                 found.append(
-                    card._replace(decoded=_jpeg(decoder(stored[record.key][decoder.field]))) if decoder else card
+                    card._replace(decoded=_jpeg(decoder(stored[sample.key][decoder.field]))) if decoder else card
                 )
     except Error as error:
         return f"The samples could not be read: {error}"
     return [card for card in found if card.jpeg or card.caption]
+
+
+def cards_at(survey: Survey, places: Iterable[Place]) -> dict[Place, Card]:
+    """With whole pictures. A sample whose input is out of reach has just its key."""
+    found = {place: Card(printable(place[1][:200]), "", "") for place in places}
+    for number in {number for number, _ in found}:
+        with contextlib.suppress(Error):
+            for sample in _samples(survey, number, {key for own, key in found if own == number}, _SIDE):
+                found[number, sample.key] = _card(sample, None)
+    return found
+
+
+def _samples(survey: Survey, number: int, keys: Collection[str], side: int | None) -> Iterator[Sample]:
+    """A selection may have no input, so they come from the output that it selects from."""
+    while survey.base and not survey.output.fields:
+        survey = survey.base
+    input, run = survey.input.whole(), RunOptions()
+    for shard in (shard for shard in survey.plan if shard.number == number):
+        records = (r for r in input.read(shard, run, Counter(), keys) if isinstance(r, Record) and r.key in keys)
+        yield from (Sample(record, input.source.decoding(run, side)) for record in itertools.islice(records, len(keys)))
 
 
 def _card(sample: Sample, pixels: Pixels | None) -> Card:
@@ -94,6 +116,6 @@ def _card(sample: Sample, pixels: Pixels | None) -> Card:
 
 def _jpeg(array: np.ndarray) -> str:
     image = Image.fromarray((array * 255).round().astype(np.uint8) if array.dtype.kind == "f" else array)
-    image.thumbnail((256, 256))
+    image.thumbnail((_SIDE, _SIDE))
     image.save(buffer := io.BytesIO(), "JPEG", quality=88)
     return base64.b64encode(buffer.getvalue()).decode()

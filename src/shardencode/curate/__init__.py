@@ -1,0 +1,1 @@
+"""Finding the duplicates in an output, by a stored vector."""
