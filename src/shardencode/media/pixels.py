@@ -123,13 +123,10 @@ class Pixels:
             x, y = image.width / width, image.height / height
             box = (left * x, top * y, min((left + columns) * x, image.width), min((top + rows) * y, image.height))
             return np.asarray(image.resize((columns, rows), Image.Resampling[method.upper()], box))
+        kept = (left, top, left + columns, top + rows)
         if method != self.resample:
-            resized = np.asarray(image.resize((width, height), Image.Resampling[method.upper()]))
-        else:
-            import torch
-
-            resized = _interpolate(torch.from_numpy(np.array(image)), height, width, method, True).numpy()
-        return np.ascontiguousarray(resized[top : top + rows, left : left + columns])
+            return np.asarray(image.resize((width, height), Image.Resampling[method.upper()]).crop(kept))
+        return _resize_8_bits(image, (width, height), method, kept)
 
     def defer(self, decoded: Decoded) -> "Deferred":
         """Leave the resize to the device, unless the image is too large to wait in a queue."""
@@ -165,6 +162,22 @@ def _interpolate(image: "Tensor", height: int, width: int, mode: str, antialias:
 
     batch = image[None].permute(0, 3, 1, 2)
     return interpolate(batch, (height, width), mode=mode, antialias=antialias)[0].permute(1, 2, 0)
+
+
+def _resize_8_bits(image: Image.Image, size: tuple[int, int], mode: str, kept: tuple[int, int, int, int]) -> np.ndarray:
+    """torch's resize, and a crop. Pillow and torch both work on four bytes a pixel, so it is not packed in between."""
+    import torch
+
+    source = np.empty((image.height, image.width, 4), np.uint8)
+    _over(source).im.paste(image.im, (0, 0, *image.size))  # Image.paste would first copy a mapped image.
+    resized = _interpolate(torch.from_numpy(source), size[1], size[0], mode, True).contiguous().numpy()
+    cropped = _over(resized).crop(kept)
+    return np.frombuffer(cropped.tobytes("raw", "RGB"), np.uint8).reshape(cropped.height, cropped.width, 3)
+
+
+def _over(pixels: np.ndarray) -> Image.Image:
+    """An image that shares the memory of an H x W x 4 array."""
+    return Image.frombuffer("RGBX", (pixels.shape[1], pixels.shape[0]), pixels, "raw", "RGBX", 0, 1)
 
 
 class _Bands(NamedTuple):
