@@ -13,6 +13,7 @@ TYPES = {
     "vae": "vae:VaeSettings",
     "similarity": "similarity:SimilaritySettings",
     "classifier": "classifier:ClassifierSettings",
+    "prompt": "prompt:PromptSettings",
     "scale": "numeric:ScaleSettings",
     "one_hot": "numeric:OneHotSettings",
 }

@@ -17,7 +17,7 @@ from shardencode.encoders.sharing import Networks
 from shardencode.media.kinds import MediaKeys
 from shardencode.media.pixels import Pixels
 from shardencode.media.reads import ANYTHING, Read
-from shardencode.options import Options, option, recipe_of
+from shardencode.options import Options, attached, option, recipe_of
 from shardencode.sample import Dtype, Sample
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Precision = Literal["auto", "fp32", "tf32", "fp16", "bf16"]
 OutputDtype = Literal[Dtype, "bfloat16", "q8"]
 Results = dict[str, "torch.Tensor"]
+Fetch = Callable[[str, ModelRequest], ModelFiles]  # Takes the key that names the files.
 
 NOT_FINITE = -(2**63)  # What an integer output holds in place of NaN.
 PRECISION_SYNONYMS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -39,10 +40,15 @@ class EncoderSettings(Options):
     dtype: OutputDtype | None = option(default=None, synonyms=DTYPE_SYNONYMS)  # Of what is stored.
     batch_size: int | None = option(default=None, recipe=False, minimum=1)  # If smaller than the run's.
 
+    findings: Any = attached()  # What `discover` gave.
+
     outputs: ClassVar[tuple[str, ...]]  # The names of what `encode` gives. The first is the main one.
     integer_outputs: ClassVar[tuple[str, ...]] = ()  # Those that a float `dtype` leaves alone.
     needs_gpu: ClassVar[bool] = True  # A job in which no encoder does runs on the CPU.
     is_opaque: ClassVar[bool] = False  # It is a user's code, of which nothing may be assumed.
+    must_discover: ClassVar[bool] = False  # Its outputs are known only once it has its `findings`.
+    keeps_dtype: ClassVar[bool] = False  # Without a `dtype`, floats are stored as computed and not as float32.
+    other_keys: ClassVar[str | None] = None  # The key whose table gets all that the class does not know.
     may_settle_input: ClassVar[bool] = False  # Its facts may have a `usual_input`.
 
     @property
@@ -65,6 +71,13 @@ class EncoderSettings(Options):
 
     def led_by(self, leader: "EncoderSettings") -> "EncoderSettings":
         """These settings, with what they take from that one's."""
+        return self
+
+    def discover(self, fetch: Fetch) -> Any:
+        """For one that `must_discover`. The job is then built again with the result."""
+
+    def beside(self, others: Collection["EncoderSettings"]) -> "EncoderSettings":
+        """These settings, with what they take from the `findings` of the job's encoders."""
         return self
 
     def recipe(self, *, defaults: bool = False) -> dict[str, Any]:

@@ -2,23 +2,25 @@
 
 import math
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from shardencode.encoders.contract import Facts, FusableEncoder, LoadedEncoder, Results
+from shardencode.encoders.contract import EncoderSettings, Facts, FusableEncoder, LoadedEncoder, Results
 from shardencode.encoders.file_choice import ModelRequest, read_json
 from shardencode.encoders.pixel_input import LoadedPixelEncoder, Normalise, PixelSettings, relative, with_pixels
 from shardencode.encoders.pretrained import from_pretrained, loading
+from shardencode.encoders.prompt import Pipeline, PromptSettings
 from shardencode.encoders.vae_file import from_one_file
-from shardencode.encoders.vae_kinds import VaeKind, kind_of
+from shardencode.encoders.vae_kinds import KINDS, VaeKind, kind_of, untuned
 from shardencode.errors import UsageError, need_extra
 from shardencode.media.pixels import Pixels
 from shardencode.media.scaling import scaling_in
-from shardencode.options import option
+from shardencode.options import attached, option
 from shardencode.sample import Sample
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ class VaeSettings(PixelSettings):
     patch_size: int | None = option(default=None, recipe=False, minimum=1)
     first_frame: bool = False  # It sees a clip's first frame and then zeros, as image-to-video models are given.
     tiling: bool = False  # A clip is encoded in diffusers' overlapping tiles, which takes less memory.
+    pipeline: Pipeline | None = attached()  # That of the job's prompt encoder, which tells how latents are scaled.
 
     may_settle_input: ClassVar = True
     outputs: ClassVar = ("mean", "std", "original_size", "crop_offset")
@@ -44,6 +47,13 @@ class VaeSettings(PixelSettings):
 
     def usual_outputs(self) -> tuple[str, ...]:
         return ("mean", "std")
+
+    def beside(self, others: Collection[EncoderSettings]) -> EncoderSettings:
+        """A job's only VAE may be another than its pipeline came with."""
+        prompts = [each for each in others if isinstance(each, PromptSettings)]
+        is_only = all(each.model == self.model for each in others if isinstance(each, VaeSettings))
+        own = [each for each in prompts if each.model == self.model] or (prompts if is_only else [])
+        return replace(self, pipeline=own[0].findings) if own else self
 
     def varying_axes(self) -> Mapping[str, tuple[int, ...]]:
         axes = self.bucket_axes()
@@ -81,7 +91,8 @@ class VaeSettings(PixelSettings):
                 f"Set {self.where}.config to the Hub id or the folder that has the model's config.json."
             )
         config = facts.files.get("config", files).config()
-        kind = kind_of(config, files, self.where)
+        facts = replace(facts, details={"config": config})
+        kind = self._in_pipeline(facts, self.pipeline) if self.pipeline else kind_of(config, files, self.where)
         self._check_clips(kind, config["_class_name"])
         scaling = scaling_in(kind.scales) if self.first_frame else None
         can_tile = kind.clips and self.has_frames and not self.tiling
@@ -96,6 +107,26 @@ class VaeSettings(PixelSettings):
             cpu_batch_size=1,
             is_fusable=kind.is_fusable,
         )
+
+    def _in_pipeline(self, facts: Facts, pipeline: Pipeline) -> VaeKind:
+        from shardencode.encoders.pipelines.latents import try_encoder
+
+        files, config = facts.files["model"], facts.details["config"]
+        name, load = str(config.get("_class_name")), cache(lambda: self._network(facts))
+        if name in KINDS or not name.startswith("Autoencoder"):
+            kind = kind_of(config, files, self.where)
+        else:
+            with pipeline.checkpoint.establishing("latents"):
+                kind = untuned(*try_encoder(load()))
+            if self.has_frames and kind.takes_frames:
+                raise UsageError(f"it is not known which clips {name} takes. Remove input.frames, and encode pictures.")
+        leader = facts.leader and facts.leader.settings
+        is_source = isinstance(leader, VaeSettings) and leader.image != self.image
+        found = pipeline.latents((files.sha256, repr(config)), load, is_source=is_source)
+        scaling = replace(found.scaling, drawn=found.scaling.drawn and kind.has_variance)
+        patch = found.patch or kind.patch
+        side = max(round(found.side / patch), 1) * patch * kind.factor if found.side else kind.side
+        return replace(kind, scales=kind.scales | {"scaling": scaling.to_json()}, patch=patch, side=side)
 
     def _check_clips(self, kind: VaeKind, name: str) -> None:
         for key in ("first_frame", "tiling"):

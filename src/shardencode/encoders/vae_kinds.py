@@ -56,6 +56,13 @@ def kind_of(config: Config, files: ModelFiles, where: str) -> VaeKind:
     return KINDS[name](config, files, where)
 
 
+def untuned(factor: int, takes_frames: bool, has_variance: bool) -> VaeKind:
+    """For a class that is not in the table. Only its pipeline can tell the rest."""
+    network = None if takes_frames else "autoencoder_any:AnyEncoder"
+    kind = VaeKind(network=network, factor=factor, scales={}, takes_frames=takes_frames, has_variance=has_variance)
+    return replace(kind, is_fusable=False, gpu_precision="tf32")
+
+
 def _kl(config: Config, files: ModelFiles, where: str) -> VaeKind:
     side, blocks = config.get("sample_size", 512), set(config.get("down_block_types", ()))
     is_usual = config.get("act_fn", "silu") in ("silu", "swish") and blocks <= _KL_BLOCKS

@@ -34,12 +34,15 @@ _OF_ANY_OUTPUT = ("fields", "per_encoder", "extends")
 _RESERVED = ("input", "job", "encoder")
 
 
-def build_job(file: JobFile) -> Job:
+def build_job(file: JobFile, findings: Mapping[str, Any] | None = None) -> Job:
+    """`findings` has what each encoder that `must_discover` has found, once that is known."""
     file = copy.deepcopy(file)
     for name in file.table.keys() - set(_TABLES):
         raise UsageError(f"unknown table {name} in {file.name}. {suggest(name, _TABLES)}")
     source, sink = build_source(file), build_sink(file)
     built = {name: _build_encoder(file, name) for name in file.section("encoders")}
+    built |= {name: replace(built[name], findings=found) for name, found in (findings or {}).items()}
+    built = {name: encoder.beside(built.values()) for name, encoder in built.items()}
     filters = tuple(parse_filters(file.section("filters")))
     reads = [read for each in built.values() for read in each.reads()] + [r for each in filters for r in each.reads]
     source = replace(source, reads=tuple(reads))  # So far as they decide the kind of a sample's own file.
@@ -50,6 +53,7 @@ def build_job(file: JobFile) -> Job:
         fields, sink = [], build(SelectionSink, sink.access(), "output")
     else:
         fields = [_with_format(field, built, sink) for field in _fields(file.section("output"), built)]
+    built = {name: _with_dtype(name, encoder, fields) for name, encoder in built.items()}
     sink, run = sink.bound_to(Schema(fields, source.unique_keys)), build(RunOptions, file.section("run"), "run")
     job = Job(file.name, file, source, MappingProxyType(built), sink, tuple(fields), run, filters, join, extends)
     _check_references(job)
@@ -102,6 +106,10 @@ def _build_part(package: ModuleType, table: dict[str, Any], where: str, droppabl
     if kind not in package.TYPES:
         raise UsageError(f'{where}.type = "{kind}" is unknown. {suggest(kind, package.TYPES)}')
     keys = {key: value for key, value in table.items() if key != "type"}
+    if gatherer := getattr(class_of(package, kind), "other_keys", None):
+        known = keys_of(class_of(package, kind)).keys() - {gatherer}
+        others = {key: keys.pop(key) for key in sorted(keys.keys() - known - set(droppable))}
+        keys |= {gatherer: others} if others else {}
     try:
         return build(class_of(package, kind), keys, where, droppable)
     except UnknownKey:
@@ -149,14 +157,12 @@ def _with_leader(encoder: EncoderSettings, built: dict[str, EncoderSettings]) ->
 
 
 def _fields(output: dict[str, Any], built: dict[str, EncoderSettings]) -> list[Field]:
-    table = output.get("fields") or {
-        f"{name}.{out}": f"{name}.{out}" for name, encoder in built.items() for out in encoder.usual_outputs()
-    }
+    table = output.get("fields") or {f"{name}.*": f"{name}.*" for name in built}
     if not isinstance(table, dict) or not table:
         raise UsageError(
             "the job stores nothing. Add an [encoders.NAME] table, or list what to store in [output.fields]."
         )
-    fields = list(parse_fields(table))
+    fields = list(parse_fields(dict(each for entry in table.items() for each in _expanded(*entry, built))))
     if output.get("per_encoder", False) is False or not output.get("fields"):
         return fields
     if output["per_encoder"] is not True:
@@ -166,6 +172,21 @@ def _fields(output: dict[str, Any], built: dict[str, EncoderSettings]) -> list[F
         for name in built
         for field in fields
     ]
+
+
+def _expanded(name: str, value: Any, built: dict[str, EncoderSettings]) -> list[tuple[str, Any]]:
+    """ENCODER.* stands for its usual outputs, each under its own name."""
+    encoder, _, rest = name.partition(".")
+    if not (rest == "*" and value == name and encoder in built):
+        return [(name, value)]
+    return [(f"{encoder}.{out}",) * 2 for out in built[encoder].usual_outputs()]  # type: ignore[misc]
+
+
+def _with_dtype(name: str, encoder: EncoderSettings, fields: list[Field]) -> EncoderSettings:
+    """Where a file cannot hold bfloat16, float32 holds the same values."""
+    own = (field for field in fields if field.value.partition(".")[0] == name and is_output(field.value))
+    holds_any = all(field.format or format_of(field.name) in ("pth", "pt") for field in own)
+    return replace(encoder, dtype="float32") if encoder.keeps_dtype and not (encoder.dtype or holds_any) else encoder
 
 
 def _with_format(field: Field, built: dict[str, EncoderSettings], sink: Sink) -> Field:
@@ -178,6 +199,8 @@ def _with_format(field: Field, built: dict[str, EncoderSettings], sink: Sink) ->
             f"encoders.{name}.dtype is bfloat16, which {field.name if form else 'this output.type'} cannot hold.\n"
             'Store it as .safetensors or .pth, with output.type = "webdataset" or "files", or choose float16.'
         )
+    is_as_computed = is_output(field.value) and name in built and built[name].keeps_dtype and not built[name].dtype
+    is_bfloat16 = is_bfloat16 or (is_as_computed and form not in (None, *WITHOUT_BFLOAT16))
     is_safetensors = form == "safetensors" or (is_bfloat16 and form not in ("pth", "pt"))
     return replace(field, format="safetensors") if field.is_array and is_safetensors else field
 
@@ -191,8 +214,10 @@ def _check_references(job: Job) -> None:
     known = {"job.created"}
     for name, encoder in job.encoders.items():
         known |= {f"{name}.{out}" for out in (*encoder.outputs, *keys_of(encoder.table).keys() & {"model"})}
+    undiscovered = [name for name, encoder in job.encoders.items() if encoder.must_discover and not encoder.findings]
     for reference in job.references:
-        if reference not in known and not re.fullmatch(r"input\..+", reference):
+        owner, _, rest = reference.partition(".")
+        if reference not in known and not (rest and owner in ("input", *undiscovered)):
             raise UsageError(
                 f'output.fields names "{reference}", which is neither an encoder\'s output nor input.FIELD. '
                 + suggest(reference, known)

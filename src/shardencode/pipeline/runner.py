@@ -113,7 +113,8 @@ class Runner:
             )
         if value.is_floating_point():  # Integers are narrowed on the host, where a misfit can be seen.
             dtype = self.facts.settings.dtype or ""
-            natural = torch.float64 if value.dtype == torch.float64 else torch.float32
+            is_kept = value.dtype == torch.float64 or (self.facts.settings.keeps_dtype and not dtype)
+            natural = value.dtype if is_kept else torch.float32
             value = value.to(getattr(torch, dtype) if "float" in dtype else natural)
         if self.facts.settings.is_opaque:  # It may write its next result into the same tensor.
             return self.device.clone(value)

@@ -1,11 +1,28 @@
 """Fetching each encoder's files, and finding its facts in them."""
 
+from functools import partial
+
 from shardencode.encoders.contract import Facts
 from shardencode.encoders.file_choice import ModelRequest
 from shardencode.encoders.model_files import ModelFiles, fetch
 from shardencode.encoders.sharing import Networks
 from shardencode.job import Job
+from shardencode.job.building import build_job
 from shardencode.ledger.records import Manifest
+
+
+def with_findings(job: Job, stored: Manifest | None) -> Job:
+    """The job with the outputs that only its encoders' models can tell."""
+    pins = stored["models"] if stored else {}
+
+    def fetch_for(table: str, key: str, request: ModelRequest) -> ModelFiles:
+        return fetch(request, f"{table}.{key}", pins.get(f"{table}.{key}"))
+
+    open_ones = {name: each for name, each in job.encoders.items() if each.must_discover}
+    findings = {
+        name: each.findings or each.discover(partial(fetch_for, each.where)) for name, each in open_ones.items()
+    }
+    return build_job(job.file, findings) if findings else job
 
 
 def examine_encoders(job: Job, stored: Manifest | None) -> dict[str, Facts]:

@@ -9,13 +9,13 @@ from shardencode.job.building import build_job
 from shardencode.ledger.records import Manifest
 from shardencode.media.kinds import KINDS, MediaKeys
 from shardencode.options import as_json, keys_of, show
-from shardencode.planning.examining import examine_encoders
+from shardencode.planning.examining import examine_encoders, with_findings
 from shardencode.planning.extending import open_base
 
 
 def with_keys_settled(job: Job, stored: Manifest | None) -> Job:
     """The job as it runs. Only one that has such keys open needs its models' files for that."""
-    job = _with(job, _of_the_base(job))
+    job = with_findings(_with(job, _of_the_base(job)), stored)
     has_frames = KINDS[job.source.kind].has_frames
     unset = [key for key in ("fps", "frames") if getattr(job.source, key) in (None, "auto")]
     if unset and (has_frames or job.source.frames == "auto"):
@@ -60,4 +60,4 @@ def _with(job: Job, keys: dict[str, Any]) -> Job:
         return job
     file = job.file
     file.table["input"] = {key: value for key, value in (file.section("input") | keys).items() if value is not None}
-    return build_job(file)
+    return build_job(file, {name: each.findings for name, each in job.encoders.items() if each.must_discover})

@@ -99,7 +99,9 @@ def check_recipe(stored: Manifest, job: Job, encoders: Mapping[str, Facts] | Non
             return False
         return not _same(key, now, was) and not (encoders is None and now is None and key.startswith("encoders."))
 
-    if differing := sorted(filter(differs, ours | theirs), key=lambda key: not key.endswith(".type")):
+    if differing := sorted(
+        filter(differs, ours | theirs), key=lambda key: key.endswith(".probe") - key.endswith(".type")
+    ):
         pins = {key: files.pin() for key, files in _files(encoders or {}).items()}
         was = {key: value for key, value in theirs.items() if key in ours or key in stored["recipe"]}
         raise other_recipe(root, differing, was | _named(stored["models"]), ours | _named(pins))
@@ -132,6 +134,9 @@ def other_recipe(root: str, keys: list[str], theirs: Mapping[str, Any], ours: Ma
     elif key.endswith(".sha256"):
         difference = f"other content in {key.removesuffix('.sha256')} than it has now"
         way_out = "restore those files. If they decide no value, as in a cache or a log, declare that key as str"
+    elif key.endswith(".probe") and was and now:
+        difference = f"a pipeline that gave other values for {key.removesuffix('.probe')} than it gives now"
+        way_out = "the same model, settings and version of diffusers. The manifest has that version"
     elif ".model/" in key:
         difference = f"other weights than the Hub's cache now has for {key}"
         way_out = "load the revision that it began with"
