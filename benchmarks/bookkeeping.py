@@ -42,7 +42,7 @@ def pretend_progress(out: Path) -> None:
     manifest, counts = ledger.manifest(), {"written": 9_997, "skipped": [("k", "undecodable image")] * 3}
     for name in ("receipts", "commits"):
         (out / "_shardencode" / name).mkdir()
-    for shard in read_plan(ledger)[:DONE]:
+    for shard in read_plan(ledger, None)[:DONE]:
         made_from = {"size": shard.size, "fingerprint": str(shard.fingerprint)}
         receipt = build_receipt(shard, manifest, **counts, notes={}, files=[], fields={}, input=made_from, details={})
         Path(ledger.url(name_of(receipt).path)).write_bytes(encoded(receipt))

@@ -189,6 +189,7 @@ class RunOptions(Options):
     resize_on_device: bool = False  # Leave float resizes to the GPU.
     sample_limit: int | None = option(default=None, minimum=1)  # Ends a dry run early.
     log_seconds: float = option(default=30.0, minimum=0.1)  # Between progress lines.
+    allow_erasing: bool = False  # Changed filters may remove most of an output's samples.
 
     max_bad_fraction: float = option(default=0.1, minimum=0)  # A shard fails past both this and the next.
     max_bad_samples: int = option(default=5, minimum=0)  # In one shard.

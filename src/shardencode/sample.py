@@ -32,6 +32,7 @@ class Record:
     filtered: str | None = None  # The name under which a source or a filter leaves it out on purpose.
     part: int = 0  # Which of several samples that were made of the same fields.
     renamed_from: str | None = None  # For such a sample, the key that the source gave.
+    copies: dict[str, Any] | None = None  # By encoder, the values that the shard's old files have for it.
 
     @property
     def whole_key(self) -> str:

@@ -19,17 +19,18 @@ class Fingerprint:
     table: str = ""  # The version of its joined table.
     retries: int = 0  # How often it was made pending again, for the samples that it had skipped.
     quota: str = ""  # For filters with `top`, how many of the extended shard's samples each keeps.
+    filters: str = ""  # The output's, unless they are those that it began with.
 
     @classmethod
     def parse(cls, text: str) -> Self:
         place, second, third = text.split("-")
         outline, base, quota = f"{second}__".split("_")[:3]
-        version, table, retries = f"{third}__".split("_")[:3]
-        return cls(place, outline, version, base, table, int(retries or 0), quota)
+        version, table, retries, filters = f"{third}___".split("_")[:4]
+        return cls(place, outline, version, base, table, int(retries or 0), quota, filters)
 
     def __str__(self) -> str:
         second = f"{self.outline}_{self.base}_{self.quota}"
-        parts = self.place, second, f"{self.version}_{self.table}_{self.retries or ''}"
+        parts = self.place, second, f"{self.version}_{self.table}_{self.retries or ''}_{self.filters}"
         return "-".join(part.rstrip("_") for part in parts)
 
     @property
@@ -70,6 +71,9 @@ class Shard:
     def stamped(self, **parts: Any) -> "Shard":
         """With other parts in its fingerprint, so that no earlier one matches."""
         return replace(self, fingerprint=replace(self.fingerprint, **parts), moved_from=[])
+
+    def under_filters(self, stamp: str) -> "Shard":
+        return self if self.fingerprint.filters == stamp else self.stamped(filters=stamp)
 
 
 def fingerprint(location: str, outline: object, versions: object = "") -> Fingerprint:

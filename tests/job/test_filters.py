@@ -73,8 +73,6 @@ def test_every_sample_is_written_skipped_or_filtered_and_all_say_so(tmp_path, so
     assert "filtered: good" in Path(cli("report", out).out.strip()).read_text()
     assert "6 filtered by good, which is 40.0%" in cli("run", *job, "--skip-upload", "--start-shard", 1).out
     assert [sample["probe.colour"].tolist() for sample in shardencode.Dataset(out)][:2] == [colour(7), colour(8)]
-    assert "filters.good.min = 7.0, and this run has 8.0" in cli("run", *job, *only(min=8), code=2).err
-    assert "filters.good.field" in cli("run", *probe(source, out), code=2).err
 
     (out / "_shardencode/accounts/00001.json").unlink()
     assert "shard 1 is damaged" in cli("verify", out, "--repair", code=1).out

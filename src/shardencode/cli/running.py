@@ -96,6 +96,8 @@ def _print_outcome(outcome: Outcome, start: str, end: str) -> None:
     )
     if outcome.amounts:
         print(f"  {amounts_text(outcome.amounts)}")
+    for name, count in outcome.copied.items():
+        print(f"  {name}: {outcome.written - count:,} encoded, {count:,} copied from the old files")
     print_counts(outcome.skipped, outcome.filtered, outcome.notes)
     if outcome.example_skip:
         print(f"  for example {printable(': '.join(outcome.example_skip))}")

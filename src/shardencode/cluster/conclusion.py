@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 
 def undone(ledger: Ledger, numbers: Collection[int]) -> list[Shard]:
-    receipts, wanted = ledger.receipts(), set(numbers)
-    return [shard for shard in read_plan(ledger) if shard.number in wanted and not receipts.current(shard)]
+    receipts, wanted, plan = ledger.receipts(), set(numbers), read_plan(ledger, ledger.manifest())
+    return [shard for shard in plan if shard.number in wanted and not receipts.current(shard)]
 
 
 def conclude(ledger: Ledger, attempt: str, numbers: Collection[int], way_out: str) -> None:

@@ -14,6 +14,7 @@ from shardencode.ledger.state import Ledger
 from shardencode.planning.changes import compare
 from shardencode.planning.input import Input
 from shardencode.planning.open_keys import with_keys_settled
+from shardencode.planning.refiltering import with_filters_of
 from shardencode.planning.selection import select
 from shardencode.planning.setup import Setup, set_up
 
@@ -56,8 +57,8 @@ def foreseen(job: Job, asked: Range) -> tuple[int, list[int]]:
     """How many shards a launch would cover, and the numbers of those that are pending. It writes nothing."""
     ledger = Ledger(job.sink.store)
     try:
-        receipts = ledger.receipts()
-        planned, job = read_plan(ledger), with_keys_settled(job, None)
+        receipts, stored = ledger.receipts(), ledger.manifest()
+        planned, job = read_plan(ledger, stored and with_filters_of(job, stored)), with_keys_settled(job, None)
         comparison = compare(planned, Input.of(job).plan(planned, ledger.store.root), receipts)
         resized = {number: shard for number, shard in comparison.touched.items() if comparison.is_resized(shard)}
         plan = [resized.get(shard.number, shard) for shard in comparison.plan]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from shardencode.ledger.records import Plan
+from shardencode.ledger.records import Manifest, Plan
 from shardencode.ledger.state import Ledger
 from shardencode.shard import Fingerprint, Shard
 from shardencode.wording import some
@@ -29,14 +29,25 @@ class Range:
         return "all shards" if self.end is None else f"shards {self.start or 0} to {self.end}"
 
 
-def read_plan(ledger: Ledger) -> list[Shard]:
+def filters_stamp(manifest: Manifest | None) -> str:
+    filters = manifest.get("filters") if manifest else None
+    return filters["now"] if filters and filters["now"] != filters["first"] else ""
+
+
+def under_filters(plan: list[Shard], manifest: Manifest | None) -> list[Shard]:
+    """The manifest alone says which filters hold, so no plan can pass a half-finished change for a finished one."""
+    stamp = filters_stamp(manifest)
+    return [shard.under_filters(stamp) for shard in plan]
+
+
+def read_plan(ledger: Ledger, manifest: Manifest | None) -> list[Shard]:
     state = ledger.read("plan", Plan) or Plan(columns=[], shards=[])
     shards = []
     for row in state["shards"]:
         cells = dict(zip(state["columns"], row, strict=True))
         now, *earlier = map(Fingerprint.parse, [cells.pop("fingerprint"), *cells.pop("moved_from", ())])
         shards.append(Shard(**cells, fingerprint=now, moved_from=earlier))
-    return shards
+    return under_filters(shards, manifest)
 
 
 def write_plan(ledger: Ledger, shards: list[Shard]) -> None:

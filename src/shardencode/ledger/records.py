@@ -18,6 +18,13 @@ class Extended(TypedDict):
     relative: str  # The same from this output, for two that are moved together.
 
 
+class Filters(TypedDict):
+    """Hashes of the filters of an output that has changed them."""
+
+    first: str  # Of those that it began with.
+    now: str  # Of those in its recipe.
+
+
 class Manifest(TypedDict):
     """An output's recipe, and what is needed to open the output without its job file."""
 
@@ -35,6 +42,7 @@ class Manifest(TypedDict):
     input: dict[str, Any]  # The [input] of the latest run.
     output: dict[str, Any]  # Its [output], less the keys that say how to reach it.
     extends: NotRequired[Extended]  # From `output.extends`.
+    filters: NotRequired[Filters]  # Only a receipt that was made under those of now is current.
 
 
 class Decision(TypedDict):
@@ -78,6 +86,7 @@ class Details(TypedDict, total=False):
     buckets: dict[str, dict[str, int]]  # By encoder and `HEIGHTxWIDTH` or `FRAMESxHEIGHTxWIDTH`, the samples.
     amounts: dict[str, float]  # Sums over its samples, by the words for them, such as seconds of video.
     cropped: dict[str, float]  # By encoder, the sum of the shares of those images that were cropped away.
+    copied: dict[str, int]  # By encoder, the samples whose values came from the shard's old files.
     kernels: dict[str, str]  # By encoder, the path that ran.
     spot_checks: dict[str, Any]  # By encoder, how far the fused path was from the plain one.
     rank: str  # ATTEMPT.RANK

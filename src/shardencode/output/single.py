@@ -45,7 +45,7 @@ class Output:
 
     @cached_property
     def plan(self) -> list[Shard]:
-        return read_plan(self.ledger)
+        return read_plan(self.ledger, self.manifest)
 
     def receipt(self, name: ReceiptName) -> Receipt:
         receipt = self.ledger.read(name.path, Receipt)

@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakSet
 
 from shardencode.errors import ShardFailed
+from shardencode.pipeline.reuse import OldFiles
 from shardencode.planning.checksums import Checksums
 from shardencode.reasons import Obstacle
 from shardencode.shard import Shard
@@ -25,6 +26,7 @@ class Begin:
     """The events up to the next End are one pass of this shard."""
 
     shard: Shard  # As the plan has it.
+    old: OldFiles | None = None  # What it may copy from.
     dropped: threading.Event = field(default_factory=threading.Event)  # Nothing will be kept, so stages skip the rest.
 
 
@@ -73,6 +75,8 @@ class Tally:
     buckets: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # As the receipt has them.
     cropped: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # Likewise.
     obstacles: dict[str, Obstacle] = field(default_factory=dict)  # By key, for the skips that have one.
+    origins: list[bytes] = field(default_factory=list)  # For the index, a line for each good sample.
+    copied: Counter[str] = field(default_factory=Counter)  # As the receipt has them.
     seconds: float = 0.0  # Of the workers' work.
 
 
@@ -97,6 +101,7 @@ class Batch:
     numbers: list[int] = field(default_factory=list)  # Each sample's place among the shard's good ones.
     input_bytes: int = 0  # Of `inputs`.
     value_bytes: int = 0  # Of `values`.
+    old_rows: list[dict[str, int]] = field(default_factory=list)  # If any encoder is not to run, each sample's.
 
     @property
     def nbytes(self) -> int:
@@ -115,3 +120,4 @@ class Encoded:
     wait: Callable[[], float]  # Returns the seconds that the device spent on the batch.
     laps: Callable[[], dict[str, float]]  # After that, gives each encoder's part of them.
     nbytes: int  # Of `outputs` and `values`.
+    old_rows: list[dict[str, int]] = field(default_factory=list)  # As the batch's.

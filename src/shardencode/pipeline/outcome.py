@@ -38,6 +38,7 @@ class Outcome:
     example_skip: tuple[str, str] | None = None  # The first one's key and full reason.
     notes: Counter[str] = field(default_factory=Counter)  # What was odd, and kept.
     amounts: Counter[str] = field(default_factory=Counter)  # As the receipts have them.
+    copied: Counter[str] = field(default_factory=Counter)  # Likewise.
     stored_bytes: int = 0  # Of the shards' files.
     seconds: float = 0.0  # From the first read to the last commit.
     steady_rate: float | None = None  # Samples a second after the first batch.
@@ -66,6 +67,7 @@ class Totals:
             outcome.example_skip = outcome.example_skip or next(iter(receipt["skipped"]), None)
             outcome.notes.update(receipt["notes"])
             outcome.amounts.update(receipt.get("amounts", {}))
+            outcome.copied.update(receipt.get("copied", {}))
             outcome.stored_bytes += sum(file["size"] for file in receipt["files"])
             self._on_done(committed)
 

@@ -17,6 +17,7 @@ from shardencode.ledger.records import Details
 from shardencode.pipeline.events import Batch, Begin, End, Repeats
 from shardencode.pipeline.outcome import Committed, Outcome, Totals
 from shardencode.pipeline.progress import Display, Progress, terminal_or_log
+from shardencode.pipeline.reuse import Reuse
 from shardencode.pipeline.runtime.cpus import usable_cpus
 from shardencode.pipeline.runtime.memory import keep_freed_memory
 from shardencode.pipeline.runtime.queues import Halt, Stopped, Waits, ahead, no_more_processes
@@ -85,10 +86,11 @@ def _run(work: Work, progress: Progress, on_done: Callable[[Committed], None]) -
     about: Details = {"rank": f"{place.attempt}.{place.rank}", "device": device.name, "workers": outcome.workers}
     about["precision"] = {name: facts.precision_on(device.torch.type) for name, facts in setup.encoders.items()}
     halt, waits, repeats, filter_check = Halt(), Waits(), Repeats(), FilterCheck(setup)
+    reuse = Reuse(setup, about["precision"])
     keep_freed_memory()
 
     def feed(shards: Iterable[Shard]) -> set[int]:
-        read = read_shards(job, setup.input, shards, repeats)
+        read = read_shards(job, setup.input, shards, repeats, reuse)
         chunks = ahead("read", read, halt, _QUEUED_CHUNKS, room, waits.counter("read"))
         tickets = ahead("submit", submit_chunks(chunks, workers), halt, outcome.workers * SLOTS_A_WORKER + 2)
         collected = collect_batches(tickets, job.run, device, filter_check, progress.beat)

@@ -4,6 +4,6 @@ What does the input have?        input, extending, inner_outputs
 Which shards, and may we write?  changes, selection, overwriting
 Is it the same recipe?           examining, recipe, decisions, older
 Are they the same samples?       checksums, contents, pairing, older_receipts
-Is it safe to go on?             policy, renaming
+Is it safe to go on?             policy, renaming, refiltering
 Is a skip worth another try?     retrying, trial
 """

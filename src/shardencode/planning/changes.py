@@ -3,10 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from operator import attrgetter
 
 from shardencode.ledger.state import Receipts
 from shardencode.shard import Shard
 from shardencode.sources.base import Listing
+
+_BESIDE_CONTENT = attrgetter("base", "quota", "retries", "filters")
 
 
 class Change(Enum):
@@ -30,6 +33,7 @@ class Comparison:
     changes: dict[int, Change] = field(default_factory=dict)  # For each shard of `now`.
     touched: dict[int, Shard] = field(default_factory=dict)  # As they were found.
     unreachable: dict[int, str] = field(default_factory=dict)  # The first file that is out of reach.
+    refiltered: set[int] = field(default_factory=set)  # Those that were encoded under other filters than the job's.
 
     @property
     def plan(self) -> list[Shard]:
@@ -87,6 +91,8 @@ def compare(planned: list[Shard], listing: Listing, receipts: Receipts) -> Compa
 def _succeeding(shard: Shard, old: Shard, receipts: Receipts) -> Shard:
     """Give the listed shard what only the plan knows."""
     shard.number, shard.ordinal, shard.skips_checked = old.number, old.ordinal, old.skips_checked
+    if shard.fingerprint.filters != old.fingerprint.filters:
+        shard.fingerprint = replace(shard.fingerprint, filters=old.fingerprint.filters)
     if retries := max([old.fingerprint.retries, *(name.fingerprint.retries for name in receipts.of(old))]):
         shard.fingerprint = replace(shard.fingerprint, retries=retries)
     if shard.fingerprint == old.fingerprint:
@@ -99,7 +105,7 @@ def _change(shard: Shard, old: Shard, receipts: Receipts) -> Change:
         return Change.SAME
     # By its receipt, and not by the plan, since an input that was replaced may have been put back.
     now, made_from = shard.fingerprint, [name.fingerprint for name in receipts.of(shard)]
-    is_open = [(each.base, each.quota, each.retries) for each in made_from] == [(now.base, now.quota, now.retries)]
+    is_open = list(map(_BESIDE_CONTENT, made_from)) == [_BESIDE_CONTENT(now)]
     return Change.TOUCHED if is_open else Change.CHANGED
 
 

@@ -79,7 +79,10 @@ class Contents:
             records = input.whole().read(shard, run, Counter())
             return has_samples_of(self._output, shard, receipt, records, input.source.decoding(run))
         now = input.checksums(shard).after(input.read(shard, run, Counter()))
-        return now.keys == stored["keys"] and not differing(stored["fields"], now.fields)
+        changed = differing(stored["fields"], now.fields)
+        if shard.number in self._comparison.refiltered:  # Other filters may read other fields.
+            changed &= stored["fields"].keys() & now.fields.keys()
+        return now.keys == stored["keys"] and not changed
 
     def _change(self, shard: Shard) -> Change:
         if not (receipt := self._receipt(shard)) or not self._has_its_rows(shard):

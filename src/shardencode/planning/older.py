@@ -20,6 +20,7 @@ from shardencode.output import Output, migration
 from shardencode.planning.changes import Comparison, compare
 from shardencode.planning.input import Input
 from shardencode.planning.recipe import check_recipe, other_recipe
+from shardencode.planning.refiltering import with_filters_of
 from shardencode.sample import Record, Sample, passed_through
 from shardencode.shard import Shard
 from shardencode.sources.base import Restart
@@ -38,7 +39,7 @@ def carried_over(
 ) -> Manifest:
     """Its manifest in today's format, or a refusal. Nothing is written."""
     output = Output(job.sink)
-    stored = output.manifest
+    stored = with_filters_of(job, output.manifest)
     names = [name.path for names in receipts.by_number.values() for name in names if name.written]
     log.info("checking whether this release gives the values of shardencode %s, which began it", stored["version"])
     sound = filter(None, in_parallel(lambda path: output.ledger.read_if_sound(path, Receipt), names))

@@ -11,7 +11,7 @@ from shardencode.job import Job
 from shardencode.ledger.commit import basis_of
 from shardencode.ledger.heartbeats import at_work, read_heartbeats
 from shardencode.ledger.marks import finish_commits
-from shardencode.ledger.plan import Range, number_ranges, read_plan, write_plan
+from shardencode.ledger.plan import Range, filters_stamp, number_ranges, read_plan, under_filters, write_plan
 from shardencode.ledger.records import Manifest
 from shardencode.ledger.state import EMPTY_PROMPT, FORMAT, Ledger, Receipts
 from shardencode.output import Output
@@ -25,6 +25,7 @@ from shardencode.planning.open_keys import with_keys_settled
 from shardencode.planning.overwriting import check_names, refuse_foreign_files
 from shardencode.planning.policy import settle_changes
 from shardencode.planning.recipe import check_base, check_recipe, describe, has_base, input_table, updated
+from shardencode.planning.refiltering import compare_as_encoded, refuse_erasing, refuse_unreachable, with_filters_of
 from shardencode.planning.retrying import with_retries
 from shardencode.planning.selection import select
 from shardencode.shard import Shard
@@ -66,7 +67,9 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
     """Cheap checks come first, and nothing new is stored until all have passed."""
     job.sink.store.require_writable()
     ledger = Ledger(job.sink.store)
-    stored, planned, receipts = _read_state(ledger)
+    found, planned, receipts = _read_state(ledger)
+    stored = found and with_filters_of(job, found)
+    changes_filters = filters_stamp(stored) != filters_stamp(found)
     starts_over = stored is not None and may_grow and _nothing_came_of_it(ledger, receipts)
     is_older = stored is not None and stored["format"] < FORMAT and not starts_over
     begun = begun_files(ledger, stored, receipts)
@@ -81,8 +84,17 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
 
     with _naming_the_prepared_input(job, stored if planned and not receipts.by_number else None):
         with naming_the_release(stored):
-            comparison = compare(planned, input.plan(planned, ledger.store.root, adopting=adopting), receipts)
-        selected = select(plan := comparison.plan, asked, job.source, receipts)
+            listing = input.plan(planned, ledger.store.root, adopting=adopting)
+            comparison = compare_as_encoded(planned, listing, receipts, stored)
+        if changes_filters:
+            refuse_unreachable(job, comparison)
+        selected = select(plan := under_filters(comparison.plan, stored), asked, job.source, receipts)
+    numbers = {shard.number for shard in selected}
+
+    def as_compared() -> tuple[list[Shard], list[Shard]]:
+        plan = under_filters(comparison.plan, stored)
+        return plan, [shard for shard in plan if shard.number in numbers]
+
     if not may_grow and (stored is None or len(plan) > len(planned)):
         raise UsageError(
             f"{ledger.store.root} has no plan for all of the input, and ranks that each made one could leave gaps.\n"
@@ -99,6 +111,8 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
 
     encoders = examine_encoders(job, stored)
     ours = describe(job, encoders, input.base)
+    if stored and "filters" in stored:
+        ours["filters"] = stored["filters"]
     if is_older:
         stored = carried_over(job, encoders, ours, input, comparison, receipts)
     if stored and not receipts.has_any_sample():
@@ -108,7 +122,8 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
     if planned and receipts.by_number:
         with naming_the_release(read_manifest(ledger)):
             settle_changes(comparison, asked, input, Output(job.sink), receipts)
-        plan, selected = comparison.plan, [comparison.now[shard.number] for shard in selected]
+    if changes_filters or input.base:
+        refuse_erasing(job, input, as_compared()[0], receipts, changes_filters=changes_filters)
     if starts_over and stored and any(ours.get(key) != stored.get(key) for key in _SETTINGS):
         _start_over(ledger, stored := ours, receipts, begun)
     if stored is None:
@@ -116,9 +131,10 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
         stored = stored or (ours if ledger.write_new("manifest", ours) else ledger.manifest() or ours)
     check_base(stored, job, input.base)
     check_recipe(stored, job, encoders)
+    plan, selected = as_compared()
     if retried := with_retries(selected, job, encoders, input, ledger, receipts):
         comparison.now |= {shard.number: shard for shard in retried}
-        plan, selected = comparison.plan, [comparison.now[shard.number] for shard in selected]
+        plan, selected = as_compared()
     if (now_pending := [shard for shard in selected if not receipts.current(shard)]) != pending:
         input.check(now_pending)
         is_exclusive = is_exclusive or ledger.is_exclusive()
@@ -130,7 +146,7 @@ def set_up(job: Job, asked: Range, *, adopting: bool = False, may_grow: bool = T
             basis_of(ledger, number).change(files=files)
     if plan != planned:
         write_plan(ledger, plan)
-    if (manifest := updated(stored, ours)) != stored or is_older:
+    if (manifest := updated(stored, ours)) != stored or is_older or changes_filters:
         ledger.write("manifest", manifest)
     _write_extra_files(job, plan)
     return Setup(job, encoders, ledger, manifest, plan, selected, receipts, input, is_exclusive)
@@ -145,7 +161,7 @@ def join(job: Job, numbers: list[int]) -> Setup:
     job = with_keys_settled(job, manifest)
     encoders = examine_encoders(job, manifest)
     check_recipe(manifest, job, encoders)
-    setup = Setup(job, encoders, ledger, manifest, read_plan(ledger), [], ledger.receipts(), Input.of(job))
+    setup = Setup(job, encoders, ledger, manifest, read_plan(ledger, manifest), [], ledger.receipts(), Input.of(job))
     return setup.with_shards(numbers)
 
 
@@ -170,7 +186,7 @@ def _read_state(ledger: Ledger) -> tuple[Manifest | None, list[Shard], Receipts]
         raise UsageError(f"{ledger.store.root} is a file, and an output is a folder. Use another --output.")
     if stored := read_manifest(ledger):
         finish_commits(ledger)
-    planned, receipts = read_plan(ledger), ledger.receipts()
+    planned, receipts = read_plan(ledger, stored), ledger.receipts()
     # Another run may have made the output between those reads.
     if stored is None and receipts.by_number and (stored := read_manifest(ledger)) is None:
         raise UsageError(

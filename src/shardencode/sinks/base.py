@@ -39,7 +39,8 @@ class Writer(Protocol):
 
     def write(self, keys: Sequence[str], columns: Columns) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, origins: Sequence[bytes] = ()) -> None:
+        """`origins` has a line for each sample, which is for the index."""
 
 
 class Reader:

@@ -131,7 +131,7 @@ class _Writer:
             file.write_lasting(pieces)
         self._keys += keys
 
-    def close(self) -> None:
+    def close(self, origins: Sequence[bytes] = ()) -> None:
         if not self._keys:
             return
         for field in filter(self._sink.head_size, self._sink.schema.fields):
@@ -141,7 +141,7 @@ class _Writer:
         name, keys = self._sink.name(self._shard, None), json.dumps(self._keys).encode()
         self._files.create(name).write(keys)
         self._index.add_frame(name, 0, keys)
-        self._index.close()
+        self._index.close(origins)
 
 
 def _check_shapes(name: str, keys: Sequence[str], arrays: Sequence[Any], shape: tuple[int, ...]) -> None:

@@ -117,5 +117,5 @@ class _Writer:
                 content = partial(serialise, columns[field][at], format_of(form), self._sink.array_name)
                 self._files.put(f"{folder}/{stem}.{form}", content)
 
-    def close(self) -> None:
-        self._index.close()
+    def close(self, origins: Sequence[bytes] = ()) -> None:
+        self._index.close(origins)

@@ -1,4 +1,4 @@
-"""A shard's index: its keys, its arrays' shapes, and the place and checksum of each value."""
+"""A shard's index: its keys, its arrays' shapes, and the place, checksum and origin of each value."""
 
 import array
 import hashlib
@@ -6,6 +6,7 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,11 +82,11 @@ class IndexWriter:
     def add_frame(self, file: str, start: int, data: bytes) -> None:
         self._frames.append(Frame(file, start, len(data), checksum(data)))
 
-    def close(self) -> None:
+    def close(self, origins: Sequence[bytes] = ()) -> None:
         if self._keys:
-            self._put(self._number, self._content)
+            self._put(self._number, partial(self._content, origins))
 
-    def _content(self) -> bytes:
+    def _content(self, origins: Sequence[bytes]) -> bytes:
         forms = {
             name: [(dtype.name if dtype.isnative else dtype.str, shape) for dtype, shape in each]
             for name, each in self._forms.items()
@@ -102,6 +103,8 @@ class IndexWriter:
             numbers[f"step/{name}"] = np.diff(spans.start, prepend=0)
         tensors = {name: np.array(each, np.min_scalar_type(np.max(each))) for name, each in numbers.items()}
         tensors |= {"about": np.frombuffer(about, np.uint8), "keys": np.frombuffer(b"".join(self._keys), np.uint8)}
+        if lines := b"".join(origins):
+            tensors["origins"] = np.frombuffer(lines, np.uint8)
         return zstandard.compress(safetensors.numpy.save(tensors))
 
 
@@ -122,6 +125,7 @@ class Index:
             for name in fields
             if (steps := tensors.get(f"step/{name}")) is not None
         }
+        self.origins = tensors["origins"].tobytes() if "origins" in tensors else b""
         self.frames = [Frame(*frame) for frame in about["frames"]]
         self.blocks = {name[7:]: each for name, each in tensors.items() if name.startswith("blocks/")}
 
@@ -157,8 +161,16 @@ def read_index(store: Store, file: StoredFile | None, fields: Collection[str]) -
     if (data := store.read(name)) is None:
         log.warning("%s is missing, so its shard is read from the start, and checked at the end", store.url(name))
         return None
+    return parse_index(store, file, data, fields)
+
+
+def parse_index(
+    store: Store, file: StoredFile, data: bytes, fields: Collection[str], *, with_origins: bool = False
+) -> Index | None:
     if hashlib.sha256(data).hexdigest() != file["sha256"]:
-        raise damaged(store, name)
+        raise damaged(store, file["name"], "is damaged: its checksum is wrong" if data else "is missing")
     tensors = safetensors.numpy.load(zstandard.decompress(data))
+    if not with_origins:
+        tensors.pop("origins", None)
     about = json.loads(tensors["about"].tobytes())
     return Index(tensors, about, fields) if about["version"] == _VERSION else None

@@ -172,13 +172,13 @@ class _Writer:
             if self._bytes >= _ROW_GROUP_BYTES:
                 self._flush()
 
-    def close(self) -> None:
+    def close(self, origins: Sequence[bytes] = ()) -> None:
         if self._rows:
             self._flush()
         for writer in self._writers.values():
             writer.close()
         self._index.blocks = {file.name: file.checks() for file in self._hashing}
-        self._index.close()
+        self._index.close(origins)
 
     def _flush(self) -> None:
         import pyarrow as pa

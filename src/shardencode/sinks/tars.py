@@ -111,11 +111,11 @@ class _Writer:
                 pieces += before, data, after
         self._file.write_lasting(pieces)
 
-    def close(self) -> None:
+    def close(self, origins: Sequence[bytes] = ()) -> None:
         end = bytes(1024 + -(self._file.tell() + 1024) % tarfile.RECORDSIZE)
         self._index.add_frame(self._file.name, self._file.tell(), end)
         self._file.write(end)
-        self._index.close()
+        self._index.close(origins)
 
 
 def _tarfile_header(name: str, size: int) -> bytes:

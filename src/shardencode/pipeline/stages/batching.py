@@ -59,6 +59,9 @@ def collect_batches(
                         if sample.obstacle:
                             tally.obstacles[sample.key] = sample.obstacle
                         continue
+                    tally.origins.append(sample.origins)
+                    if sample.old_rows:
+                        tally.copied.update(sample.old_rows.keys())
                     if sample.notes:
                         tally.notes += sample.notes
                     for name, shape, cropped in sample.buckets:

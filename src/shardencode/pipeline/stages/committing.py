@@ -47,6 +47,8 @@ def commit_shard(setup: Setup, draft: Draft, files: DraftFiles, end: End, writte
             details["q8_errors"] = {name: float(each.mean()) for name, each in errors.items() if each.size}
         if tally.amounts:
             details["amounts"] = _rounded(tally.amounts)
+        if tally.copied:
+            details["copied"] = tally.copied
         if tally.buckets:
             details |= {"batches": written.batches, "buckets": dict(tally.buckets), "cropped": _rounded(tally.cropped)}
         return build_receipt(
@@ -73,6 +75,9 @@ def _would_erase(setup: Setup, draft: Draft, end: End) -> bool:
     counts = reasons(end.tally.filtered)
     rejected = sum(counts[each.name] for each in setup.job.filters)
     is_explained = 0 < end.read.count == rejected and not end.read.notes[NO_ROW]
+    now, before = draft.shard.fingerprint, [old.fingerprint for old in draft.begin().receipts]
+    is_explained |= rejected > 0 and all(old.filters != now.filters and old.table == now.table for old in before)
+    is_explained |= bool(setup.input.base) and not end.read.count  # The extended shard is empty.
     is_explained = is_explained or not setup.job.fields  # A selection holds nothing that could be lost.
     return not (is_explained or setup.job.source.allow_missing) and any(old.written for old in draft.begin().receipts)
 

@@ -60,7 +60,8 @@ class Encoding:
 
     def __call__(self, batch: Batch, only: Sequence[str] = ()) -> list[Encoded]:
         """In one piece, unless the batch's inputs and outputs do not fit on the device."""
-        names = only or list(self._plain)
+        copied = batch.old_rows[0] if batch.old_rows else ()
+        names = only or [name for name in self._plain if name not in copied]
         with self.device.explained():
             return self._halving.map(lambda rows: self._encode(_rows(batch, rows), names), len(batch.keys))
 
@@ -88,8 +89,9 @@ class Encoding:
         def laps() -> dict[str, float]:
             return dict(zip(names, map(self.device.seconds_between, moments, moments[1:]), strict=True))
 
+        wait = self.device.explained()(wait)
         return Encoded(
-            batch.keys, batch.numbers, batch.values, batch.position, copies, self.device.explained()(wait), laps, nbytes
+            batch.keys, batch.numbers, batch.values, batch.position, copies, wait, laps, nbytes, batch.old_rows
         )
 
     def _copy_in(self, value: Any) -> Any:
@@ -120,4 +122,5 @@ def _plain_runner(facts: Facts, run: RunOptions, device: Device, beat: Callable[
 
 def _rows(batch: Batch, rows: slice) -> Batch:
     inputs = {column: value if isinstance(value, SameAs) else value[rows] for column, value in batch.inputs.items()}
-    return replace(batch, keys=batch.keys[rows], numbers=batch.numbers[rows], values=batch.values[rows], inputs=inputs)
+    lists = {name: getattr(batch, name)[rows] for name in ("keys", "numbers", "values", "old_rows")}
+    return replace(batch, inputs=inputs, **lists)

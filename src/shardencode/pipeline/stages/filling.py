@@ -95,6 +95,8 @@ class _OpenBatch:
             batch.inputs[column].append(value)
         batch.keys.append(sample.key)
         batch.numbers.append(number)
+        if sample.old_rows:
+            batch.old_rows.append(sample.old_rows)
         batch.values.append({k: v.copy() if isinstance(v, np.ndarray) else v for k, v in sample.values.items()})
         batch.position = sample.position
         batch.value_bytes += sample.nbytes

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from shardencode.errors import BadSample, Filtered, ShardFailed, UsageError
 from shardencode.job.filters import Filter
+from shardencode.ledger.plan import filters_stamp
 from shardencode.media.fields import ABSENT
 from shardencode.media.reads import MEASURES
 from shardencode.options import RunOptions
@@ -48,8 +49,8 @@ class FilterCheck:
 
     def __init__(self, setup: Setup) -> None:
         names = (name for names in setup.receipts.by_number.values() for name in names)
-        is_proven = any(name.written or name.filtered for name in names)
-        self._join = None if is_proven else setup.input.join
+        proven = {name.fingerprint.filters for name in names if name.written or name.filtered}
+        self._join, is_proven = None if proven else setup.input.join, filters_stamp(setup.manifest) in proven
         self._unseen = [each for each in setup.input.filters if each.may_be_absent and not is_proven]
         self._stored = setup.input.base.fields if setup.input.base else {}
         self._others: set[str] = set()

@@ -16,6 +16,7 @@ from shardencode.ledger.state import failure_path
 from shardencode.pipeline.events import Begin, EncodeAgain, Encoded, End, Repeats
 from shardencode.pipeline.outcome import Committed, Totals
 from shardencode.pipeline.progress import Progress
+from shardencode.pipeline.reuse import NotCopied, log_whole
 from shardencode.pipeline.runtime.queues import POLL_SECONDS, Budget, Halt, Queue, Stopped, Waits, start, wait_for_all
 from shardencode.pipeline.stages.committing import commit_shard
 from shardencode.pipeline.stages.rows import NotFinite
@@ -147,7 +148,11 @@ class Finishers:
         draft.begin()
         writer = setup.job.sink.open(shard, files, self._column_types)
         try:
-            written = write_batches(setup, inbox.batches(), writer, on_written)
+            written = write_batches(setup, inbox.batches(), begin.old, writer, on_written)
+        except NotCopied as cause:
+            draft.check()  # The likelier cause is that another rank has won.
+            log_whole(shard, str(cause))
+            raise EncodeAgain from None
         except NotFinite as failure:
             assert kernels
             kernels.doubt(failure.encoder, f"encoders.{failure.encoder} was not finite in shard {shard.name}")
@@ -155,8 +160,10 @@ class Finishers:
         if (end := inbox.end()).failure:
             raise end.failure
         about = self._about | cast(Details, (kernels.confirm(shard.name) if kernels else {}) | {"started": began})
+        if begin.old and end.tally.copied and "q8_errors" in begin.old.receipt:  # What is packed again loses nothing.
+            about["q8_errors"] = begin.old.receipt["q8_errors"]
         closing = time.perf_counter()
-        writer.close()
+        writer.close(end.tally.origins)
         written.seconds["write"] += time.perf_counter() - closing
         receipt = commit_shard(setup, draft, files, end, written, about)
         if shard.number in self._failed_before:

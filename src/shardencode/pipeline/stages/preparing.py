@@ -1,8 +1,8 @@
-"""What a worker does with a chunk: decode each sample once, and let every encoder prepare it."""
+"""What a worker does with a chunk: decode each sample once, for the encoders whose values cannot be copied."""
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from shardencode.encoders.contract import LoadedEncoder
 from shardencode.errors import BadSample, Error, Filtered, MissingField, ShardFailed, Unused, encoder_bug
 from shardencode.media.kinds import KINDS
+from shardencode.pipeline.origins import Origins, Producers
 from shardencode.pipeline.stages.filtering import FieldsSeen, apply_filters
 from shardencode.planning.setup import Setup
 from shardencode.reasons import Obstacle
@@ -52,6 +53,8 @@ class Ready:
     buckets: tuple[Bucketed, ...] = ()  # For each encoder that has buckets.
     layout: Layout = ""  # The shapes and types of `inputs`.
     amounts: dict[str, float] | None = None  # As `Fields.amounts`.
+    origins: bytes = b""  # Its line in the index.
+    old_rows: dict[str, int] | None = None  # For each producer that is not to run, the row to copy from.
 
 
 @dataclass(slots=True)
@@ -85,8 +88,12 @@ class Preparer:
         self._decoding = replace(job.source.decoding(job.run, _largest_view(setup)), views=tuple(views.values()))
         self._layouts: dict[tuple[Any, ...], Layout] = {}
         self._bucketed = {name: view for name, view in views.items() if view.buckets or KINDS[view.kind].has_frames}
-        self._passed = {f.name: (f.value, f.dtype, f.default) for f in job.fields if f.value.startswith("input.")}
-        self._passed |= {f"+{r}": (r, None, None) for f in job.fields for r in f.add.values() if r.startswith("input.")}
+        self._producers = Producers(job)
+        passed = {f.name: (f.value, f.dtype, f.default) for f in job.fields if f.value.startswith("input.")}
+        passed |= {f"+{r}": (r, None, None) for f in job.fields for r in f.add.values() if r.startswith("input.")}
+        self._passed: dict[str | None, dict[str, Any]] = {None: {}}  # By producer, of which most have none.
+        for stored, how in passed.items():
+            self._passed.setdefault(how[0] if how[0] in self._producers.names else None, {})[stored] = how
 
     def chunk(self, records: list[Record]) -> PreparedChunk:
         try:
@@ -100,22 +107,21 @@ class Preparer:
             return [self._prepare(record, seen) for record in records], time.perf_counter() - start
 
     def _prepare(self, record: Record, seen: FieldsSeen) -> Ready | Skipped:
-        sample, name = Sample(record, self._decoding), None
+        sample, name, copies = Sample(record, self._decoding), None, record.copies or {}
         try:
             apply_filters(self._filters, record, sample, seen)
-            values = {stored: passed_through(sample, *how) for stored, how in self._passed.items()}
+            values, origins = self._values(sample, None), Origins(sample.shared)
             inputs: dict[Column, Any] = {}
             holders: dict[int, Column] = {}
-            for name, encoder in self._encoders.items():
-                given = encoder.prepare(sample)
-                for part, value in given.items() if isinstance(given, dict) else [(None, given)]:
-                    if isinstance(value, torch.Tensor):
-                        value = value.numpy(force=True)
-                    elif any(value is view for view in sample.shared.views.values()):
-                        holder = holders.setdefault(id(value), (name, part))
-                        value = value if holder == (name, part) else SameAs(holder)
-                    inputs[name, part] = value
-            placed = [(owner, sample.placement(view)) for owner, view in self._bucketed.items()]
+            for producer, checksum in self._producers.checksums(record).items():
+                if producer in copies:
+                    continue
+                if producer in self._encoders:
+                    _add_inputs(name := producer, self._encoders[producer].prepare(sample), sample, inputs, holders)
+                else:
+                    values |= self._values(sample, producer)
+                placed = sample.placement(self._bucketed[producer]) if producer in self._bucketed else None
+                origins.add(producer, checksum, placed)
         except Filtered as why:
             amounts = why.amounts if isinstance(why, Unused) else None
             return Skipped(record.key, str(why)[:500] or f"encoders.{name}", is_filtered=True, amounts=amounts)
@@ -134,23 +140,41 @@ class Preparer:
             who = f"encoders.{name}" if name else "reading"
             way_out = "To skip such a sample, raise BadSample in prepare"
             raise encoder_bug(who, f"the sample {record.key}", error, way_out) from None
-        buckets = tuple(Bucketed(name, placement.shape, placement.cropped) for name, placement in placed)
-        layout = self._layout(inputs, buckets)
+        origins.take_over(copies)
+        buckets = tuple(Bucketed(name, *each.bucket) for name, each in origins.by_producer.items() if each.bucket)
+        layout = self._layout(inputs, buckets, copies)
         notes, amounts = sample.notes or None, sample.shared.amounts or None
-        return Ready(record.key, record.position, inputs, values, notes, weigh(values), buckets, layout, amounts)
+        ready = Ready(record.key, record.position, inputs, values, notes, weigh(values), buckets, layout, amounts)
+        ready.origins, ready.old_rows = origins.line(), {name: copy.row for name, copy in copies.items()} or None
+        return ready
 
-    def _layout(self, inputs: dict[Column, Any], buckets: tuple[Bucketed, ...]) -> Layout:
+    def _values(self, sample: Sample, producer: str | None) -> dict[str, Any]:
+        return {stored: passed_through(sample, *how) for stored, how in self._passed[producer].items()}
+
+    def _layout(self, inputs: dict[Column, Any], buckets: tuple[Bucketed, ...], copied: Collection[str]) -> Layout:
         """The buckets count too, because a resize may be left to the device."""
         parts = (
             *inputs,
             *[(v.shape, v.dtype) if is_stackable(v) else isinstance(v, SameAs) and v.column for v in inputs.values()],
-            *[bucket.shape for bucket in buckets],
+            *[bucket.shape for bucket in buckets if bucket.encoder not in copied],
+            *copied,
         )
         if (layout := self._layouts.get(parts)) is None:
             if len(self._layouts) > _LAYOUTS_KEPT:
                 self._layouts.clear()
             layout = self._layouts[parts] = repr(parts)
         return layout
+
+
+def _add_inputs(name: str, given: Any, sample: Sample, inputs: dict[Column, Any], holders: dict[int, Column]) -> None:
+    """`holders` has the first column that was given each view."""
+    for part, value in given.items() if isinstance(given, dict) else [(None, given)]:
+        if isinstance(value, torch.Tensor):
+            value = value.numpy(force=True)
+        elif any(value is view for view in sample.shared.views.values()):
+            holder = holders.setdefault(id(value), (name, part))
+            value = value if holder == (name, part) else SameAs(holder)
+        inputs[name, part] = value
 
 
 def is_stackable(value: Any) -> bool:

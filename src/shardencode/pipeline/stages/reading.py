@@ -9,6 +9,7 @@ from shardencode.errors import ShardFailed
 from shardencode.job import Job
 from shardencode.media.kinds import KINDS
 from shardencode.pipeline.events import Begin, EncodeAgain, End, Intake, Repeats
+from shardencode.pipeline.reuse import Reuse
 from shardencode.planning.input import Input
 from shardencode.reasons import Reason, over_limit
 from shardencode.sample import Record
@@ -27,13 +28,15 @@ class Chunk:
     nbytes: int = 0  # Of their fields.
 
 
-def read_shards(job: Job, input: Input, shards: Iterable[Shard], repeats: Repeats) -> Iterator[Begin | Chunk | End]:
+def read_shards(
+    job: Job, input: Input, shards: Iterable[Shard], repeats: Repeats, reuse: Reuse | None = None
+) -> Iterator[Begin | Chunk | End]:
     allowance = job.run.sample_limit
     restarted: dict[int, tuple[Iterator[Record | Restart], Counter[str]]] = {}  # A source goes on after its Restart.
     for shard in repeats.before(shards):
         notes = Counter[str]()
         records, notes = restarted.pop(shard.number, None) or (input.read(shard, job.run, notes), notes)
-        begin, read = Begin(shard), Intake(input.checksums(shard))
+        begin, read = Begin(shard, reuse and reuse.open(shard)), Intake(input.checksums(shard))
         failure: ShardFailed | EncodeAgain | None = None
         yield begin
         start = time.perf_counter()
@@ -73,6 +76,8 @@ def _chunks(
         else:
             seen.add(record.key)
             chunk.nbytes += nbytes
+            if begin.old and not record.filtered:
+                record.copies = begin.old.find(record)
         read.count += 1
         chunk.records.append(record)
         if read.count == allowance or begin.dropped.is_set():

@@ -1,5 +1,6 @@
 """An encoded batch as values to store: checked, cast, cut to length, and joined with the input's fields."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from shardencode.ledger.state import State
 from shardencode.media import q8
 from shardencode.media.arrays import as_array, dtype_named, is_float
 from shardencode.pipeline.events import Encoded
-from shardencode.sinks.base import Columns, Forms, form_of
+from shardencode.pipeline.origins import producer_of
+from shardencode.sinks.base import Columns, Forms, Row, form_of
 
 _HALF_EXPONENTS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
@@ -42,14 +44,17 @@ class Rows:
             for out, length in encoder.row_counts().items()
         }
 
-    def __call__(self, batch: Encoded) -> dict[str, list[Any]]:
-        """By field, each sample's value."""
+    def __call__(self, batch: Encoded, old: Mapping[str, list[Row]] | None = None) -> dict[str, list[Any]]:
+        """By field, each sample's value. `old` has the stored rows for the producers that have not run."""
         arrays = {name: self._checked(name, as_array(tensor), batch.keys) for name, tensor in batch.outputs.items()}
 
-        def column(reference: str, passed: str) -> list[Any]:
+        def column(reference: str, field: str, added: str | None = None) -> list[Any]:
             if reference in self._constants:
                 return [self._constants[reference]] * len(batch.keys)
+            if old and (rows := old.get(producer_of(reference))):
+                return [row[field] if added is None else row[field][added] for row in rows]
             if reference not in arrays:
+                passed = field if added is None else f"+{reference}"
                 return [values[passed] for values in batch.values]
             array = arrays[reference]
             if reference in self._lengths:  # Copied, or a writer that keeps a view would keep the batch's padding too.
@@ -62,7 +67,7 @@ class Rows:
         for field in self._job.fields:
             values = column(field.value, field.name)
             for name, reference in field.add.items():
-                added = column(reference, f"+{reference}")
+                added = column(reference, field.name, name)
                 values = [value | {name: each} for value, each in zip(values, added, strict=True)]
             columns[field.name] = values
         return columns

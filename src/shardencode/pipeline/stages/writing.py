@@ -14,6 +14,7 @@ import numpy as np
 from shardencode.errors import ShardFailed
 from shardencode.media import q8
 from shardencode.pipeline.events import Encoded
+from shardencode.pipeline.reuse import OldFiles
 from shardencode.pipeline.stages.rows import Rows
 from shardencode.planning.setup import Setup
 from shardencode.sample import weigh
@@ -58,7 +59,11 @@ class Written:
 
 
 def write_batches(
-    setup: Setup, batches: Iterable[Encoded], writer: Writer, on_written: Callable[[int, float], None]
+    setup: Setup,
+    batches: Iterable[Encoded],
+    old: OldFiles | None,
+    writer: Writer,
+    on_written: Callable[[int, float], None],
 ) -> Written:
     """`on_written` is told how many more samples are written, and the position in the shard."""
     written, rows = Written(), Rows(setup.job, setup.manifest)
@@ -78,7 +83,7 @@ def write_batches(
         for name, spent in batch.laps().items():
             written.encoder_seconds[name] += spent
         written.batches += 1
-        columns = rows(batch)
+        columns = rows(batch, old.read(batch.old_rows) if old and batch.old_rows else None)
         early.update(zip(batch.numbers, zip(batch.keys, *columns.values(), strict=True), strict=True))
         if due := [early.pop(number) for number in takewhile(early.__contains__, count(written.count))]:
             keys, *values = zip(*due, strict=True)
