@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from benchmarks import caches, inputs
-from benchmarks.harness import alternate, compare, in_child, judge, run_job, timed
+from benchmarks.harness import alternate, compare, in_child, judge, our_rate, timed
 from shardencode import Dataset
 from shardencode.demo.untrained import write_clip_tokenizer
 
@@ -48,8 +48,7 @@ def _sanas_vae(pictures: Path, folder: Path) -> bool:
 
 
 def _rate(arguments: list[Any]) -> float:
-    outcome = run_job([*arguments, "--device", "cpu"])
-    return outcome.written / outcome.seconds
+    return our_rate([*arguments, "--device", "cpu"])
 
 
 def _vae(job: str) -> Any:

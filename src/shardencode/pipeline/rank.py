@@ -69,6 +69,7 @@ def run_rank(
 def _run(work: Work, progress: Progress, on_done: Callable[[Committed], None]) -> Outcome:
     """Load the encoders, and join the stages."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Large tensors get huge pages, and so far fewer page faults.
     import torch
 
     from shardencode.pipeline.runtime.workers import SLOTS_A_WORKER, Workers

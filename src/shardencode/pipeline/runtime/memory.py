@@ -25,6 +25,8 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, _MALLOC_REUSES)
         mallopt(_M_TRIM_THRESHOLD, 8 * _MALLOC_REUSES)
         mallopt(_M_ARENA_MAX, 1)
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # What loading has freed would be shared with the workers, and copied at its next use.
 
 
 class Recycler:
