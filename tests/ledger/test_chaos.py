@@ -1,4 +1,7 @@
-"""Two runs at once, whose ranks write differing bytes and are killed, while the input comes, goes and changes."""
+"""Two runs at once, whose ranks write differing bytes and are killed, while the input comes, goes and changes.
+
+Stale shards copy values from files that rivals replace, and the runs disagree about a filter.
+"""
 
 import contextlib
 import functools
@@ -14,7 +17,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from support.cases import tar
-from support.commands import cli, die_at_step, finish, start, task_of_step
+from support.commands import cli, die_at_step, finish, sets, start, task_of_step
 from support.data import colour, members, probe
 from support.outside import Outside
 
@@ -23,6 +26,8 @@ from shardencode import sinks
 
 SHARDS, LEAST_SAMPLES = 4, 2
 FIELDS = {"output__fields__colour": "probe.colour", "output__fields__signature": "probe.filler"}
+FIELDS |= {"encoders__text__type": "support.counting:Letters", "output__fields__length": "text.length"}
+FILTER = sets(filters__few__field="key", filters__few__exclude=f"k{LEAST_SAMPLES}")
 
 
 class Scratch:
@@ -38,7 +43,7 @@ class Scratch:
             (self.links / f"{shard}.tar").symlink_to(self._disk / f"{shard}.tar")
 
     def disturb(self):
-        event = self._chance.choice([self.vanish, self.restore, self.replace, self.replace, self.cut])
+        event = self._chance.choice([self.vanish, self.restore, self.replace, self.edit, self.edit, self.cut])
         event(self._chance.randrange(SHARDS))
 
     def vanish(self, shard):
@@ -46,6 +51,11 @@ class Scratch:
 
     def replace(self, shard):
         self._numbers[shard] = self._chance.sample(range(60_000), LEAST_SAMPLES + self._chance.randrange(2))
+        self.restore(shard)
+
+    def edit(self, shard):
+        """One sample is new, and the others swap places."""
+        self._numbers[shard] = [self._chance.randrange(60_000), *self._numbers[shard][:0:-1]]
         self.restore(shard)
 
     def cut(self, shard):
@@ -56,8 +66,8 @@ class Scratch:
         (self._disk / "new").write_bytes(data[:size])
         (self._disk / "new").replace(self._disk / f"{shard}.tar")
 
-    def colours(self):
-        return [colour(number) for shard in range(SHARDS) for number in self._numbers[shard]]
+    def values(self):
+        return [(colour(n), len(f"caption {n}")) for shard in range(SHARDS) for n in self._numbers[shard]]
 
 
 def is_whole(name, data):
@@ -83,6 +93,7 @@ def check(outside, finished):
 
 def start_run(arguments, chance, job, *, is_doomed):
     count, style, ranks = chance.randint(1, 2), chance.choice(["step", "step", "fixed"]), []
+    arguments = [*arguments, *chance.choice([[], [], FILTER])]
     for rank in range(count):
         env = {"PROBE_SIGNS": "1", "PROBE_SECONDS": chance.choice(["0", "0.02", "0.1"])}
         env |= task_of_step(rank, count, job) if style == "step" else {}
@@ -128,11 +139,18 @@ def test_chaos_never_costs_finished_work(tmp_path, place, seed):
         for _ in range(2):
             scratch.disturb()
 
-    for shard in range(SHARDS):
-        scratch.restore(shard)
-    cli("run", *arguments)
-    check(outside, finished)
-    assert [sample["colour"].tolist() for sample in shardencode.Dataset(place)] == scratch.colours()
+    for change in (scratch.restore, scratch.edit):
+        for shard in range(SHARDS):
+            change(shard)
+        if change == scratch.edit:  # Every shard now has values to copy, whatever chance has brought so far.
+            codes += map(
+                finish,
+                start_run(arguments, chance, 6, is_doomed=False) + start_run(arguments, chance, 7, is_doomed=False),
+            )
+        cli("run", *arguments)
+        check(outside, finished)
+        assert [(s["colour"].tolist(), s["length"].item()) for s in shardencode.Dataset(place)] == scratch.values()
+    assert any(receipt.get("copied") for receipt in outside.true_receipts())
     named = {file["name"] for receipt in outside.true_receipts() for file in receipt["files"]}
     assert outside.data_files().keys() - {"README.md"} == named
     cli("verify", place, "--deep", "--repair")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,14 @@ from support import models
 from support.cases import picture, saved
 from support.commands import cli, finish, sets, start, status
 from support.counting import counted, job
-from support.data import GOLDEN_MODELS, MODELS, colour, data_files, flat_png, members, receipts, write_tar
+from support.data import GOLDEN_MODELS, MODELS, ROOT, colour, data_files, flat_png, members, receipts, write_tar
 from support.outputs import flip
+from support.videos import video
 
 import shardencode
 from shardencode import sinks
 from shardencode.pipeline.reuse import OldFiles
+from shardencode.sources import fetching
 
 SIX = {str(number): (number, f"caption {number}") for number in range(6)}
 CHANGED = {key: SIX[key] for key in "5034"} | {"3": (33, "caption 3"), "0": (0, "new"), "6": (6, "caption 6")}
@@ -175,6 +178,29 @@ def test_buckets_trimmed_rows_and_a_view_that_follows_another(monkeypatch, tmp_p
     assert run(**{"0.png": saved(picture(21, (42, 42)))}) == {"target": 1, "source": 1, "decoded": 2}
     assert receipts(Path("out"))[0]["notes"].keys() == {"empty caption", "caption cut to the model's length"}
     assert_is_fresh(arguments)
+
+
+def test_clips_of_a_large_file_keep_their_values_and_their_seconds(monkeypatch):
+    monkeypatch.setattr(fetching, "_WORTH_SEEKING", 100)
+    Path("in").mkdir()
+    arguments = job(input__type="folder", input__frames=[5], input__fps=10, input__clips="all")
+    arguments += sets(encoders__picture__type="support.counting:Frames", output__fields__sha="input.start")
+    shutil.copy(video("clips.mp4", 2), "in/a.mp4")
+    for caption, counts in (("old", {"picture": 4, "text": 4}), ("edited", {"text": 4})):
+        Path("in/a.txt").write_text(caption)
+        assert counted(monkeypatch, *arguments)[0] == counts
+    assert receipts(Path("out"))[0]["amounts"]
+    assert_is_fresh(arguments)
+
+
+@pytest.mark.parametrize("commit", ["e708754", "d6001d0"])
+def test_a_shard_of_an_older_release_is_encoded_whole_once(monkeypatch, commit):
+    with tarfile.open(ROOT / f"tests/data/released/{commit}.tar.gz") as packed:
+        packed.extractall(filter="data")
+    for excluded, count in (("nothing", 6), ("none", None)):
+        filters = sets(filters__some__field="key", filters__some__exclude=excluded, run__workers=0)
+        assert counted(monkeypatch, "job.toml", "--output", "webdataset", *filters)[0].get("own") == count
+        assert status("webdataset")["samples"]["written"] == 6
 
 
 def test_an_extension_whose_base_has_changed(monkeypatch):

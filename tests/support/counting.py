@@ -1,11 +1,9 @@
 """Encoders that read one field each, and counting what a run in this process encodes and decodes."""
 
-import os
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import shardencode
 from shardencode.media import images
@@ -30,13 +28,20 @@ batch_size = 4
 
 
 class Colour(shardencode.Encoder):
-    reads, outputs = ("image",), ("colour", "signature")
+    reads, outputs = ("image",), ("colour",)
 
     def prepare(self, sample):
         return np.asarray(sample.image).reshape(-1, 3).mean(0, dtype=np.float32)
 
     def encode(self, batch):
-        return {"colour": batch, "signature": torch.full((len(batch), 1), os.getpid())}
+        return batch
+
+
+class Frames(Colour):
+    reads = ("video",)
+
+    def prepare(self, sample):
+        return sample.video.mean((1, 2), dtype=np.float32)
 
 
 class Letters(shardencode.Encoder):
