@@ -80,7 +80,8 @@ def theirs(job, pipeline, caption, is_negative=False):
         given = pipeline.encode_prompt(caption, device="cpu", complex_human_instruction=instruction)
         given = given[2:] if is_negative else given[:2]
     elif job in ("qwen_image", "flux"):  # Their negative branch is a second call, with the negative prompt.
-        given = pipeline.encode_prompt(caption, device="cpu")[: len(FIELDS[job])]
+        length = inspect.signature(pipeline.__call__).parameters["max_sequence_length"].default
+        given = pipeline.encode_prompt(caption, device="cpu", max_sequence_length=length)[: len(FIELDS[job])]
     else:
         others = (None, None) if job == "sd3" else ()
         given = pipeline.encode_prompt(caption, *others, device="cpu")[is_negative::2]

@@ -38,7 +38,7 @@ def _clip(kind=transformers.CLIPTextModel):
     return kind(transformers.CLIPTextConfig(**_TEXT, projection_dim=16))
 
 
-def _t5(width=16):
+def t5(width=16):
     config = transformers.T5Config(**_IDS, d_model=width, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
     return transformers.T5EncoderModel(config)
 
@@ -89,14 +89,14 @@ def _ddim():
 def _sd3():
     sizes = {"joint_attention_dim": 48, "caption_projection_dim": 16, "pooled_projection_dim": 32}
     parts = {name: _clip(transformers.CLIPTextModelWithProjection) for name in ("text_encoder", "text_encoder_2")}
-    parts |= {"text_encoder_3": _t5(48), "tokenizer_2": tokenizer(), "tokenizer_3": tokenizer()}
+    parts |= {"text_encoder_3": t5(48), "tokenizer_2": tokenizer(), "tokenizer_3": tokenizer()}
     return parts | {"transformer": diffusers.SD3Transformer2DModel(8, 2, 4, **_HEADS, **sizes, out_channels=4)}
 
 
 def _flux():
     sizes = {"joint_attention_dim": 16, "pooled_projection_dim": 16, "axes_dims_rope": [2, 2, 4]}
     transformer = diffusers.FluxTransformer2DModel(1, 16, **_HEADS, num_single_layers=1, guidance_embeds=True, **sizes)
-    return {"transformer": transformer, "text_encoder": _clip(), "text_encoder_2": _t5(), "tokenizer_2": tokenizer()}
+    return {"transformer": transformer, "text_encoder": _clip(), "text_encoder_2": t5(), "tokenizer_2": tokenizer()}
 
 
 def _flux2():
@@ -117,7 +117,7 @@ def _pixart():
     transformer = diffusers.PixArtTransformer2DModel(
         **_HEADS, cross_attention_dim=16, sample_size=32, caption_channels=16
     )
-    return {"transformer": transformer, "text_encoder": _t5(), "scheduler": diffusers.DPMSolverMultistepScheduler()}
+    return {"transformer": transformer, "text_encoder": t5(), "scheduler": diffusers.DPMSolverMultistepScheduler()}
 
 
 def _lumina2():
@@ -158,7 +158,7 @@ def _hunyuan_dit():
     sizes = {"hidden_size": 16, "cross_attention_dim": 16, "cross_attention_dim_t5": 16, "pooled_projection_dim": 8}
     transformer = diffusers.HunyuanDiT2DModel(**_HEADS, in_channels=4, patch_size=2, sample_size=128, **sizes)
     parts = {"transformer": transformer, "text_encoder": transformers.BertModel(transformers.BertConfig(**_TEXT))}
-    parts |= {"text_encoder_2": _t5(), "tokenizer_2": tokenizer(), "scheduler": diffusers.DDPMScheduler()}
+    parts |= {"text_encoder_2": t5(), "tokenizer_2": tokenizer(), "scheduler": diffusers.DDPMScheduler()}
     return parts | {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
 
 

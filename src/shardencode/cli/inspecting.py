@@ -12,7 +12,7 @@ from shardencode.audit.report.page import usual_path
 from shardencode.audit.survey import Survey
 from shardencode.cli.arguments import job_file_of, job_of, output_of
 from shardencode.cli.running import print_counts
-from shardencode.errors import Error, UsageError
+from shardencode.errors import Error, UsageError, need_extra
 from shardencode.export.arrays import export_arrays
 from shardencode.export.hub import PREFIX, export_to_hub
 from shardencode.job.building import build_source, extends_of
@@ -41,6 +41,21 @@ def jobs(parsed: argparse.Namespace) -> int:
         print(shipped[parsed.name].read_text(), end="")
     else:
         raise UsageError(f"no shipped job is named {parsed.name}. {suggest(parsed.name, shipped)}")
+    return 0
+
+
+def pipelines(parsed: argparse.Namespace) -> int:
+    need_extra("diffusers", "diffusers", "`shardencode pipelines`")
+    from shardencode.encoders.pipelines.survey import judge, pipeline_classes
+
+    verdicts = []
+    for name, kind in pipeline_classes().items():
+        verdicts.append(verdict := judge(name, kind))
+        print(f"{verdict.status:<9}{name}{verdict.cause and ': '}{verdict.cause}", flush=True)
+    from_text = [verdict for verdict in verdicts if verdict.needs_only_text]
+    for what, own in (("pipelines", verdicts), ("that start from text alone", from_text)):
+        tested, accepted, refused = map([each.status for each in own].count, ("tested", "accepted", "refused"))
+        print(f"Of {len(own)} {what}, {tested} are tested, {accepted} more are accepted, and {refused} are refused.")
     return 0
 
 

@@ -77,6 +77,12 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     command("demo", "demo:demo", "encode a few bundled photographs into ./shardencode-demo", "")
     jobs = command("jobs", "inspecting:jobs", "list the shipped jobs, or print one to start from", "sdxl > mine.toml")
     jobs.add_argument("name", nargs="?", metavar="NAME")
+    command(
+        "pipelines",
+        "inspecting:pipelines",
+        "list the diffusers pipelines that can be cached, and why not the others",
+        "",
+    )
     command("prepare", "running:prepare", "check everything, fetch the models and write the plan", "coyo", _JOB)
 
     run = command("run", "running:run", "encode in this process", "coyo --input shards/ --output encoded/", _JOB)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_PUBLISHED = ("argument", "batch_axis", "padded_rows", "takes_padding")
 _OURS = ("prompt", "prompt_2", "prompt_3", "prompt_4", "output_type", "latents")  # Arguments that a job may not set.
 
 
@@ -124,7 +125,7 @@ class PromptSettings(PretrainedSettings):
         import diffusers
 
         name, text = self.findings.checkpoint.name, self.findings.text
-        outputs = {out: {"argument": each.argument, "rows": each.padded_rows} for out, each in text.outputs.items()}
+        outputs = {out: {key: getattr(each, key) for key in _PUBLISHED} for out, each in text.outputs.items()}
         return replace(
             facts,
             decided={"probe": text.probe},

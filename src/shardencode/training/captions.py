@@ -30,24 +30,35 @@ class Captions:
         self._paths = [name.lower().split(".") for name in (*named, *TextDecoder.usual_names)]
         self._paths += [["meta", path[-1]] for path in self._paths]
         self._paths += [["json", name] for name in TextDecoder.usual_names]
+        self.negatives: dict[str, str] = {}  # For a field whose empty prompt is each sample's own, where that is.
         self._empty: Item = {}
         self._added: dict[str, dict[str, Any]] = {}
 
     def load_empty_prompt(self) -> None:
         """Every chosen field of a text encoder must have one, or the caption would show through."""
-        stored = self._contents.stored_empty_prompt
+        outputs = self._contents.outputs_by_encoder()
         for field in self._encoded:
+            encoder, _, output = field.value.partition(".")
+            if twin := outputs[encoder].get(f"negative_{output.removeprefix('negative_')}"):
+                self.negatives[field.name] = twin
+        shared = [field for field in self._encoded if field.name not in self.negatives]
+        stored = self._contents.stored_empty_prompt if shared or not self.negatives else {}
+        for field in shared:
             if field.name not in stored:
                 raise no_empty_prompt(self._contents.open().fields[field.name].root)
         if not self._encoded:
             raise UsageError("caption_dropout needs a text encoder's field, and `fields` has none. Add one, or set 0.")
-        self._empty = {field.name: stored[field.name] for field in self._encoded}
+        self._empty = {field.name: stored[field.name] for field in shared}
         for field in self._fields:
             if added := {key: self._empty_value(each) for key, each in field.add.items() if self._is_of_text(each)}:
                 self._added[field.name] = added
 
     def dropped(self, item: Item) -> Item:
-        item = self._with_captions(item, _emptied) | self._empty
+        item = (
+            self._with_captions(item, _emptied)
+            | self._empty
+            | {name: item[twin] for name, twin in self.negatives.items()}
+        )
         return item | {name: item[name] | added for name, added in self._added.items()}
 
     def drawn(self, item: Item, draw: float) -> Item:

@@ -87,7 +87,13 @@ class Contents:
         )
 
     def padded(self, forms: Forms) -> list[str]:
-        return [name for name, form in forms.items() if is_trimmed(form) and not self.is_free(name)]
+        return [name for name, form in forms.items() if is_trimmed(form) and self._takes_padding(name)]
+
+    def _takes_padding(self, field: str) -> bool:
+        """A denoiser that cannot be told to ignore rows needs batches of one length."""
+        encoder, _, output = self.fields[field].value.partition(".")
+        described = self.encoders.get(encoder, {}).get("outputs", {}).get(output, {})
+        return described.get("takes_padding", True) and not self.is_free(field)
 
     def outputs_by_encoder(self) -> dict[str, dict[str, str]]:
         """For each encoder, the field that holds each of its stored outputs."""

@@ -18,10 +18,13 @@ class Drawing:
         self.picked = self._captions.with_rows if latents else []  # Fields that lose their axis of captions.
         if caption_dropout:
             self._captions.load_empty_prompt()
+        self._unasked = sorted({*self._captions.negatives.values()} - {*self.fields})
+        self.fields = [*self.fields, *self._unasked]
 
     def __call__(self, item: Item, draw: float) -> Item:
         if draw < self._dropout:
             item = self._captions.dropped(item)
+        item = {name: value for name, value in item.items() if name not in self._unasked}
         if not self._latents:
             return item
         chance = np.random.Generator(np.random.PCG64(int(draw * 2**53)))

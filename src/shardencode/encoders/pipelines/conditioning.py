@@ -33,6 +33,7 @@ class Output:
     shape: tuple[int, ...]  # Without that axis. The rows are -1 if they vary.
     is_mask: bool  # By its name and its values.
     mask: str | None = None  # The output that says which of its rows are ignored, if those are cut off.
+    takes_padding: bool = True  # The denoiser can be told to ignore rows, or takes a list.
     padded_rows: int | None = None  # How many the pipeline has before that, if it is always the same.
 
     def of(self, result: Any) -> torch.Tensor:
@@ -99,6 +100,12 @@ def find_conditioning(pipeline: Any, arguments: Mapping[str, Any], has_picture: 
         name: _with_shape(name, out, [each[name] for each in positive + negative])
         for name, out in found.outputs.items()
     }
+    has_mask = any("mask" in name and value is None for name, value in first.denoising[0][1].items())
+    for name, output in outputs.items():
+        if output.shape[:1] == (-1,) and not (
+            output.mask or has_mask or isinstance(first.results.get(output.slot), list)
+        ):
+            outputs[name] = replace(output, takes_padding=False)
     twins = [name for name, output in outputs.items() if output.negative]
     return replace(
         found,
@@ -224,22 +231,23 @@ def _needs_all_rows(pipeline: Any, call: Call, masked: list[Output], whole: Seen
         return value.narrow(axes[slot], 0, value.shape[axes[slot]] - 1) if is_cut else value
 
     try:
-        return not _runs(watch(pipeline, call, edit=shorten)) and _runs(whole)
+        fault = _fault_in(watch(pipeline, call, edit=shorten))
+        return bool(fault) and fault != _fault_in(whole)  # Some cannot run without values, whatever the length.
     except Unknown:
         return True
 
 
-def _runs(seen: Seen) -> bool:
-    """On the meta device, which has only shapes."""
+def _fault_in(seen: Seen) -> str:
+    """What the denoiser raises on the meta device, which has only shapes."""
     model, arguments = seen.denoising[0]
     tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
     tensors, arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (tensors, arguments))
     try:
         with torch.no_grad():
             torch.func.functional_call(model, tensors, kwargs=arguments, tie_weights=False)
-    except Exception:
-        return False
-    return True
+    except Exception as error:
+        return repr(error)
+    return ""
 
 
 def _with_shape(name: str, output: Output, values: list[torch.Tensor]) -> Output:

@@ -34,17 +34,18 @@ def find_latents(pipeline: Any, call: Call, *, is_source: bool = False) -> Laten
     zero, far, mixed = (watch(pipeline, call, state=state) for state in (torch.zeros_like, _far, _on_grid))
     if mixed.state is None or mixed.decoded is None or mixed.decoded.ndim not in (4, 5):
         raise Unknown("its latents do not go from the scheduler's step to vae.decode")
-    for fold in (1, 2, 4):
+    # FLUX.2's statistics are of patches, even where they happen to be equal.
+    for fold in (2, 4, 1) if hasattr(pipeline.vae, "bn") else (1, 2, 4):
         folded = Scaling([1.0], patch=(fold, fold))
-        shift, reached = (
-            folded.apply(_corner(seen)).reshape(mixed.decoded.shape[1] * fold**2, -1)[:, 0] for seen in (zero, far)
-        )
-        if not np.abs(reached - shift).all():
-            break
-        scaling = Scaling(_compact(_FAR / (reached - shift)), _compact(shift), (fold, fold))
-        values = scaling.apply(_corner(mixed)).reshape(len(shift), -1)
+        shifts, reached = (_by_channel(folded, seen) for seen in (zero, far))
+        if not all(np.isfinite(each).all() and (each == each[:, :1]).all() for each in (shifts, reached)):
+            continue
+        if not (rise := reached[:, 0] - shifts[:, 0]).all():
+            continue
+        scaling = Scaling(_compact(_FAR / rise), _compact(shifts[:, 0]), (fold, fold))
+        values = _by_channel(scaling, mixed)
         is_affine = np.abs(values * _GRID - np.round(values * _GRID)).max() < 0.05
-        if is_affine and _has_same_channels(values[:, 0], mixed.state, fold):
+        if is_affine and _has_same_channels(values[:, 0], mixed.state):
             if is_source and "image" in parameters_of(pipeline):
                 given = watch(pipeline, replace(call, pictures=call.pictures or ("image",)))
                 scaling = replace(scaling, drawn=not given.takes_mode)
@@ -62,9 +63,10 @@ def _on_grid(like: torch.Tensor) -> torch.Tensor:
     return (torch.randint(-4 * _GRID, 4 * _GRID, like.shape) / _GRID).to(like.dtype)
 
 
-def _corner(seen: Seen) -> np.ndarray:
+def _by_channel(scaling: Scaling, seen: Seen) -> np.ndarray:
     assert seen.decoded is not None
-    return seen.decoded[0, ..., :_CORNER, :_CORNER].double().numpy()
+    values = scaling.apply(seen.decoded[0, ..., :_CORNER, :_CORNER].double().numpy())
+    return values.reshape(len(values), -1)
 
 
 def _compact(values: np.ndarray) -> list[float]:
@@ -73,10 +75,15 @@ def _compact(values: np.ndarray) -> list[float]:
     return numbers if len(set(numbers)) > 1 else numbers[:1]
 
 
-def _has_same_channels(first: np.ndarray, state: torch.Tensor, fold: int) -> bool:
-    """Patches can be folded into channels in more than one order."""
+def _has_same_channels(first: np.ndarray, state: torch.Tensor) -> bool:
+    """Whether the first latent has the values that the scheduler's has, in their order. A token may hold several."""
     lines = (state[tuple(slice(None) if at == axis else 0 for at in range(state.ndim))] for axis in range(state.ndim))
-    return fold == 1 or any(len(line) == len(first) and np.allclose(line, first, atol=1e-3) for line in lines)
+    return any(
+        np.allclose(own, first, atol=1e-3)
+        for line in lines
+        if not len(line) % len(first)
+        for own in (line[: len(first)], line[:: len(line) // len(first)])
+    )
 
 
 def _patch(pipeline: Any, seen: Seen, fold: int) -> int | None:

@@ -33,6 +33,7 @@ TESTED = tuple(
     )
 )
 
+_SOURCES = {"image", "images", "video", "audio", "conditions", "control_image", "control_video", "conditioning_frames"}
 _WIDTH = 32
 # Where a class's defaults fit no pipeline, what its checkpoints have in their place.
 _UNSET = {"in_channels": 4, "out_channels": 4, "patch_size": 2, "time_embed_dim": 32, "caption_channels": _WIDTH}
@@ -44,7 +45,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     | {"projection_class_embeddings_input_dim": 6 * 8 + _WIDTH},
     "MotionAdapter": {"block_out_channels": [32] * 4, "motion_layers_per_block": 1},
     "AutoencoderKLHunyuanImage": {"in_channels": 3, "out_channels": 3, "latent_channels": 64, "layers_per_block": 1}
-    | {"block_out_channels": [128] * 6, "spatial_compression_ratio": 32, "sample_size": 384},
+    | {"block_out_channels": [128] * 6, "spatial_compression_ratio": 32, "sample_size": 384, "scaling_factor": 0.75},
     "ErnieImageTransformer2DModel": {"text_in_dim": _WIDTH},
     "HiDreamImageTransformer2DModel": {"caption_channels": [_WIDTH] * 2, "llama_layers": [0] * 4},
     "HunyuanDiT2DModel": {"sample_size": 128, "cross_attention_dim": _WIDTH, "cross_attention_dim_t5": _WIDTH},
@@ -64,7 +65,7 @@ class Verdict(NamedTuple):
 
     name: str  # Its class.
     status: Literal["tested", "accepted", "refused"]
-    needs_only_text: bool  # It has `encode_prompt`, and its call takes no picture, video or sound to start from.
+    needs_only_text: bool
     cause: str = ""  # Of a refusal.
 
 
@@ -76,22 +77,19 @@ def pipeline_classes() -> dict[str, Any]:
     return {n: kind for n, kind in found.items() if diffusers.DiffusionPipeline in getattr(kind, "__mro__", ())[1:]}
 
 
+def needs_only_text(kind: Any) -> bool:
+    """It has `encode_prompt`, and its call takes no picture, video or sound to start from."""
+    return _has_prompt(kind) and not parameters_of(kind).keys() & _SOURCES
+
+
+def _has_prompt(kind: Any) -> bool:
+    return "prompt" in parameters_of(kind) and hasattr(kind, "encode_prompt")
+
+
 def judge(name: str, kind: Any) -> Verdict:
-    arguments = parameters_of(kind)
-    is_for_text = "prompt" in arguments and hasattr(kind, "encode_prompt")
-    sources = (
-        "image",
-        "images",
-        "video",
-        "audio",
-        "conditions",
-        "control_image",
-        "control_video",
-        "conditioning_frames",
-    )
-    verdict = partial(Verdict, name, needs_only_text=is_for_text and not arguments.keys() & sources)
+    verdict = partial(Verdict, name, needs_only_text=needs_only_text(kind))
     try:
-        if not is_for_text:
+        if not _has_prompt(kind):
             raise Unknown("it has no encode_prompt")
         with warnings.catch_warnings(action="ignore"), _of_defaults():
             pipeline = assembled(kind, dict(_parts(kind)), torch.device("cpu"))
@@ -133,6 +131,8 @@ def _parts(pipeline_class: Any) -> Iterator[tuple[str, Any]]:
                 raise Unknown(f"its {name} is a {kind.__name__}, which is no class of diffusers or transformers")
             yield name, text_stand_in(name, partial(_text_model, kind))
         elif issubclass(kind, diffusers.ModelMixin):
+            if kind is diffusers.AutoencoderKL and _has_wide_latents(hints.get("transformer")):
+                config = {"latent_channels": 16}
             yield name, model_stand_in(name, partial(kind, **_config(kind) | config))
         elif "scheduler" in name:
             yield name, _scheduler(kind)
@@ -140,6 +140,11 @@ def _parts(pipeline_class: Any) -> Iterator[tuple[str, Any]]:
             yield name, diffusers.ClassifierFreeGuidance()
         elif "tokenizer" in name or name in ("processor", "text_processor"):
             yield name, _tokenizer()
+
+
+def _has_wide_latents(denoiser: Any) -> bool:
+    channels = inspect.signature(denoiser).parameters.get("in_channels") if isinstance(denoiser, type) else None
+    return bool(channels and channels.default in (16, 64))
 
 
 def _config(kind: Any) -> dict[str, Any]:
