@@ -35,8 +35,9 @@ def read_shards(
     restarted: dict[int, tuple[Iterator[Record | Restart], Counter[str]]] = {}  # A source goes on after its Restart.
     for shard in repeats.before(shards):
         notes = Counter[str]()
-        records, notes = restarted.pop(shard.number, None) or (input.read(shard, job.run, notes), notes)
-        begin, read = Begin(shard, reuse and reuse.open(shard)), Intake(input.checksums(shard))
+        rest = restarted.pop(shard.number, None)
+        records, notes = rest or (input.read(shard, job.run, notes), notes)
+        begin, read = Begin(shard, reuse.open(shard) if reuse else None), Intake(input.checksums(shard))
         failure: ShardFailed | EncodeAgain | None = None
         yield begin
         start = time.perf_counter()
@@ -52,7 +53,7 @@ def read_shards(
             repeats.add(begin)
         read.seconds += time.perf_counter() - start
         read.notes = notes.copy()
-        del records  # Ends the download of a shard that was not read to its end.
+        del records, rest  # Ends the download of a shard that was not read to its end.
         yield End(read, failure)
         if allowance and shard.number not in restarted and not (allowance := allowance - read.count):
             return
