@@ -11,6 +11,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from support.commands import cli
 from support.data import PHOTOS, ROOT
 
@@ -58,11 +59,20 @@ def test_from_the_readme_to_training(own_data):
 
 
 @pytest.mark.hub
-def test_the_good_third_gets_new_captions(own_data):
+def test_curating_drops_the_wrong_captions_and_the_copies(own_data):
+    photos = sorted(path.name for path in Path("pictures").glob("*.jpg"))
+    for at, name in enumerate(photos):  # Every other copy has the caption of its neighbour.
+        copy = Path("pictures", f"{'wrong' if at % 2 else 'with-copy'}-{name}")
+        Image.open(f"pictures/{name}").reduce(2).save(copy)
+        shutil.copy(Path("pictures", photos[at - at % 2]).with_suffix(".txt"), copy.with_suffix(".txt"))
     follow(ROOT / "docs/curating.md")
-    assert [(sample["__key__"], "image.pooled" in sample) for sample in Dataset("recaptioned")] == [
-        ("astronaut.jpg", True),
-        ("cat.jpg", True),
+    assert [line.split("\t")[1] for line in cli("status", "best", "--filtered").out.splitlines()] == [
+        f"wrong-{name}" for name in photos[1::2]
+    ]
+    before, after = ({sample["__key__"]: sample for sample in Dataset(name)} for name in ("final", "recaptioned"))
+    assert list(before) == list(after) == photos and after["cat.jpg"].keys() > {"fit.score", "text.states"}
+    assert [n for n in photos if not after[n]["text.states"].allclose(before[n]["text.states"], atol=1e-4)] == [
+        "cat.jpg"
     ]
 
 

@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 from support.commands import cli, sets
-from support.data import flat_png, members, probe, write_tar
+from support.data import PHOTOS, flat_png, members, probe, write_tar
 
 import shardencode
 from shardencode.curate import search
@@ -118,6 +119,24 @@ def test_the_keys_of_an_export_join_back(kind):
     ).to_csv("t.csv")
     unique_keys("t.csv")
     assert [int(sample["probe.colour"][0]) for sample in shardencode.Dataset("unique-.csv")] == [0, 2]
+
+
+@pytest.mark.hub
+def test_dinov2_groups_the_copies_of_photographs_and_nothing_else():
+    Path("in").mkdir()
+    for path in PHOTOS.glob("*.jpg"):
+        image = Image.open(path)
+        image.save(f"in/{path.stem}.whole.jpg", quality=95)
+        image.save(f"in/{path.stem}.recompressed.jpg", quality=30)
+        image.reduce(2).save(f"in/{path.stem}.halved.jpg")
+        image.crop([round(side * share) for share in (0.05, 0.95) for side in image.size]).save(
+            f"in/{path.stem}.cropped.jpg"
+        )
+    Path("job.toml").write_text('input.type = "folder"\nencoders.e = {type = "image", model = "facebook/dinov2-small"}')
+    cli("run", "job.toml", "--input", "in", "--output", "out", *sets(run__workers=0))
+    assert "18 of 24 samples are duplicates, in 6 groups" in cli("dedup", "out", "t.csv").out
+    rows = pd.read_csv("t.csv").dropna()
+    assert (rows.key.str.partition(".")[0] == rows.duplicate_of.str.partition(".")[0]).all()
 
 
 def test_mistakes_are_named_and_no_other_file_is_replaced():

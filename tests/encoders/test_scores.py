@@ -1,8 +1,13 @@
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
-from support import models
-from support.encoding import TEXTS, close, encoded, images, refusal
+from PIL import Image
+from support import models, videos
+from support.commands import cli, sets
+from support.encoding import TEXTS, close, encoded, images, refusal, stored
 
 from shardencode.demo.untrained import write_clip_tokenizer
 
@@ -66,6 +71,23 @@ def test_a_classifier_of_text_gives_the_pipelines_value(tmp_path, kind, settings
     ours = encoded(tmp_path, ["score"], type="classifier", model=folder, caption=True)["score"]
     close(ours, piped("text-classification", folder, TEXTS, "LABEL_0"))
     assert ours.std() > 1e-3
+
+
+def test_a_clips_score_is_the_mean_of_its_frames(tmp_path):
+    clip = videos.video("scored.mkv", 0.1, options="-c:v ffv1", size="64x64", filters="format=bgr0")
+    Path("in").mkdir()
+    Path(shutil.copy(clip, "in")).with_suffix(".txt").write_text("waves")
+    for at, frame in enumerate(videos.shown(clip, None, (64, 64))):
+        Image.fromarray(frame).save(f"in/z{at}.png")
+        Path(f"in/z{at}.txt").write_text("waves")
+    Path("job.toml").write_text('input = {type = "folder", frames = 3}\nrun.workers = 0')
+    fit = sets(encoders__fit__type="similarity", encoders__fit__model=models.clip(tmp_path / "clip"))
+    pictures = of_pictures(tmp_path / "pictures", num_labels=1)
+    good = sets(encoders__good__type="classifier", encoders__good__model=pictures)
+    cli("run", "job.toml", "--input", "in", "--output", "out", *fit, *good)
+    for scores in (stored()["fit.score"], stored()["good.score"]):
+        assert len(scores) == 4 and scores.std() > 1e-4
+        close(scores[0], scores[1:].mean())
 
 
 def test_what_cannot_give_a_score_is_refused(tmp_path):

@@ -3,8 +3,11 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+from PIL import Image
+
 from shardencode.encoders.captions import sent
-from shardencode.encoders.contract import Facts, LoadedEncoder, Results
+from shardencode.encoders.contract import EncoderSettings, Facts, LoadedEncoder, Results
 from shardencode.encoders.file_choice import TOKENIZER_FILES, ModelRequest
 from shardencode.encoders.offload import Offload, onto_device
 from shardencode.encoders.pretrained import PretrainedSettings, from_pretrained, loading, quiet_transformers
@@ -12,8 +15,9 @@ from shardencode.encoders.text_model import build_masks_without_waiting
 from shardencode.encoders.tokens import check_vocabulary
 from shardencode.errors import BadSample, UsageError
 from shardencode.media.fields import as_names
+from shardencode.media.kinds import KINDS, MediaKeys
 from shardencode.media.reads import Read
-from shardencode.options import option
+from shardencode.options import attached, option
 from shardencode.sample import Sample
 from shardencode.wording import some, suggest
 
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
     import torch
 
 _LENGTH_WITHOUT_LIMIT = 512
+_FRAMES_AT_ONCE = 32
 _MOST_STRETCH = 200  # A processor that resizes the short side would make a thin strip enormous.
 
 
@@ -35,14 +40,25 @@ class ClassifierSettings(PretrainedSettings):
     outputs: ClassVar = ("score",)
     configs: ClassVar = ("config.json", "preprocessor_config.json", "processor_config.json")
 
+    kind: str = attached(default="image")  # What it reads, unless that is the caption.
+
     def check(self) -> None:
         if self.image and self.caption:
             raise UsageError(f"{self.where} has both image and caption, and a classifier reads one. Remove the other.")
 
     def reads(self) -> tuple[Read, ...]:
         if not self.caption:
-            return (Read("image", as_names(self.image)),)
+            return (Read(self.kind, as_names(self.image)),)
         return (Read("text", () if self.caption is True else as_names(self.caption)),)
+
+    def for_input(self, input: MediaKeys, kind: str) -> EncoderSettings:
+        return self if self.image or self.caption else replace(self, kind=kind)
+
+    def adapted(self, facts: Facts, loaded: LoadedEncoder) -> LoadedEncoder:
+        from shardencode.encoders.by_frame import ByFrame
+
+        size = self.batch_size or _FRAMES_AT_ONCE
+        return ByFrame(loaded, self.outputs, size) if KINDS[self.kind].has_frames else loaded
 
     def model_requests(self) -> dict[str, ModelRequest]:
         tokenizer = ModelRequest(self.model, self.subfolder, self.revision, ("config.json", *TOKENIZER_FILES))
@@ -127,10 +143,15 @@ class _OfPictures(_Loaded):
     """With an image processor."""
 
     def prepare(self, sample: Sample) -> Any:
-        image = sample.decoder("image", self._read.fields).value
+        value = sample.decoder(*self._read).value
+        if isinstance(value, Image.Image):
+            return self._processed(value)
+        return np.stack([self._processed(Image.fromarray(frame)) for frame in value])
+
+    def _processed(self, image: Image.Image) -> Any:
         if max(image.size) > _MOST_STRETCH * min(image.size):
             raise BadSample(f"image too thin for a classifier: it has {image.width:,} x {image.height:,} pixels")
-        return self._processor(images=image, return_tensors="pt")["pixel_values"][0]
+        return self._processor(images=image, return_tensors="pt")["pixel_values"][0].numpy()
 
     def encode(self, batch: "torch.Tensor") -> Results:
         return {"score": self._scores(pixel_values=batch)}
@@ -148,7 +169,7 @@ class _OfText(_Loaded):
         self._can_pad = tokenizer.pad_token_id is not None and tokenizer.pad_token_id == config.pad_token_id
 
     def prepare(self, sample: Sample) -> dict[str, Any]:
-        text = sample.decoder("text", self._read.fields).value
+        text = sample.decoder(*self._read).value
         return {"tokens": dict(self._processor(text, truncation=True, max_length=self._limit))}
 
     def encode(self, batch: dict[str, Any]) -> Results:
