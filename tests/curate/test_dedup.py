@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
+from support import models, videos
 from support.commands import cli, sets
 from support.data import PHOTOS, flat_png, members, probe, write_tar
 
@@ -65,7 +67,7 @@ def test_clusters_find_the_groups_and_repeat_themselves(monkeypatch):
 
 def test_the_usual_threshold_follows_how_alike_unrelated_samples_are():
     apart = unit(np.random.default_rng(0).normal(size=(500, 512)))
-    assert [usual_threshold(unit(apart + shared * apart[0])) for shared in (0, 1, 100)] == [0.9, 0.95, 0.98]
+    assert [usual_threshold(unit(apart + shared * apart[0])) for shared in (0, 1, 100)] == [0.85, 0.92, 0.98]
 
 
 def encode(files, **fields):
@@ -121,6 +123,24 @@ def test_the_keys_of_an_export_join_back(kind):
     assert [int(sample["probe.colour"][0]) for sample in shardencode.Dataset("unique-.csv")] == [0, 2]
 
 
+def test_clips_are_compared_and_dropped_one_by_one(tmp_path):
+    Path("in").mkdir()
+    for name, seconds in (("a", 0.1), ("b", 0.2)):
+        shutil.copy(videos.video("v.mkv", seconds, options="-c:v ffv1"), f"in/{name}.mkv")
+    Path("job.toml").write_text('input = {type = "folder", frames = 3, clips = "all"}\nencoders.e.type = "image"')
+    cli(
+        "run",
+        "job.toml",
+        "--input",
+        "in",
+        "--output",
+        "out",
+        *sets(encoders__e__model=models.vit(tmp_path / "vit"), run__workers=0),
+    )
+    cli("dedup", "out", "t.csv", "--threshold", 1)
+    assert unique_keys("t.csv") == ["a.mkv", "b.mkv#2"]
+
+
 @pytest.mark.hub
 def test_dinov2_groups_the_copies_of_photographs_and_nothing_else():
     Path("in").mkdir()
@@ -129,7 +149,7 @@ def test_dinov2_groups_the_copies_of_photographs_and_nothing_else():
         image.save(f"in/{path.stem}.whole.jpg", quality=95)
         image.save(f"in/{path.stem}.recompressed.jpg", quality=30)
         image.reduce(2).save(f"in/{path.stem}.halved.jpg")
-        image.crop([round(side * share) for share in (0.05, 0.95) for side in image.size]).save(
+        image.crop([round(side * share) for share in (0.1, 0.9) for side in image.size]).save(
             f"in/{path.stem}.cropped.jpg"
         )
     Path("job.toml").write_text('input.type = "folder"\nencoders.e = {type = "image", model = "facebook/dinov2-small"}')

@@ -114,6 +114,20 @@ def test_top_is_of_the_whole_for_any_ranks_and_follows_a_growing_base(scored):
     assert scores_in("kept") == [9, 10, 20, 30]
 
 
+def test_a_selection_takes_another_threshold_in_place(scored):
+    for conditions, scores in [({"top": 0.5}, [5, 9, 8, 7, 6, 10]), ({"top": 0.1}, [10]), ({"max": 1}, [1])]:
+        cli("run", *selection(**conditions))
+        assert scores_in("kept") == scores
+    cli("run", *selection(top=0.25))
+    assert scores_in("kept") == [9, 8, 10] and status("kept")["shards"]["done"] == 3
+
+
+def test_a_selection_on_s3_by_two_ranks(bucket, scored):
+    base = bucket.upload(Path("scored"), "scored")
+    cli("launch", *selection(kept := f"{bucket.url}/kept", base, top=0.25), "--device", "cpu,cpu")
+    assert scores_in(kept) == [9, 8, 10] and not bucket.data_files("kept")
+
+
 @pytest.mark.parametrize(("missing", "kept"), [("drop", "0-0 1-0 1-3"), ("keep", "0-0 0-2 1-0 1-1 1-3")])
 def test_ties_are_shared_out_and_nan_is_missing(missing, kept):
     write_shard(0, [1] * 4, rating=[3.0, 3.0, None, 1.0])

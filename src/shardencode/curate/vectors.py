@@ -2,6 +2,7 @@
 
 import tempfile
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,14 +13,16 @@ from shardencode.storage import in_parallel
 from shardencode.storage.local import explained
 from shardencode.wording import some, suggest
 
-_LOWEST, _HIGHEST = 0.9, 0.98
+_LOWEST, _HIGHEST = 0.85, 0.98
 _PAIRS = 4096
 
 
 def vector_field(chain: Chain, finished: Finished, asked: str | None) -> str:
     """Unasked, it is the only vector, or the only one that was made from pictures."""
     forms = {name: form for part in chain.parts(finished) for name, form in part.receipt["fields"].items()}
-    vectors = [name for name, form in forms.items() if "float" in form.get("dtype", "") and _is_vector(form["shape"])]
+    vectors = [
+        name for name in forms if "float" in forms[name].get("dtype", "") and _is_vector(chain, name, forms[name])
+    ]
     if not vectors:
         raise UsageError(
             f"{chain.root} stores no vector for each sample, only {some(forms)}.\n"
@@ -35,14 +38,18 @@ def vector_field(chain: Chain, finished: Finished, asked: str | None) -> str:
     return choices[0]
 
 
-def _is_vector(shape: list[int]) -> bool:
-    return len(shape) == 1 and shape[0] > 1
+def _is_vector(chain: Chain, name: str, form: dict[str, Any]) -> bool:
+    """Of a clip, there is one for each frame."""
+    is_pooled = _is_of_pictures(chain, name) and _value_of(chain, name).endswith(".pooled")
+    return len(form["shape"]) in (1, 1 + is_pooled) and form["shape"][-1] > 1
+
+
+def _value_of(chain: Chain, name: str) -> str:
+    return next(field.value for field in chain.fields[name].fields if field.name == name)
 
 
 def _is_of_pictures(chain: Chain, name: str) -> bool:
-    holder = chain.fields[name]
-    encoder = next(field.value.partition(".")[0] for field in holder.fields if field.name == name)
-    return "pixels" in holder.manifest["encoders"].get(encoder, {})
+    return "pixels" in chain.fields[name].manifest["encoders"].get(_value_of(chain, name).partition(".")[0], {})
 
 
 def unit_vectors(chain: Chain, shards: list[Finished], field: str) -> np.ndarray:
@@ -62,6 +69,7 @@ def _of_shard(chain: Chain, field: str, finished: Finished) -> np.ndarray:
     import torch
 
     rows = [row[field] for _, row in chain.samples(finished, [field])]
+    rows = [row.mean(0, np.float32) if np.ndim(row) == 2 else row for row in rows]
     if len({np.shape(row) for row in rows}) > 1:
         raise UsageError(f"{field} differs in length within shard {finished.shard.number}. Use another --field.")
     vectors = torch.from_numpy(np.array(rows, np.float32))
@@ -69,7 +77,7 @@ def _of_shard(chain: Chain, field: str, finished: Finished) -> np.ndarray:
 
 
 def usual_threshold(vectors: np.ndarray) -> float:
-    """Nine tenths of the way from unrelated samples to equal ones.
+    """85% of the way from unrelated samples to equal ones. A crop and a small copy of one picture are that close.
 
     Unrelated pictures have a cosine near 0 for DINOv2 and near 0.5 for CLIP, so no one number suits both.
     """
@@ -77,4 +85,4 @@ def usual_threshold(vectors: np.ndarray) -> float:
         vectors[rows].astype(np.float32) for rows in np.random.default_rng(0).integers(len(vectors), size=(2, _PAIRS))
     )
     unrelated = np.quantile((first * second).sum(1), 0.25)
-    return round(float(np.clip(1 - (1 - unrelated) / 10, _LOWEST, _HIGHEST)), 2)
+    return round(float(np.clip(1 - 0.15 * (1 - unrelated), _LOWEST, _HIGHEST)), 2)
