@@ -20,6 +20,7 @@ NAMES = (
     "compact",
     "memory",
     "buckets",
+    "video",
     "filtering",
     "joining",
     "dedup",

@@ -25,11 +25,11 @@ class Decoder:
     model: Callable[[Any], Any]  # As `load_decoder` gives it.
 
     def __call__(self, latents: np.ndarray) -> np.ndarray:
-        """H x W x 3 in [0, 1]."""
+        """H x W x 3 or T x H x W x 3, in [0, 1]."""
         import torch
 
         with torch.inference_mode():
-            return np.asarray(self.model(as_tensor(latents).float()).clamp(0, 1).permute(1, 2, 0))
+            return np.asarray(self.model(as_tensor(latents).float()).clamp(0, 1).movedim(0, -1))
 
 
 def open_decoder(output: Output) -> Decoder:

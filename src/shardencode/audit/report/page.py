@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from shardencode.audit.buckets import bucket_use
 from shardencode.audit.report import charts
+from shardencode.audit.report.clips import strips
 from shardencode.audit.report.duplicates import duplicates
 from shardencode.audit.report.latents import open_decoder
 from shardencode.audit.report.samples import cards, codebooks
@@ -52,10 +53,13 @@ def report(survey: Survey, label: str | None = None, *, decode: bool = False) ->
         **({"samples filtered": f"{samples['filtered']:,}"} if samples["filtered"] else {}),
         "stored": ("about " if part else "") + size_text(size),
     }
+    figures |= {words: f"{amount:,.1f}" for words, amount in sorted(samples["amounts"].items())}
     if state["seconds_left"]:
         figures["left"] = time_text(state["seconds_left"])
     skips = samples["skipped_by_reason"] | {f"filtered: {n}": count for n, count in samples["filtered_by_name"].items()}
     skips |= {f"kept: {note}": count for note, count in samples["notes"].items()}
+    decoder = open_decoder(_with_latents(survey)) if decode else None
+    clips = strips(survey, [receipt for _, own in chained for receipt in own], decoder)
     return charts.TEMPLATES.get_template("report.html").render(
         job=manifest["job"],
         label=label,
@@ -64,7 +68,8 @@ def report(survey: Survey, label: str | None = None, *, decode: bool = False) ->
         legend={name: survey.counts[name] for name in (*STATES, "missing") if survey.counts[name]},
         shard_map=charts.shard_map(survey.states),
         failures=[failure["cause"] for failure in state["failures"][:20]],
-        cards=cards(survey, open_decoder(_with_latents(survey)) if decode else None),
+        strips=clips,
+        cards=cards(survey, decoder) if clips is None else None,
         mark=digest(survey.output.root),
         scores=scores(survey),
         duplicates=duplicates(survey),
@@ -73,7 +78,11 @@ def report(survey: Survey, label: str | None = None, *, decode: bool = False) ->
         skips_are_exact=samples["exact"],
         sizes=charts.bars(dict(sorted(field_bytes.items(), key=lambda item: -item[1])), size_text),
         buckets=[
-            (name, use.cropped_text(), charts.bars(use.tallest_first(), "{:,.0f}".format, most=64))
+            (
+                name,
+                f"{use.axes_text().capitalize()}. {use.cropped_text()}",
+                charts.bars(use.tallest_first(), "{:,.0f}".format, most=64),
+            )
             for _, own in chained
             for name, use in bucket_use((r.get("buckets", {}), r.get("cropped", {})) for r in own).items()
         ],

@@ -15,7 +15,9 @@ from PIL import Image
 from shardencode.audit.report import charts
 from shardencode.audit.report.latents import Decoder
 from shardencode.audit.survey import Survey
-from shardencode.errors import BadSample, Error
+from shardencode.errors import BadSample, Error, Filtered
+from shardencode.media.buckets import default_buckets
+from shardencode.media.kinds import KINDS
 from shardencode.media.pixels import Pixels
 from shardencode.options import RunOptions
 from shardencode.sample import Record, Sample
@@ -75,10 +77,10 @@ def cards(survey: Survey, decoder: Decoder | None) -> list[Card] | str:
         for shard in shards:
             rows = chain.samples(chain.done[shard.number], [decoder.field] if decoder else ())
             stored = dict(itertools.islice(rows, (_DECODED if decoder else _PICTURES) // len(shards)))
-            for sample in _samples(survey, shard.number, stored, pixels.short_side if pixels else None):
+            for sample in samples_at(survey, shard.number, stored, pixels.short_side if pixels else None):
                 card = _card(sample, pixels)
                 found.append(
-                    card._replace(decoded=_jpeg(decoder(stored[sample.key][decoder.field]))) if decoder else card
+                    card._replace(decoded=jpeg_of(decoder(stored[sample.key][decoder.field]))) if decoder else card
                 )
     except Error as error:
         return f"The samples could not be read: {error}"
@@ -90,12 +92,12 @@ def cards_at(survey: Survey, places: Iterable[Place]) -> dict[Place, Card]:
     found = {place: Card(printable(place[1][:200]), "", "") for place in places}
     for number in {number for number, _ in found}:
         with contextlib.suppress(Error):
-            for sample in _samples(survey, number, {key for own, key in found if own == number}, _SIDE):
+            for sample in samples_at(survey, number, {key for own, key in found if own == number}, _SIDE):
                 found[number, sample.key] = _card(sample, None)
     return found
 
 
-def _samples(survey: Survey, number: int, keys: Collection[str], side: int | None) -> Iterator[Sample]:
+def samples_at(survey: Survey, number: int, keys: Collection[str], side: int | None) -> Iterator[Sample]:
     """A selection may have no input, so they come from the output that it selects from."""
     while survey.base and not survey.output.fields:
         survey = survey.base
@@ -106,15 +108,23 @@ def _samples(survey: Survey, number: int, keys: Collection[str], side: int | Non
 
 
 def _card(sample: Sample, pixels: Pixels | None) -> Card:
-    jpeg = caption = ""
-    with contextlib.suppress(BadSample):
-        caption = printable(sample.text[:200])
-    with contextlib.suppress(BadSample):
-        jpeg = _jpeg(sample.pixels(pixels) if pixels else np.asarray(sample.image))
-    return Card(printable(sample.key[:200]), caption, jpeg)
+    """Of a clip it has the first frame."""
+    jpeg, kind = "", sample.shared.decoding.kind
+    if not pixels and KINDS[kind].has_frames:
+        pixels = Pixels(_SIDE, _SIDE, "bucket", "pillow_bicubic", buckets=default_buckets(_SIDE, 8), kind=kind)
+    with contextlib.suppress(BadSample, Filtered):
+        seen = sample.pixels(pixels) if pixels else np.asarray(sample.image)
+        jpeg = jpeg_of(seen[0] if seen.ndim == 4 else seen)
+    return Card(printable(sample.key[:200]), caption_of(sample), jpeg)
 
 
-def _jpeg(array: np.ndarray) -> str:
+def caption_of(sample: Sample) -> str:
+    with contextlib.suppress(BadSample):
+        return printable(sample.text[:200])
+    return ""
+
+
+def jpeg_of(array: np.ndarray) -> str:
     image = Image.fromarray((array * 255).round().astype(np.uint8) if array.dtype.kind == "f" else array)
     image.thumbnail((_SIDE, _SIDE))
     image.save(buffer := io.BytesIO(), "JPEG", quality=88)
