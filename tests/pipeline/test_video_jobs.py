@@ -101,7 +101,9 @@ LAYOUTS = {
     "Parquet": lambda files: (table("0.parquet", video=[{"bytes": d, "path": n} for n, d in files.items()]), "parquet"),
     "Parquet of paths": lambda files: (table("0.parquet", video=[f"in/{name}" for name in files]), "parquet"),
     "Parquet with two columns": lambda files: (
-        table("0.parquet", image=[None] * 3 + [files["d.png"]], video=[*files.values()][:3] + [None]),
+        table(
+            "0.parquet", image=[None] * 3 + [files["d.png"]], video=[*map(files.get, ("a.mp4", "b.MKV", "c.gif")), None]
+        ),
         "parquet",
     ),
 }

@@ -44,16 +44,17 @@ class Resizer:
         self._size, self._crop = turn.size(width, height), np.s_[top : top + rows, left : left + columns]
         self._turn, self._on_white = turn._replace(across=-turn.across) if view and view.flip else turn, on_white
         self._filter = Interpolation[view.resample.rpartition("_")[2].upper() if view else "BICUBIC"] | _EXACT
-        self._reformatter = VideoReformatter()
+        self._resize, self._pack = VideoReformatter().reformat, VideoReformatter().reformat
 
     def __call__(self, frame: Any) -> np.ndarray:
         """H x W x 3."""
         is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
         matrix = Colorspace.ITU709 if is_hd and frame.colorspace == _UNSPECIFIED else None
         has_alpha = self._on_white and any(component.is_alpha for component in frame.format.components)
-        pixels = self._reformatter.reformat(
-            frame, *self._size, "rgba" if has_alpha else "rgb24", matrix, interpolation=self._filter, threads=1
-        ).to_ndarray()
+        # FFmpeg has vector code for a resize to planes, and takes three times as long for one to packed colours.
+        planar, packed = ("gbrap", "rgba") if has_alpha else ("gbrp", "rgb24")
+        planes = self._resize(frame, *self._size, planar, matrix, interpolation=self._filter, threads=1)
+        pixels = self._pack(planes, format=packed, threads=1).to_ndarray()
         if has_alpha:
             ink = (255 - pixels[..., :3]).astype(np.uint16) * pixels[..., 3:]
             pixels = 255 - ((ink + 127) // 255).astype(np.uint8)
