@@ -25,6 +25,8 @@ def price_lines(setup: Setup, outcome: Outcome, runs: list[Committed], nodes: in
     for name, count in outcome.filtered.most_common():
         share = count / sum(run.receipt["read"] for run in runs)
         yield f"    and about {count * scale:,.0f} filtered by {printable(name)}, which is {share:.1%} of the input"
+    if not setup.job.fields:  # A selection costs nothing.
+        return
     yield f"  compute    {seconds / 3600:,.{2 if seconds < 36_000 else 0}f} GPU-hours" + (
         ", with this CPU in place of each GPU" if on_cpu else ""
     )
