@@ -23,6 +23,7 @@ NAMES = (
     "video",
     "filtering",
     "joining",
+    "reuse",
     "dedup",
     "bookkeeping",
     "taking_over",

@@ -16,13 +16,15 @@ from support.data import colour, data_files, probe
 import shardencode
 
 
-def test_a_sample_that_crashes_a_worker_is_skipped_and_named(source, out):
+def test_a_sample_that_crashes_a_worker_is_skipped_and_named(source, out, monkeypatch):
     crash = {"PROBE_CRASH_AT": "000006", "PROBE_CRASH_WITH": "SIGSEGV"}
     assert finish(start("run", *probe(source, out, run__workers=2), log="log", env=crash)) == 0
     assert "the sample 000006 ends a worker with SIGSEGV" in Path("log").read_text()
     assert [s["probe.colour"].tolist() for s in shardencode.Dataset(out)] == [colour(n) for n in range(15) if n != 6]
     assert cli("status", out, "--skipped").out.startswith("00001\t000006\tcrashed a worker")
     os.utime(source / "00001.tar", (5, 5))
+    for name, value in crash.items():  # Or it would be tried again, and pass.
+        monkeypatch.setenv(name, value)
     assert "Nothing to encode" in cli("run", *probe(source, out)).out
 
 

@@ -57,7 +57,7 @@ class EncoderSettings(Options):
         return self
 
     def reads(self) -> tuple[Read, ...]:
-        """All that `prepare` takes from a sample, besides its key."""
+        """All that `prepare` takes from a sample. Samples that agree in these may be given each other's values."""
         return (ANYTHING,)
 
     def for_input(self, input: MediaKeys, kind: str) -> "EncoderSettings":

@@ -56,12 +56,12 @@ class Producers:
             if (reference := f"input.{name}") in job.references
         }
         self._reads |= {name: job.reads_of(name) for name in job.encoders}
-        self._keyed = {name for name, encoder in job.encoders.items() if encoder.is_opaque or not self._reads[name]}
+        self._keyed = {name for name, encoder in job.encoders.items() if encoder.is_opaque}
         self._readers = lru_cache(1024)(self._readers_of)
         self.names = list(self._reads)
 
     def checksums(self, record: Record) -> dict[str, int]:
-        """By producer. The key counts only for one that may use it, so a renumbered row keeps its values."""
+        """By producer. The key counts only for a user's code and where no field does, so a renumbered row is found."""
         read: dict[str, list[object]] = {name: [record.key] if name in self._keyed else [] for name in self.names}
         for field in sorted(record.fields):
             if readers := self._readers(field):
@@ -69,7 +69,9 @@ class Producers:
                 mark = field, type(value).__name__, getattr(value, "shape", 0), checksum(value)
                 for name in readers:
                     read[name].append(mark)
-        return {name: xxh3_64_intdigest(ascii(marks).encode(), record.part) for name, marks in read.items()}
+        return {
+            name: xxh3_64_intdigest(ascii(marks or record.key).encode(), record.part) for name, marks in read.items()
+        }
 
     def _readers_of(self, field: str) -> list[str]:
         return [name for name, reads in self._reads.items() if any(read.covers(field) for read in reads)]

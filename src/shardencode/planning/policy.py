@@ -51,7 +51,7 @@ def _compare_whole(contents: Contents, shards: list[Shard], comparison: Comparis
     log.info("comparing the content of %s (%s to read) with a new mtime, ETag or joined table", count, size)
     same, saved = dict[int, Shard](), time.monotonic()
     for done, (shard, change) in enumerate(zip(shards, contents.read(shards), strict=True), 1):
-        if change is Change.SAME:
+        if change is Change.SAME and shard.number not in comparison.refiltered:  # That was by fewer fields.
             same[shard.number] = comparison.now[shard.number]
         if time.monotonic() - saved > _SAVE_SECONDS:
             if output.manifest["format"] == FORMAT:  # An older one may yet be refused, and must then be as it was.
