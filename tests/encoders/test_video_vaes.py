@@ -90,8 +90,9 @@ def test_latents_are_the_librarys_for_the_same_frames(name):
 
 
 def test_first_frame_gives_wans_own_condition():
-    first = {"type": "vae", "model": "model", "same_view_as": "vae", "first_frame": True, "resolution": 640}
-    cli("run", *arguments(vae := video_vae("Wan"), **{f"encoders__first__{k}": v for k, v in first.items()}))
+    first = {"type": "vae", "model": "model", "same_view_as": "vae", "first_frame": True}
+    more = {f"encoders__first__{key}": value for key, value in first.items()}
+    cli("run", *arguments(vae := video_vae("Wan"), encoders__vae__resolution=32, **more))
     (batch,) = (b for b in Loader("out", 1, latents="sample", num_workers=0) if b["__key__"] == ["long.mp4"])
     pipeline = diffusers.WanImageToVideoPipeline(None, None, vae, None)
     image = batches()["long.mp4"][1][:, :, 0]

@@ -12,8 +12,8 @@ from shardencode.sample import Sample
 class ByFrame(LoadedEncoder):
     """Each output gets a first axis of frames, except those `of_whole_clip`, which are averaged over them."""
 
-    def __init__(self, encoder: LoadedEncoder, of_whole_clip: Collection[str], frames_at_once: int) -> None:
-        self._encoder, self._of_whole_clip, self._size = encoder, of_whole_clip, frames_at_once
+    def __init__(self, encoder: LoadedEncoder, of_whole_clip: Collection[str], frames_at_once: int | None) -> None:
+        self._encoder, self._of_whole_clip, self._size = encoder, of_whole_clip, frames_at_once or 32
 
     def prepare(self, sample: Sample) -> Any:
         return self._encoder.prepare(sample)

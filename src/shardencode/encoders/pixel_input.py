@@ -18,7 +18,6 @@ from shardencode.sample import Sample
 if TYPE_CHECKING:
     import torch
 
-_FRAMES_AT_ONCE = 32
 _WITH_VIEWS = [name for name, kind in KINDS.items() if kind.has_views]
 # For each of those kinds a key, such as `image`, that names the input's field in place of `input.image`.
 _FieldKeys: Any = type(
@@ -107,7 +106,7 @@ class PixelSettings(PretrainedSettings, _FieldKeys):
     def adapted(self, facts: Facts, loaded: LoadedEncoder) -> LoadedEncoder:
         from shardencode.encoders.by_frame import ByFrame
 
-        return ByFrame(loaded, self.of_whole_clip, self.batch_size or _FRAMES_AT_ONCE) if self.has_frames else loaded
+        return ByFrame(loaded, self.of_whole_clip, self.batch_size) if self.has_frames else loaded
 
     def pixels(self, own: Pixels, multiple: int = 1) -> Pixels:
         """The model's `own` way to resize, as the keys change it. The sides of buckets must be such multiples."""

@@ -59,6 +59,11 @@ class VaeSettings(PixelSettings):
         axes = self.bucket_axes()
         return {out: (-3, *axes.get(out, ())) for out in self.spatial_axes} if self.has_frames else axes
 
+    def led_by(self, leader: EncoderSettings) -> EncoderSettings:
+        """A condition is joined to its clip's latents, so it needs their size."""
+        size = self.resolution or (leader.resolution if self.first_frame and isinstance(leader, VaeSettings) else None)
+        return PixelSettings.led_by(replace(self, resolution=size), leader)
+
     def adapted(self, facts: Facts, loaded: LoadedEncoder) -> LoadedEncoder:
         return loaded
 
@@ -121,12 +126,13 @@ class VaeSettings(PixelSettings):
             if self.has_frames and kind.takes_frames:
                 raise UsageError(f"it is not known which clips {name} takes. Remove input.frames, and encode pictures.")
         leader = facts.leader and facts.leader.settings
-        is_source = isinstance(leader, VaeSettings) and leader.image != self.image
+        is_source = isinstance(leader, VaeSettings) and leader.read != self.read
         found = pipeline.latents((files.sha256, repr(config)), load, is_source=is_source)
         scaling = replace(found.scaling, drawn=found.scaling.drawn and kind.has_variance)
         patch = found.patch or kind.patch
         side = max(round(found.side / patch), 1) * patch * kind.factor if found.side else kind.side
-        return replace(kind, scales=kind.scales | {"scaling": scaling.to_json()}, patch=patch, side=side)
+        clips = kind.clips._replace(side=side) if kind.clips and found.side else kind.clips
+        return replace(kind, scales=kind.scales | {"scaling": scaling.to_json()}, patch=patch, side=side, clips=clips)
 
     def _check_clips(self, kind: VaeKind, name: str) -> None:
         for key in ("first_frame", "tiling"):
