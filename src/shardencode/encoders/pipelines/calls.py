@@ -90,14 +90,14 @@ def find_call(pipeline: Any, arguments: Mapping[str, Any], has_picture: bool) ->
         raise Unknown("it has no encode_prompt")
     defaults = {name: each.default for name, each in known.items() if isinstance(each.default, int)}
     fewer = {name: most for name, most in _MOST.items() if defaults.get(name, 0) > most}
-    plain = Call(fewer | dict(arguments), ("image",) if has_picture else ())
-    pictures = tuple(name for name in _PICTURES if name in known)
+    needed = ("image",) if has_picture else ()
     faults = []
-    for call in [plain, *(replace(plain, pictures=pictures) for _ in pictures[:1])]:
-        try:
-            return _without_rewriting(pipeline, call)
-        except Unknown as fault:
-            faults.append(fault)
+    for pictures in dict.fromkeys([needed, tuple(name for name in _PICTURES if name in known)]):
+        for settings in (fewer, {}):
+            try:
+                return _without_rewriting(pipeline, Call(settings | dict(arguments), pictures))
+            except Unknown as fault:
+                faults.append(fault)
     raise faults[-1]
 
 
@@ -207,8 +207,10 @@ def by_slot(call: int, result: Any) -> dict[Slot, Any]:
 def blank_latents(pipeline: Any, seen: Seen, pixels: torch.Tensor, **_: Any) -> Any:
     """In place of `vae.encode`."""
     config = pipeline.vae.config
-    factor = getattr(pipeline, "vae_scale_factor_spatial", None) or pipeline.vae_scale_factor
-    frames = [(count - 1) // getattr(pipeline, "vae_scale_factor_temporal", 1) + 1 for count in pixels.shape[2:-2]]
+    own = {name.removeprefix("vae_"): value for name, value in vars(pipeline).items()}
+    factor = own.get("scale_factor_spatial") or own.get("spatial_compression_ratio") or own["scale_factor"]
+    step = own.get("scale_factor_temporal") or own.get("temporal_compression_ratio") or 1
+    frames = [(count - 1) // step + 1 for count in pixels.shape[2:-2]]
     sides = [side // factor for side in pixels.shape[-2:]]
     latents = pixels.new_zeros(len(pixels), config.get("z_dim") or config.latent_channels, *frames, *sides)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from shardencode.encoders.file_choice import TOKENIZER_FILES, ModelRequest
 from shardencode.encoders.model_files import ModelFiles
 from shardencode.encoders.pretrained import quiet_transformers
-from shardencode.errors import UsageError, first_line
+from shardencode.errors import Error, UsageError, first_line
 
 if TYPE_CHECKING:
     import torch
@@ -74,11 +74,14 @@ class Checkpoint:
         device: "torch.device | None" = None,
         dtype: "torch.dtype | None" = None,
     ) -> Any:
-        """`files` has those of the processors. All models but the `real` ones are stand-ins."""
+        """`files` has those of the processors. All models but the `real` ones are stand-ins.
+
+        With a `device` its results are stored, so a text encoder's stand-in fails if a caption calls for it after all.
+        """
         import diffusers
         import torch
 
-        from shardencode.encoders.pipelines.stand_ins import Unknown, assembled
+        from shardencode.encoders.pipelines.stand_ins import PICTURE_ENCODER, TextStandIn, Unknown, assembled
 
         diffusers.utils.logging.set_verbosity_error()
         pipeline_class = getattr(diffusers, self.name, None)
@@ -88,6 +91,9 @@ class Checkpoint:
         for name, kind in self.classes().items():
             with _building(f"its {name}"):
                 parts[name] = real[name] if name in real else self._part(name, kind, files, dtype or torch.float32)
+        for name, part in parts.items():
+            if device and name != PICTURE_ENCODER and isinstance(getattr(part, "forward", None), TextStandIn):
+                part.forward.fail_as(name)
         with _building("it"):
             return assembled(pipeline_class, parts, device or torch.device("cpu"))
 
@@ -128,7 +134,6 @@ def _is_part(entry: Any) -> bool:
 @contextlib.contextmanager
 def _building(what: str) -> Iterator[None]:
     from shardencode.encoders.pipelines.stand_ins import Unknown
-    from shardencode.errors import Error
 
     try:
         yield

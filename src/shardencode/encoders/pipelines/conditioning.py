@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils._pytree import tree_map_only
 
 from shardencode.encoders.pipelines.calls import CAPTION, Call, Seen, Slot, find_call, parameters_of, tensors_in, watch
-from shardencode.encoders.pipelines.stand_ins import Unknown
+from shardencode.encoders.pipelines.stand_ins import PICTURE_ENCODER, TextStandIn, Unknown
 
 # The first two have as many tokens. Then come one that pipelines clean or parse, one past every limit, and none.
 CAPTIONS = (CAPTION, "a red dog", ' A <b>Sign</b> says "OPEN 24/7",  at café &amp; bar_2. ', "a red cat " * 700, "")
@@ -82,11 +82,8 @@ class Conditioning:
 
 def find_conditioning(pipeline: Any, arguments: Mapping[str, Any], has_picture: bool) -> Conditioning:
     """The pipeline's text encoders are stand-ins."""
-    texts = {
-        name: part.forward
-        for name, part in vars(pipeline).items()
-        if hasattr(getattr(part, "forward", 0), "was_called")
-    }
+    forwards = {name: getattr(part, "forward", None) for name, part in vars(pipeline).items()}
+    texts = {name: each for name, each in forwards.items() if isinstance(each, TextStandIn) and name != PICTURE_ENCODER}
     call, first = _with_guidance(pipeline, find_call(pipeline, arguments, has_picture))
     probes = [first, *(watch(pipeline, call, caption) for caption in CAPTIONS[1:])]
     found = Conditioning(call=call, outputs=_outputs(probes))
@@ -110,7 +107,7 @@ def find_conditioning(pipeline: Any, arguments: Mapping[str, Any], has_picture: 
     return replace(
         found,
         outputs=outputs,
-        models=tuple(name for name, forward in texts.items() if forward.was_called and name != "image_encoder"),
+        models=tuple(name for name, forward in texts.items() if forward.was_called),
         takes_picture="image" in call.pictures and not _same(list(positive[0].values()), list(positive[-1].values())),
         negative_varies=any(not _same(each[name], negative[0][name]) for each in negative for name in twins),
         probe=_digest(positive + negative),

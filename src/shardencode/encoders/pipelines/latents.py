@@ -60,7 +60,9 @@ def _far(like: torch.Tensor) -> torch.Tensor:
 
 
 def _on_grid(like: torch.Tensor) -> torch.Tensor:
-    return (torch.randint(-4 * _GRID, 4 * _GRID, like.shape) / _GRID).to(like.dtype)
+    """The same at each step, for a pipeline that steps through parts of its latents."""
+    steps = torch.randint(-4 * _GRID, 4 * _GRID, like.shape, generator=torch.Generator().manual_seed(0))
+    return (steps / _GRID).to(like.dtype)
 
 
 def _by_channel(scaling: Scaling, seen: Seen) -> np.ndarray:

@@ -9,6 +9,8 @@ from diffusers.models.modeling_utils import no_init_weights
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+PICTURE_ENCODER = "image_encoder"  # The one transformers model that is not of the text.
+
 _PRIME = 65521  # The stand-in's states are whole numbers below it, and so the same on every machine.
 
 
@@ -58,9 +60,14 @@ class TextStandIn:
         config = model.config.get_text_config()
         self._width, self._layers = config.hidden_size, config.num_hidden_layers
         self._projection = config.projection_dim if type(model).__name__.endswith("WithProjection") else None
-        self.was_called = False
+        self.was_called, self._unexpected = False, ""
+
+    def fail_as(self, name: str) -> None:
+        self._unexpected = name
 
     def __call__(self, *arguments: Any, **named: Any) -> ModelOutput:
+        if self._unexpected:
+            raise Unknown(f"this caption needs {self._unexpected}, which no other did, and which is not loaded")
         self.was_called = True
         given = {
             name: v for name, v in (dict(zip(self._names, arguments, strict=False)) | named).items() if v is not None

@@ -55,6 +55,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
 # Parts that a pipeline's annotations do not give.
 _PARTS: dict[str, dict[str, Any]] = {
     "LatentConsistencyModelPipeline": {"unet": {"time_cond_proj_dim": 32}},
+    "StableDiffusionModelEditingPipeline": {"scheduler": diffusers.DDIMScheduler},
     "SanaSprintPipeline": {"scheduler": diffusers.SCMScheduler},
     "SanaVideoPipeline": {"vae": diffusers.AutoencoderKLWan},
 }
