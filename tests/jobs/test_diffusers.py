@@ -17,6 +17,9 @@ from support import pipelines
 from support.cases import picture
 from support.commands import cli, sets
 from support.comparing import CPU, close
+from support.downloads import download_from
+from support.hub import model_handler
+from support.servers import http_server
 
 from shardencode import Dataset, Loader
 from shardencode.encoders.pipelines import survey
@@ -258,3 +261,27 @@ def test_what_cannot_be_right_is_refused_before_anything_is_stored(family, index
 def test_the_job_asks_for_a_model():
     write_pictures(["a cat"])
     assert "needs --model" in cli("run", "diffusers", "--input", "in", "--output", "out", code=2).err
+
+
+@torch.no_grad()
+def test_a_source_picture_is_not_drawn_where_the_pipeline_takes_its_mode():
+    write_pictures(["a cat"], sources=True)
+    model, fields = pipelines.saved("Flux2Klein"), ["--set", 'output.fields."source.*"=source.*']
+    source = {"type": "vae", "model": model, "subfolder": "vae", "image": "source", "same_view_as": "vae"}
+    keys = {f"encoders__source__{key}": value for key, value in source.items()}
+    keys |= {"input__folders__source": "control", "encoders__prompt__text_encoder_out_layers": [1, 2, 3]}
+    run(model, *fields, "--resolution", 32, **keys)
+    (drawn,), (mean,) = (Loader("out", 1, latents=how) for how in ("sample", "mean"))
+    expected = training_latents("Flux2Klein", pipelines.loaded("Flux2Klein"), Image.open("control/0.png"), None)
+    close(drawn["source.latents"], expected)
+    assert not torch.allclose(drawn["vae.latents"], mean["vae.latents"], atol=0.1)
+
+
+def test_only_the_weights_of_the_vae_and_the_text_side_come_from_the_hub(monkeypatch):
+    write_pictures(["a cat"])
+    with http_server(model_handler(pipelines.saved("Flux"))) as url:
+        download_from(url, monkeypatch)
+        run("owner/flux")
+    weights = {path.parent.name for path in Path("hf").rglob("*.safetensors")}
+    assert weights == {"vae", "text_encoder", "text_encoder_2"}
+    run("owner/flux")  # As on a node without internet.

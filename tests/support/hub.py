@@ -42,12 +42,13 @@ def model_handler(folder, file_status=200):
     class Serve(Handler):
         def serve(self):
             path = self.path.partition("?")[0]
-            about = {"id": "me/model", "sha": "a" * 40, "siblings": [{"rfilename": p.name} for p in folder.iterdir()]}
+            names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
+            about = {"id": "me/model", "sha": "a" * 40, "siblings": [{"rfilename": name} for name in names]}
             is_file = "/resolve/" in path
             if is_file and file_status != 200:
                 self.answer(file_status, b"", {})
                 return
-            data = (folder / path.rpartition("/")[2]).read_bytes() if is_file else json.dumps(about).encode()
+            data = (folder / path.split("/", 5)[5]).read_bytes() if is_file else json.dumps(about).encode()
             self.answer(200, data, {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": about["sha"]})
 
     return Serve

@@ -1,8 +1,7 @@
 """What a diffusers pipeline gives its denoiser for a caption, by the pipeline's own code."""
 
 import inspect
-import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -19,7 +18,7 @@ from shardencode.encoders.t5 import tune_t5
 from shardencode.errors import Error, UsageError, need_extra
 from shardencode.media.fields import as_names
 from shardencode.media.reads import Read
-from shardencode.options import as_json, option
+from shardencode.options import as_json, attached, keys_of, option
 from shardencode.sample import Sample
 from shardencode.wording import suggest
 
@@ -28,8 +27,6 @@ if TYPE_CHECKING:
 
     from shardencode.encoders.pipelines.conditioning import Conditioning
     from shardencode.encoders.pipelines.latents import Latents
-
-log = logging.getLogger(__name__)
 
 _PUBLISHED = ("argument", "batch_axis", "padded_rows", "takes_padding")
 _OURS = ("prompt", "prompt_2", "prompt_3", "prompt_4", "output_type", "latents")  # Arguments that a job may not set.
@@ -60,17 +57,17 @@ class PromptSettings(PretrainedSettings):
 
     caption: str | list[str] | None = None  # The input's field, in place of `input.text`.
     image: str | None = None  # The field of the picture that the prompt takes too.
-    arguments: dict[str, Any] | None = None
     offload: Offload = option(default="auto", recipe=False)  # Whether layers wait in host memory.
 
-    other_keys: ClassVar = "arguments"
+    other_keys: Mapping[str, Any] = attached(default=None)
+
+    takes_any_key: ClassVar = True  # Those that the class does not know become `other_keys`.
     keeps_dtype: ClassVar = True
     must_discover: ClassVar = True
 
-    def check(self) -> None:
-        for key in self.arguments or ():
-            if key in _OURS or key.endswith("_per_prompt"):
-                raise UsageError(f"{self.where}.{key} cannot be set: each sample gives one caption. Remove it.")
+    def recipe(self, *, defaults: bool = False) -> dict[str, Any]:
+        others = {} if defaults else {f"{self.where}.{key}": as_json(value) for key, value in self.other_keys.items()}
+        return super().recipe(defaults=defaults) | others
 
     def reads(self) -> tuple[Read, ...]:
         return (Read("text", as_names(self.caption)), *([Read("image", as_names(self.image))] if self.image else []))
@@ -86,12 +83,8 @@ class PromptSettings(PretrainedSettings):
         with checkpoint.establishing("text"):
             processors = {name: fetch(name, request) for name, request in checkpoint.processors().items()}
             pipeline = checkpoint.pipeline(processors, {})
-            known = inspect.signature(pipeline.__call__).parameters
-            for key in (
-                key for key in [*(self.arguments or ()), *(["image"] if self.image else [])] if key not in known
-            ):
-                raise UsageError(f"{self.where}.{key} is no argument of {checkpoint.name}. {suggest(key, known)}")
-            text = find_conditioning(pipeline, self.arguments or {}, has_picture=bool(self.image))
+            self._check_arguments(checkpoint.name, inspect.signature(pipeline.__call__).parameters)
+            text = find_conditioning(pipeline, self.other_keys, has_picture=bool(self.image))
         if text.takes_picture and not self.image:
             raise UsageError(
                 f"the prompt of {checkpoint.name} also takes the source picture.\n"
@@ -100,6 +93,14 @@ class PromptSettings(PretrainedSettings):
         if self.image and not text.takes_picture:
             raise UsageError(f"the prompt of {checkpoint.name} takes no picture. Remove {self.where}.image.")
         return Pipeline(checkpoint, processors, text)
+
+    def _check_arguments(self, pipeline: str, known: Collection[str]) -> None:
+        for key in [*self.other_keys, *(["image"] if self.image else [])]:
+            if key not in known:
+                hint = suggest(key, [*known, *keys_of(self)]) if key != "image" else "Remove it."
+                raise UsageError(f"{self.where}.{key} is no argument of {pipeline}. {hint}")
+            if key in _OURS or key.endswith("_per_prompt"):
+                raise UsageError(f"{self.where}.{key} cannot be set: each sample gives one caption. Remove it.")
 
     @property
     def _index(self) -> ModelRequest:

@@ -106,12 +106,11 @@ def _build_part(package: ModuleType, table: dict[str, Any], where: str, droppabl
     if kind not in package.TYPES:
         raise UsageError(f'{where}.type = "{kind}" is unknown. {suggest(kind, package.TYPES)}')
     keys = {key: value for key, value in table.items() if key != "type"}
-    if gatherer := getattr(class_of(package, kind), "other_keys", None):
-        known = keys_of(class_of(package, kind)).keys() - {gatherer}
-        others = {key: keys.pop(key) for key in sorted(keys.keys() - known - set(droppable))}
-        keys |= {gatherer: others} if others else {}
+    if getattr(part := class_of(package, kind), "takes_any_key", False):
+        others = {key: keys.pop(key) for key in sorted(keys.keys() - keys_of(part).keys() - set(droppable))}
+        return replace(build(part, keys, where, droppable), other_keys=others)
     try:
-        return build(class_of(package, kind), keys, where, droppable)
+        return build(part, keys, where, droppable)
     except UnknownKey:
         fitting = [other for other in package.TYPES if keys.keys() <= keys_of(class_of(package, other)).keys()]
         if "type" in table or not fitting:

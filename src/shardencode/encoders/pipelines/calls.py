@@ -93,7 +93,7 @@ def find_call(pipeline: Any, arguments: Mapping[str, Any], has_picture: bool) ->
     needed = ("image",) if has_picture else ()
     faults = []
     for pictures in dict.fromkeys([needed, tuple(name for name in _PICTURES if name in known)]):
-        for settings in (fewer, {}):
+        for settings in (fewer, {}, *([fewer | {"negative_prompt": ""}] if "negative_prompt" in known else [])):
             try:
                 return _without_rewriting(pipeline, Call(settings | dict(arguments), pictures))
             except Unknown as fault:
