@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import PurePosixPath
 
@@ -72,7 +72,7 @@ def _parquet(file: PendingFile, pieces: Iterator[Rows]) -> None:
             writer.write_table(pa.table(list(map(list, zip(*rows, strict=True))), schema=schema))
 
 
-_WRITERS = {
+_WRITERS: dict[str, Callable[[PendingFile, Iterator[Rows]], None]] = {
     ".csv": partial(_separated, ","),
     ".tsv": partial(_separated, "\t"),
     ".jsonl": _json_lines,

@@ -129,7 +129,7 @@ class _Loaded(LoadedEncoder):
 
     def __init__(self, facts: Facts, network: Any, processor: Any) -> None:
         self._network, self._processor, self._label = network, processor, facts.details["label"]
-        self._read = facts.settings.reads()[0]
+        self._read: Any = facts.settings.reads()[0]
 
     def _scores(self, **inputs: Any) -> "torch.Tensor":
         logits, config = self._network(**inputs).logits.float(), self._network.config
