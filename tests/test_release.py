@@ -54,7 +54,7 @@ def surface():
         for kind, place in package.TYPES.items():
             part = getattr(import_module(f"{package.__name__}.{place.partition(':')[0]}"), place.partition(":")[2])
             keys[f"{table} {kind}"] = keys_and_defaults(part)
-            outputs |= {kind: list(part.outputs)} if table == "encoders" else {}
+            outputs |= {kind: list(part.outputs)} if isinstance(getattr(part, "outputs", None), tuple) else {}
     python = {
         f"{name}.{member}": list(inspect.signature(value).parameters) if callable(value) else None
         for name in shardencode.__all__
