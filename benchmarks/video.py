@@ -19,7 +19,7 @@ from shardencode.encoders.pixel_input import LoadedPixelEncoder, with_pixels
 from shardencode.media.pixels import Pixels
 from shardencode.media.reads import Read
 
-COUNT, FRAMES, FPS, SHAPE = 3 * (os.cpu_count() or 1), 81, 16, (480, 832)
+COUNT, FRAMES, FPS, SHAPE = 2 * (os.cpu_count() or 1), 81, 16, (480, 832)
 SOURCE_FRAMES, SOURCE_FPS = 153, 30
 
 

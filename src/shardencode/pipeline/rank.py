@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from shardencode.errors import Interrupted
 from shardencode.ledger.heartbeats import write_heartbeat
 from shardencode.ledger.records import Details
+from shardencode.media.kinds import KINDS
 from shardencode.pipeline.events import Batch, Begin, End, Repeats
 from shardencode.pipeline.outcome import Committed, Outcome, Totals
 from shardencode.pipeline.progress import Display, Progress, terminal_or_log
@@ -104,7 +105,8 @@ def _run(work: Work, progress: Progress, on_done: Callable[[Committed], None]) -
             stack.callback(gc.unfreeze)
         totals = Totals(work, outcome, on_done)
         finishers = stack.enter_context(closing(Finishers(work, halt, progress, waits, repeats, totals, about)))
-        workers = stack.enter_context(closing(Workers(Preparer(setup, encode.encoders).chunk, outcome.workers, halt)))
+        prepare, has_clips = Preparer(setup, encode.encoders).chunk, KINDS[job.source.kind].has_frames
+        workers = stack.enter_context(closing(Workers(prepare, outcome.workers, halt, has_large_results=has_clips)))
         store_empty_prompt(setup, encode)
         outcome.seconds = _feed_all(feed, work, progress, finishers, repeats, halt)
     outcome.device_bytes = device.peak_bytes()

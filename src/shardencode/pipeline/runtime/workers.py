@@ -29,7 +29,7 @@ from shardencode.pipeline.runtime.queues import POLL_SECONDS, Budget, Halt, no_m
 from shardencode.wording import ending_text
 
 SLOTS_A_WORKER = 3
-_SLOT_BYTES = 32 << 20
+_SLOT_BYTES, _LARGE_SLOT_BYTES = 32 << 20, 384 << 20  # The large one holds 129 frames of 720p.
 _ALIGNMENT = 64
 
 Ticket = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -42,8 +42,11 @@ class WorkerDied(Exception):
 class Workers:
     """Tickets must be redeemed in the order of submission. With no workers, `submit` does the work itself."""
 
-    def __init__(self, function: Callable[[Any], Any], count: int, halt: Halt) -> None:
+    def __init__(
+        self, function: Callable[[Any], Any], count: int, halt: Halt, *, has_large_results: bool = False
+    ) -> None:
         self._function, self._halt = function, halt
+        self._slot_bytes = _LARGE_SLOT_BYTES if has_large_results else _SLOT_BYTES
         self._room = Budget(halt, count * SLOTS_A_WORKER)
         self._pixels = PixelBudget(RunOptions.max_pixels)  # A larger image, where that is allowed, takes all of it.
         self._submitted = 0
@@ -107,7 +110,7 @@ class Workers:
                 self._alive = [worker for worker in self._alive if not worker.has_died]
                 for _ in range(count):
                     self._halt.check()
-                    self._alive.append(_Worker(self._function, self._pixels))
+                    self._alive.append(_Worker(self._function, self._pixels, self._slot_bytes))
                 started = self._alive[len(self._alive) - count :]
             for worker in started:
                 worker.receive(self._halt, copy=False)
@@ -119,10 +122,10 @@ class Workers:
 class _Worker:
     """A process, and the memory that it shares with the rank. Its first message says that it has started."""
 
-    def __init__(self, function: Callable[[Any], Any], pixels: PixelBudget) -> None:
+    def __init__(self, function: Callable[[Any], Any], pixels: PixelBudget, slot_bytes: int) -> None:
         self._pixels = pixels
         # Anonymous mappings take memory only where touched, and do not count against a container's small /dev/shm.
-        self._slots = [memoryview(mmap.mmap(-1, _SLOT_BYTES)) for _ in range(SLOTS_A_WORKER)]
+        self._slots = [memoryview(mmap.mmap(-1, slot_bytes)) for _ in range(SLOTS_A_WORKER)]
         context = multiprocessing.get_context("fork")
         self._connection, theirs = context.Pipe()
         self.process = context.Process(target=self._serve, args=(function, theirs, os.getpid()), daemon=True)
@@ -201,7 +204,7 @@ def _send(connection: Connection, slots: list[memoryview], slot: int, value: Any
     def place(*pieces: Any) -> bool:
         nonlocal used
         end = used + sum(map(len, pieces))
-        if end > _SLOT_BYTES:
+        if end > len(slots[slot]):
             return False
         joined(pieces, slots[slot][used:end])
         spans.append((used, end))
@@ -209,7 +212,8 @@ def _send(connection: Connection, slots: list[memoryview], slot: int, value: Any
         return True
 
     pickle.dump(value, body := _Pieces(), 5, buffer_callback=lambda buffer: not place(buffer.raw()))
-    connection.send((slot, spans, None if place(*body) else b"".join(body)))
+    pieces = [piece.raw() if isinstance(piece, pickle.PickleBuffer) else piece for piece in body]
+    connection.send((slot, spans, None if place(*pieces) else b"".join(pieces)))
 
 
 def _receive(connection: Connection, slots: list[memoryview], *, copy: bool) -> tuple[int, Any]:
