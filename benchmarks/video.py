@@ -103,9 +103,11 @@ def run(folder: Path) -> bool:
     compare("only the chosen frames resized", ours, better, 0, "clips/s")
     stored = next(iter(Dataset(folder / "out")))["frames.pixels"].numpy().astype(int)
     holds &= judge("levels between their pixels and ours", [np.abs(stored - trainers_clip(video)).mean()], most=6)
-    short, long = (repeated(video, folder / f"times-{times}", 2, times) for times in (1, 10))
-    for label, how in {"its first clip": (), "all its clips of 17 frames": (17, "all")}.items():
-        before, after = (peak_memory(run_job, job(each, *how)) for each in (short, long))
+    # With all clips, the short videos must have enough of them to fill the queues too.
+    cases = {"its first clip": ((2, 2), FRAMES, "first"), "all its clips of 17 frames": ((3, 1), 17, "all")}
+    for label, (copies, frames, clips) in cases.items():
+        sources = (repeated(video, folder / f"{clips}-{n}", count, n) for count, n in zip(copies, (1, 10), strict=True))
+        before, after = (peak_memory(run_job, job(each, frames, clips)) for each in sources)
         label = f"% more memory than {before:.0f} MB for a video ten times as long, and {label}"
         holds &= judge(label, [100 * (after / before - 1)], most=10)
     return holds
