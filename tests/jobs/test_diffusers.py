@@ -118,7 +118,7 @@ def training_latents(family, pipeline, image, monkeypatch):
     return clean[0].transpose(1, 2) if family == "QwenImage" else clean[0]
 
 
-@pytest.mark.parametrize("family", pipelines.FAMILIES)
+@pytest.mark.parametrize("family", ARGUMENTS)
 @torch.no_grad()
 def test_a_cache_holds_what_the_denoiser_gets(family, monkeypatch):
     pipeline, is_edit = pipelines.loaded(family), family == "QwenImageEdit"
@@ -162,6 +162,17 @@ def assert_padding_is_ignored(family, pipeline, call, batch, row):
     ours = {argument: torch.stack([batch[f"prompt.{name}"][row]] * count) for argument, name in names.items()}
     assert not batch["prompt.prompt_embeds.mask"][row].all() or family == "QwenImageEdit"
     close(denoiser_of(pipeline)(**call | ours)[0][-1], denoiser_of(pipeline)(**call)[0][-1])
+
+
+@torch.no_grad()
+def test_masked_rows_are_kept_if_the_denoiser_sees_them_all_the_same():
+    write_pictures(["a cat"])
+    run(pipelines.saved("Chroma"), encoders__prompt__max_sequence_length=32)
+    pipeline, (batch,) = pipelines.loaded("Chroma"), Loader("out", 1)
+    call = called(pipeline, "a cat", max_sequence_length=32)[0]
+    mask = torch.cat([batch["prompt.prompt_attention_mask"], call["attention_mask"][:, 32:]], 1)
+    ours = {"encoder_hidden_states": batch["prompt.prompt_embeds"], "txt_ids": batch["prompt.text_ids"][0]}
+    close(pipeline.transformer(**call | ours | {"attention_mask": mask})[0], pipeline.transformer(**call)[0])
 
 
 def copy_of(family, **index):

@@ -162,6 +162,12 @@ def _hunyuan_dit():
     return parts | {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
 
 
+def _chroma():
+    sizes = {"joint_attention_dim": 16, "axes_dims_rope": [2, 2, 4], "approximator_hidden_dim": 16}
+    transformer = diffusers.ChromaTransformer2DModel(1, 16, **_HEADS, num_single_layers=1, **sizes)
+    return {"transformer": transformer, "text_encoder": t5()}
+
+
 FAMILIES = {
     "StableDiffusion": _sd,
     "StableDiffusionXL": _sdxl,
@@ -176,6 +182,7 @@ FAMILIES = {
     "QwenImage": _qwen_image,
     "QwenImageEdit": _qwen_image_edit,
     "HunyuanDiT": _hunyuan_dit,
+    "Chroma": _chroma,
 }
 
 

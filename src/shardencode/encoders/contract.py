@@ -48,7 +48,6 @@ class EncoderSettings(Options):
     is_opaque: ClassVar[bool] = False  # It is a user's code, of which nothing may be assumed.
     must_discover: ClassVar[bool] = False  # Its outputs are known only once it has its `findings`.
     keeps_dtype: ClassVar[bool] = False  # Without a `dtype`, floats are stored as computed and not as float32.
-    other_keys: ClassVar[str | None] = None  # The key whose table gets all that the class does not know.
     may_settle_input: ClassVar[bool] = False  # Its facts may have a `usual_input`.
 
     @property

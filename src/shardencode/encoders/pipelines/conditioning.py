@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch.utils._pytree import tree_map_only
 
 from shardencode.encoders.pipelines.calls import CAPTION, Call, Seen, Slot, find_call, parameters_of, tensors_in, watch
+from shardencode.encoders.pipelines.padding import needs_all_rows
 from shardencode.encoders.pipelines.stand_ins import PICTURE_ENCODER, TextStandIn, Unknown
 
 # The first two have as many tokens. Then come one that pipelines clean or parse, one past every limit, and none.
@@ -213,38 +213,12 @@ def _with_masks(pipeline: Any, found: Conditioning, probes: Sequence[Seen]) -> d
     masks = [name for name, output in outputs.items() if output.is_mask]
     for mask in (mask for mask in masks if [rows[other] for other in masks].count(rows[mask]) == 1):
         masked = [name for name in outputs if rows[name] == rows[mask] and (name == mask or values[0][name].ndim > 1)]
-        if masked[1:] and not _needs_all_rows(pipeline, found.call, [outputs[name] for name in masked], probes[0]):
+        own = [outputs[name] for name in masked]
+        axes = {slot: int(output.batch_axis == 0) for output in own for slot in (output.slot, output.negative)}
+        if masked[1:] and not needs_all_rows(pipeline, found.call, axes, probes[0]):
             padded = rows[mask][0][0] if len(set(rows[mask])) == 1 else None
             outputs |= {name: replace(outputs[name], mask=mask, padded_rows=padded) for name in masked}
     return outputs
-
-
-def _needs_all_rows(pipeline: Any, call: Call, masked: list[Output], whole: Seen) -> bool:
-    """Some denoisers take one length only, as HunyuanDiT does, which has learned values for the padding."""
-    axes = {slot: int(output.batch_axis == 0) for output in masked for slot in (output.slot, output.negative)}
-
-    def shorten(slot: Slot, value: Any) -> Any:
-        is_cut = slot in axes and isinstance(value, torch.Tensor)
-        return value.narrow(axes[slot], 0, value.shape[axes[slot]] - 1) if is_cut else value
-
-    try:
-        fault = _fault_in(watch(pipeline, call, edit=shorten))
-        return bool(fault) and fault != _fault_in(whole)  # Some cannot run without values, whatever the length.
-    except Unknown:
-        return True
-
-
-def _fault_in(seen: Seen) -> str:
-    """What the denoiser raises on the meta device, which has only shapes."""
-    model, arguments = seen.denoising[0]
-    tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-    tensors, arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), (tensors, arguments))
-    try:
-        with torch.no_grad():
-            torch.func.functional_call(model, tensors, kwargs=arguments, tie_weights=False)
-    except Exception as error:
-        return repr(error)
-    return ""
 
 
 def _with_shape(name: str, output: Output, values: list[torch.Tensor]) -> Output:
