@@ -54,7 +54,7 @@ def pipelines(parsed: argparse.Namespace) -> int:
         print(f"{verdict.status:<9}{name}{verdict.cause and ': '}{verdict.cause}", flush=True)
     from_text = [verdict for verdict in verdicts if verdict.needs_only_text]
     for what, own in (("pipelines", verdicts), ("that start from text alone", from_text)):
-        tested, accepted, refused = map([each.status for each in own].count, ("tested", "accepted", "refused"))
+        tested, accepted, refused = (sum(v.status == word for v in own) for word in ("tested", "accepted", "refused"))
         print(f"Of {len(own)} {what}, {tested} are tested, {accepted} more are accepted, and {refused} are refused.")
     return 0
 

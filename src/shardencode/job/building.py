@@ -178,7 +178,7 @@ def _expanded(name: str, value: Any, built: dict[str, EncoderSettings]) -> list[
     encoder, _, rest = name.partition(".")
     if not (rest == "*" and value == name and encoder in built):
         return [(name, value)]
-    return [(f"{encoder}.{out}",) * 2 for out in built[encoder].usual_outputs()]  # type: ignore[misc]
+    return [(f"{encoder}.{out}",) * 2 for out in built[encoder].usual_outputs()]
 
 
 def _with_dtype(name: str, encoder: EncoderSettings, fields: list[Field]) -> EncoderSettings:

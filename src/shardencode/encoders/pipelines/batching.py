@@ -14,7 +14,8 @@ from torch.nn import functional as F
 
 T = TypeVar("T")
 
-_UNUSED = {"logits_to_keep": 1, "use_cache": False}  # A language model's head costs as much as several layers.
+# A language model's head costs as much as several layers.
+_UNUSED: dict[str, Any] = {"logits_to_keep": 1, "use_cache": False}
 
 
 class _Waiting(BaseException):

@@ -60,7 +60,7 @@ class Seen:
 
     def handed(self) -> dict[str, list[torch.Tensor]]:
         """All tensors that the denoisers got, by argument."""
-        found = defaultdict(list)
+        found: dict[str, list[torch.Tensor]] = defaultdict(list)
         for _, arguments in self.denoising:
             for name, value in arguments.items():
                 for key, inner in value.items() if isinstance(value, dict) else [("", value)]:
@@ -89,11 +89,12 @@ def find_call(pipeline: Any, arguments: Mapping[str, Any], has_picture: bool) ->
     if "prompt" not in known or not hasattr(pipeline, "encode_prompt"):
         raise Unknown("it has no encode_prompt")
     defaults = {name: each.default for name, each in known.items() if isinstance(each.default, int)}
-    fewer = {name: most for name, most in _MOST.items() if defaults.get(name, 0) > most}
+    fewer: dict[str, Any] = {name: most for name, most in _MOST.items() if defaults.get(name, 0) > most}
     needed = ("image",) if has_picture else ()
+    with_negative = [fewer | {"negative_prompt": ""}] if "negative_prompt" in known else []
     faults = []
     for pictures in dict.fromkeys([needed, tuple(name for name in _PICTURES if name in known)]):
-        for settings in (fewer, {}, *([fewer | {"negative_prompt": ""}] if "negative_prompt" in known else [])):
+        for settings in (fewer, dict[str, Any](), *with_negative):
             try:
                 return _without_rewriting(pipeline, Call(settings | dict(arguments), pictures))
             except Unknown as fault:
