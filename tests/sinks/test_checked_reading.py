@@ -26,6 +26,11 @@ def samples_of(loader):
     return ({name: column[at] for name, column in batch.items()} for batch in loader for at in range(len(batch["n"])))
 
 
+def loaded(output, **settings):
+    """Without an index, making the Loader may meet the damage, so that waits for the first sample too."""
+    yield from samples_of(Loader(output, 2, **settings))
+
+
 @pytest.mark.parametrize("has_index", [True, False])
 @pytest.mark.parametrize("sink", sinks.TYPES)
 def test_a_flipped_bit_anywhere_names_its_file(tmp_path, sink, has_index):
@@ -36,7 +41,7 @@ def test_a_flipped_bit_anywhere_names_its_file(tmp_path, sink, has_index):
         size = (output / name).stat().st_size
         for offset in {*range(0, size, max(size * len(names) // 24, 1)), size - 1}:
             flip(output / name, offset)
-            for samples in (Dataset(output), samples_of(Loader(output, 2, num_workers=offset % 2))):
+            for samples in (Dataset(output), loaded(output, num_workers=offset % 2)):
                 with pytest.raises(Error, match=rf"(?s){re.escape(name)} is damaged.*verify {output} --deep --repair"):
                     for sample in samples:
                         check(sample)
@@ -69,7 +74,7 @@ def test_damage_in_a_large_file(tmp_path, sink, monkeypatch):
     old, name = without_index(new), max(receipts(new)[0]["files"], key=lambda file: file["size"])["name"]
     for output in (new, old):
         flip(output / name, 2_000_000)
-        for samples in (Dataset(output), samples_of(Loader(output, 2))):
+        for samples in (Dataset(output), loaded(output)):
             with pytest.raises(Error, match=f"{name} is damaged"):
                 for sample in samples:
                     if output == new:
