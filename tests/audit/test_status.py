@@ -22,7 +22,12 @@ def test_status_counts_shards_samples_and_causes(source, out):
     assert report["shards"] == {"total": 4, "done": 2, "failed": 1, "stale": 0, "pending": 1, "missing": 0}
     reasons = {"undecodable image": 1, "missing caption": 1}
     counts = {"written": 6, "skipped": 2, "filtered": 0, "exact": True}
-    assert report["samples"] == counts | {"skipped_by_reason": reasons, "filtered_by_name": {}, "notes": {}}
+    assert report["samples"] == counts | {
+        "skipped_by_reason": reasons,
+        "filtered_by_name": {},
+        "notes": {},
+        "amounts": {},
+    }
     assert "00002.tar is damaged" in report["failures"][0]["cause"]
     lines = [line.split("\t") for line in cli("status", out, "--skipped").out.splitlines()]
     assert [line[:2] for line in lines] == [["00001", "b\\tc"], ["00001", "d"]]

@@ -100,7 +100,7 @@ def test_a_rank_0_that_is_slow_to_list_is_waited_for(source, out, monkeypatch):
 
 def list_slowly():
     attempt._SIGN_SECONDS = 0.1
-    attempt.set_up = lambda *arguments: time.sleep(3) or set_up(*arguments)
+    attempt.set_up = lambda *arguments, **more: time.sleep(3) or set_up(*arguments, **more)
 
 
 def test_a_local_launch_outlives_a_killed_rank_and_names_it(tmp_path, out):
