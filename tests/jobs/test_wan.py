@@ -16,6 +16,10 @@ from support.data import data_files
 from support.videos import video, video_vae
 
 from shardencode import Dataset, Loader
+from shardencode.cli.arguments import job_of
+from shardencode.cli.parser import parse
+from shardencode.ledger.plan import Range
+from shardencode.planning.setup import set_up_dry_run
 
 pytestmark = pytest.mark.slow
 
@@ -66,6 +70,9 @@ def test_wan_survives_a_kill_and_feeds_a_training_step():
     write_clips({"cat": 2, "day": 0, "dog": 2, "door": 1, "mat": 0, "night": 2})
     job = ["wan", "--input", "clips", "--model", "model", *SMALL, *sets(input__shard_size=1, run__workers=1)]
     assert "5 samples written, 0 skipped, 1 filtered" in cli("run", *job, "--output", "whole").out
+
+    usual = set_up_dry_run(job_of(parse(["run", *job[:5], "--output", "usual"])), Range())
+    assert (480, 832) in usual.encoders["vae"].pixels.buckets and usual.job.source.lengths[0] == 81
 
     job += ["--output", "out"]
     process = start("run", *job, *sets(run__open_writers=1))

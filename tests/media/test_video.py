@@ -1,5 +1,7 @@
 """Frames are those that FFmpeg's command line shows, and a damaged file is never a shorter clip."""
 
+import os
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +18,9 @@ from shardencode.media.reads import Read
 from shardencode.options import RunOptions
 from shardencode.reasons import Obstacle
 from shardencode.sample import Record, Sample, in_parts
+from shardencode.sources.fetching import fetched
+from shardencode.sources.folder import FolderSource
+from shardencode.storage.base import InputChanged
 
 SIZE = (64, 48)
 SOUND = "-f lavfi -i sine=d=2.5"
@@ -97,6 +102,20 @@ def test_frames_are_those_that_ffmpeg_shows(case):
     assert_alike(samples(path, fps=16)[0].video, theirs)
     clips = [sample.video for sample in samples(path, fps=16, frames=[7, 1], clips="all")]  # These seek.
     assert_alike(np.concatenate(clips), theirs)
+
+
+def test_transparency_is_laid_on_white():
+    path = video("a.mov", 0.2, options="-c:v qtrle", filters="format=argb,colorchannelmixer=aa=0.5")
+    assert_alike(samples(path)[0].video, (shown(path, None, SIZE) + 255.0) / 2)
+
+
+def test_a_fault_of_the_storage_is_not_the_samples(tmp_path):
+    os.truncate(shutil.copy(long(), "a.mp4"), 9 << 20)
+    source = FolderSource(path=str(tmp_path), fps=16)
+    large = fetched(source, source.store, source.store.stat("a.mp4"), RunOptions())
+    os.utime("a.mp4", (1, 1))
+    with pytest.raises(InputChanged):
+        _ = Sample(Record("a", {"video": large}), source.decoding(RunOptions())).video
 
 
 def test_without_a_rate_every_frame_is_taken():

@@ -180,6 +180,9 @@ def test_a_further_video_is_cut_where_the_samples_own_is(files):
     result = run(rows, fields=fields, input__type="csv", input__fps=16, input__frames=[13, 29])
     assert [(len(s["e.features"]), len(s["c.features"])) for s in stored().values()] == [(13, 13)]
     assert "too short for its pair" in result.out
+    shutil.copy("in/a.mp4", "in/b.MKV")  # The control video has not changed, and its clip has.
+    run(rows, fields=fields, input__type="csv", input__fps=16, input__frames=[13, 29])
+    assert [(len(s["e.features"]), len(s["c.features"])) for s in stored().values()] == [(29, 29)] * 2
 
 
 @pytest.mark.slow

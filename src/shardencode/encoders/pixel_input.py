@@ -90,7 +90,8 @@ class PixelSettings(PretrainedSettings, _FieldKeys):
             raise UsageError(
                 f"{self.where} has the key {self.kind}, and {leader.where} reads {leader.kind}s. Use that key."
             )
-        return replace(self, **(self._named or leader._named), kind=leader.kind, fit=fit, leaders_reads=leader.reads())
+        field: dict[str, Any] = self._named or leader._named
+        return replace(self, **field, kind=leader.kind, fit=fit, leaders_reads=leader.reads())
 
     def varying_axes(self) -> Mapping[str, tuple[int, ...]]:
         axes = self.bucket_axes()

@@ -131,7 +131,9 @@ class VaeSettings(PixelSettings):
         scaling = replace(found.scaling, drawn=found.scaling.drawn and kind.has_variance)
         patch = found.patch or kind.patch
         side = max(round(found.side / patch), 1) * patch * kind.factor if found.side else kind.side
-        clips = kind.clips._replace(side=side) if kind.clips and found.side else kind.clips
+        clips = kind.clips
+        if clips and found.side:  # Rounded up, so that the pipeline's own shape, such as 480 x 832, is a bucket.
+            clips = clips._replace(side=math.ceil(found.side / patch) * patch * kind.factor)
         return replace(kind, scales=kind.scales | {"scaling": scaling.to_json()}, patch=patch, side=side, clips=clips)
 
     def _check_clips(self, kind: VaeKind, name: str) -> None:

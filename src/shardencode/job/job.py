@@ -46,7 +46,12 @@ class Job:
         return any(encoder.needs_gpu for encoder in self.encoders.values())
 
     def reads_of(self, encoder: str) -> tuple[Read, ...]:
-        return self._resolved(self.encoders[encoder].reads())
+        reads, kind = self._resolved(self.encoders[encoder].reads()), self.source.kind
+        if KINDS[kind].has_frames and any(read.kind == kind for read in reads):
+            (own,) = self._resolved([Read(kind)])  # A further video is cut where this one is, if the job has it.
+            if own not in reads and any(own in self._resolved(each.reads()) for each in self.encoders.values()):
+                return (*reads, own)
+        return reads
 
     @property
     def filter_reads(self) -> tuple[Read, ...]:

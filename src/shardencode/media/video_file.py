@@ -32,7 +32,7 @@ class Video:
         self._file, self._run, self._began = _Watched(file), run, time.thread_time()
         self._logged: list[tuple[int, str, str]] = []
         self._most = {"max_pixels": str(min(max(run.max_pixels // _FRAMES_HELD, 1), 2**31 - 1))}
-        with self._reading("undecodable video: it is no picture, and no whole MP4, MOV, MKV, WebM or GIF file"):
+        with self._reading("undecodable video: it is truncated, or no picture, MP4, MOV, MKV, WebM or GIF"):
             self._container: Any = av.open(
                 self._file, "r", options=self._most, container_options=_ONLY_DATA, metadata_errors="ignore"
             )
@@ -146,7 +146,8 @@ class Video:
                 for packet in itertools.islice(packets, _LOOKAHEAD - len(waiting)):
                     waiting.append(packet)
                     if may_skip and not packet.is_discard:
-                        latest[at] = max(latest.get(at := place(packet.pts), packet.pts), packet.pts)
+                        at = place(packet.pts)
+                        latest[at] = max(latest.get(at, packet.pts), packet.pts)
                 packet = waiting.popleft() if waiting else None
                 if packet and may_skip:
                     self._codec.skip_frame = "DEFAULT" if latest.get(place(packet.pts)) == packet.pts else "NONREF"

@@ -201,7 +201,7 @@ class VideoDecoder(PixelDecoder):
         """Each takes the longest length that fits into what is left."""
         if not self._video:
             return []
-        total, clips, at = self._count(self._rate), [], 0
+        total, clips, at = self._count(self._rate), list[range](), 0
         lengths = self.input.lengths or [max(total, 1)]
         if (self.input.clips == "all" or not self.input.lengths) and total > self.run.max_frames:
             raise BadSample(over_limit("max_frames", f"video too long: its {total:,} frames are over"))
