@@ -125,7 +125,9 @@ def test_a_cache_holds_what_the_denoiser_gets(family, monkeypatch):
     write_pictures(captions := CAPTIONS[: 2 if is_edit else 4], is_edit)
     keys = {f"encoders__prompt__{key}": value for key, value in SETTINGS.get(family, {}).items()}
     keys |= {"input__folders__source": "control", "encoders__prompt__image": "source"} if is_edit else {}
-    run(pipelines.saved(family), **keys)
+    summary = run(pipelines.saved(family), **keys).out
+    # The longest caption has over 512 tokens, and CogView4 takes 1,024.
+    assert ("caption cut to the model's length" in summary) == (family not in ("CogView4", "QwenImageEdit"))
 
     dataset, batches = Dataset("out"), list(Loader("out", 4, latents="mean", drop_last=False))
     batch = next(batch for batch in batches if "0.png" in batch["__key__"])

@@ -28,6 +28,7 @@ SHARDS, LEAST_SAMPLES = 4, 2
 FIELDS = {"output__fields__colour": "probe.colour", "output__fields__signature": "probe.filler"}
 FIELDS |= {"encoders__text__type": "support.counting:Letters", "output__fields__length": "text.length"}
 FILTER = sets(filters__few__field="key", filters__few__exclude=f"k{LEAST_SAMPLES}")
+NO_FILTER = sets(filters__few=False)
 
 
 class Scratch:
@@ -93,7 +94,7 @@ def check(outside, finished):
 
 def start_run(arguments, chance, job, *, is_doomed):
     count, style, ranks = chance.randint(1, 2), chance.choice(["step", "step", "fixed"]), []
-    arguments = [*arguments, *chance.choice([[], [], FILTER])]
+    arguments = [*arguments, *chance.choice([NO_FILTER, NO_FILTER, FILTER])]
     for rank in range(count):
         env = {"PROBE_SIGNS": "1", "PROBE_SECONDS": chance.choice(["0", "0.02", "0.1"])}
         env |= task_of_step(rank, count, job) if style == "step" else {}
@@ -147,7 +148,7 @@ def test_chaos_never_costs_finished_work(tmp_path, place, seed):
                 finish,
                 start_run(arguments, chance, 6, is_doomed=False) + start_run(arguments, chance, 7, is_doomed=False),
             )
-        cli("run", *arguments)
+        cli("run", *arguments, *NO_FILTER)
         check(outside, finished)
         assert [(s["colour"].tolist(), s["length"].item()) for s in shardencode.Dataset(place)] == scratch.values()
     assert any(receipt.get("copied") for receipt in outside.true_receipts())

@@ -164,8 +164,9 @@ def test_the_precision_that_ran_binds_the_rest(commit):
     job = {"output__type": "npy"}
     edit_receipts(output, lambda receipt: {"precision": {"own": "bf16" if receipt["number"] else "fp32"}})
     assert "To have those encoded again" in refusal("job.toml", output, **job)
-    edit_receipts(output, lambda _: {"precision": {"own": "bf16"}})
-    assert refusal("job.toml", output, **job).endswith("--set encoders.own.precision=bf16\n")
+    for precision in ("tf32", "bf16"):  # The first is what `auto` comes to on a GPU.
+        edit_receipts(output, lambda _, precision=precision: {"precision": {"own": precision}})
+        assert refusal("job.toml", output, **job).endswith(f"--set encoders.own.precision={precision}\n")
     assert "Encoded 1 shard" in run("job.toml", output, **job, encoders__own__precision="bf16").out
 
 
@@ -189,7 +190,7 @@ def test_a_vae_without_a_scale_goes_on_with_its_config_and_gains_one():
 
 
 def test_pictures_that_are_too_many_to_read_again_may_have_had_profiles(monkeypatch):
-    monkeypatch.setattr("shardencode.planning.older._MOST_BYTES", 1)
+    monkeypatch.setattr("shardencode.planning.older.values._MOST_BYTES", 1)
     unpack(f"released/{FIRST}", "begun-webdataset")
     assert refusal("job.toml", "begun-webdataset").endswith("--set input.apply_icc=false\n")
 

@@ -1,9 +1,12 @@
 import json
+import shlex
 import shutil
 
 from support.commands import cli
-from support.data import PROBE, probe
+from support.data import PROBE, members, probe, write_tar
 from support.plans import written
+
+import shardencode
 
 
 def test_an_older_recipe_takes_defaults_and_a_newer_format_is_refused(source, out):
@@ -37,3 +40,15 @@ def test_a_whole_number_is_the_same_setting_as_its_float(tmp_path, source, out):
     cli("run", *probe(source, out, encoders__probe__type="mine.py:Probe"))
     again = probe(source, out, encoders__probe__type="mine.py:Probe", encoders__probe__filler=0.0)
     assert "Nothing to encode" in cli("run", *again).out
+
+
+def test_naming_one_of_two_captions_of_a_late_shard_keeps_the_finished_ones(source, out):
+    write_tar(source / "00002.tar", [*members("late", 20), ("late.caption", b"a rival")])
+    job = probe(source, out, output__fields__txt="input.text", output__fields__c="probe.colour", run__workers=0)
+    cli("run", *job, "--start-shard", 0, "--end-shard", 1)
+    assert "has two captions" in cli("run", *job, code=2).err
+    assert "input.text = unset" in cli("run", *job, "--set", "input.text=txt.0", code=2).err
+    way_out = shlex.split(cli("run", *job, "--set", "input.text=caption", code=2).err.splitlines()[-1])[-2:]
+    assert "Encoded 1 shard" in cli("run", *job, *way_out).out
+    assert [sample["txt"] for sample in shardencode.Dataset(out)] == [*(f"caption {n}" for n in range(10)), "a rival"]
+    assert "input.text = [" in cli("run", *job, "--set", "input.text=txt", code=2).err

@@ -1,5 +1,6 @@
 """Changing the filters of an output."""
 
+import shlex
 import shutil
 from pathlib import Path
 
@@ -40,13 +41,26 @@ def test_a_filter_is_loosened_tightened_and_removed(monkeypatch, out):
     assert counts == {} and "removes 5 of the 14 samples" in result.err
     assert numbers() == list(range(6, 15)) and status(out)["samples"]["filtered"] == 6
     assert "Nothing to encode" in cli("run", *job(), *keeping(min=6)).out
-    assert counted(monkeypatch, *job())[0]["picture"] == 6
+    assert counted(monkeypatch, *job(filters__good=False))[0]["picture"] == 6
     cli("run", *job("fresh"))
     assert (
         data_files(out) == data_files(Path("fresh"))
         and "filters." not in (out / "_shardencode/manifest.json").read_text()
     )
     cli("verify", out, "--deep")
+
+
+def test_a_resume_that_forgets_a_set_is_stopped_and_an_edited_job_file_is_not(out):
+    before, arguments = state(out), job()
+    *_, change, go_on = cli("run", *arguments, code=2).err.splitlines()
+    assert state(out) == before and change.endswith("--set filters.good=false")
+    assert "Nothing to encode" in cli("run", *arguments, *shlex.split(go_on)[-2:]).out
+    Path("job.toml").write_text(f'{Path("job.toml").read_text()}[filters.good]\nfield = "json.n"\nmin = 1')
+    cli("run", *arguments, *shlex.split(cli("run", *arguments, code=2).err.splitlines()[-2])[-2:])
+    assert "Nothing to encode" in cli("run", *arguments).out and numbers() == list(range(1, 15))
+    Path("job.toml").write_text(Path("job.toml").read_text().replace("min = 1", "min = 2"))
+    cli("run", *arguments)
+    assert numbers() == list(range(2, 15))
 
 
 @pytest.mark.parametrize(

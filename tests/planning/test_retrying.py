@@ -9,7 +9,7 @@ from support.data import members, probe, write_tar
 
 import shardencode
 from shardencode.ledger.state import Ledger
-from shardencode.planning.older_receipts import obstacles_in
+from shardencode.planning.older.inputs import obstacles_in
 
 LONG = [("long.txt", b"x" * 50)]
 

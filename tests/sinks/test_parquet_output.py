@@ -84,3 +84,12 @@ def test_parquet_changes_no_value_to_fit_the_first_shards_type(tmp_path, out, fi
     (tmp_path / "job.toml").write_text('input.type = "parquet"\noutput = {type = "parquet", fields.x = "input.x"}')
     log = cli("run", "job.toml", "--input", "in", "--output", out, code=code).err
     assert ("does not fit the column x" in log) == bool(code) != (out / "1.parquet").exists()
+
+
+def test_a_raw_text_field_is_decoded_as_the_input_says(tmp_path):
+    write_tar(tmp_path / "in/0.tar", [("a.txt", "café".encode("cp1252"))])
+    (tmp_path / "job.toml").write_text('output = {type = "parquet", fields.txt = "input.txt"}\nrun.workers = 0')
+    job = ["job.toml", "--input", "in", "--output", "out"]
+    assert "input.encoding" in cli("run", *job, code=1).err
+    cli("run", *job, "--set", "input.encoding=cp1252")
+    assert pq.read_table("out/0.parquet")["txt"].to_pylist() == ["café"]

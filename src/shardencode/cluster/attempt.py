@@ -68,7 +68,7 @@ def _set_up_part(job: Job, asked: Range, role: Role) -> Setup:
     is_whole = role.part == (0, 1)
     if is_whole:
         claims.refuse_overlap(Ledger(job.sink.store), asked, only_running=True, shares=bool(role.within_element))
-    setup = set_up(job, asked, may_grow=is_whole)
+    setup = set_up(job, asked, may_grow=is_whole, is_rank=True)
     return replace(setup, selected=even_part(setup.selected, *role.part))
 
 

@@ -15,6 +15,7 @@ from shardencode.sample import Sample
 if TYPE_CHECKING:
     import torch
 
+CUT = "caption cut to the model's length"  # A note.
 _MOST_CAPTIONS = 100  # Of one sample. A batch is padded to the most that any of its samples has.
 
 

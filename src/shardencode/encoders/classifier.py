@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from PIL import Image
 
-from shardencode.encoders.captions import sent
+from shardencode.encoders.captions import CUT, sent
 from shardencode.encoders.contract import EncoderSettings, Facts, LoadedEncoder, Results
 from shardencode.encoders.file_choice import TOKENIZER_FILES, ModelRequest
 from shardencode.encoders.offload import Offload, onto_device
@@ -170,7 +170,10 @@ class _OfText(_Loaded):
 
     def prepare(self, sample: Sample) -> dict[str, Any]:
         text = sample.decoder(*self._read).value
-        return {"tokens": dict(self._processor(text, truncation=True, max_length=self._limit))}
+        tokens = dict(self._processor(text, truncation=True, max_length=self._limit))
+        if len(tokens["input_ids"]) == self._limit < len(self._processor(text, verbose=False)["input_ids"]):
+            sample.notes[CUT] = 1
+        return {"tokens": tokens}
 
     def encode(self, batch: dict[str, Any]) -> Results:
         import torch

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from PIL import Image
 
+from shardencode.encoders.captions import CUT
 from shardencode.encoders.contract import Facts, Fetch, LoadedEncoder, Results
 from shardencode.encoders.file_choice import ModelRequest
 from shardencode.encoders.model_files import ModelFiles
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
     from shardencode.encoders.pipelines.conditioning import Conditioning
     from shardencode.encoders.pipelines.latents import Latents
+    from shardencode.encoders.pipelines.limits import TokenLimit
 
 _PUBLISHED = ("argument", "batch_axis", "padded_rows", "takes_padding")
 _OURS = ("prompt", "prompt_2", "prompt_3", "prompt_4", "output_type", "latents")  # Arguments that a job may not set.
@@ -39,6 +41,7 @@ class Pipeline:
     checkpoint: Checkpoint  # Its index.
     processors: Mapping[str, ModelFiles]  # Its tokenizers and their like.
     text: "Conditioning"  # What its denoiser gets.
+    limits: tuple["TokenLimit", ...]  # Where it cuts a caption.
     _latents: dict[Any, "Latents"] = field(default_factory=dict)  # By VAE.
 
     def latents(self, key: Any, load_vae: Any, *, is_source: bool) -> "Latents":
@@ -79,12 +82,14 @@ class PromptSettings(PretrainedSettings):
         checkpoint = Checkpoint(fetch("model", self._index), self.where)
 
         from shardencode.encoders.pipelines.conditioning import find_conditioning
+        from shardencode.encoders.pipelines.limits import find_limits
 
         with checkpoint.establishing("text"):
             processors = {name: fetch(name, request) for name, request in checkpoint.processors().items()}
             pipeline = checkpoint.pipeline(processors, {})
             self._check_arguments(checkpoint.name, inspect.signature(pipeline.__call__).parameters)
             text = find_conditioning(pipeline, self.other_keys, has_picture=bool(self.image))
+            limits = find_limits(pipeline, text)
         if text.takes_picture and not self.image:
             raise UsageError(
                 f"the prompt of {checkpoint.name} also takes the source picture.\n"
@@ -92,7 +97,7 @@ class PromptSettings(PretrainedSettings):
             )
         if self.image and not text.takes_picture:
             raise UsageError(f"the prompt of {checkpoint.name} takes no picture. Remove {self.where}.image.")
-        return Pipeline(checkpoint, processors, text)
+        return Pipeline(checkpoint, processors, text, limits)
 
     def _check_arguments(self, pipeline: str, known: Collection[str]) -> None:
         for key in [*self.other_keys, *(["image"] if self.image else [])]:
@@ -174,6 +179,8 @@ class LoadedPrompt(LoadedEncoder):
 
     def prepare(self, sample: Sample) -> dict[str, Any]:
         prepared = {"caption": sample.decoder("text", as_names(self._settings.caption)).value}
+        if any(limit.cuts(prepared["caption"]) for limit in self._settings.findings.limits):
+            sample.notes[CUT] = 1
         if self._settings.image:  # Not as an array, whose shape would split the batches.
             picture = sample.decoder("image", as_names(self._settings.image)).value
             prepared["picture"] = [list(picture.size), picture.tobytes()]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from shardencode.encoders.captions import LoadedCaptionEncoder
+from shardencode.encoders.captions import CUT, LoadedCaptionEncoder
 from shardencode.encoders.contract import Facts, Results, Saving
 from shardencode.encoders.offload import Offload
 from shardencode.encoders.pooling import Pooling, pool, stated_pooling, usual_pooling
@@ -141,7 +141,7 @@ class LoadedText(LoadedCaptionEncoder):
         text = self._tokenizer.text(caption)
         tokens = self._tokenizer.ids(text, self._padded_length)
         if len(tokens) == self._padded_length and len(self._tokenizer.ids(text)) > len(tokens):
-            sample.notes["caption cut to the model's length"] = 1
+            sample.notes[CUT] = 1
         return self._padded(tokens, self._padded_length)
 
     def prepare_empty_prompt(self, sample: Sample) -> dict[str, Any]:

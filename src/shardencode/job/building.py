@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from importlib import import_module
 from types import MappingProxyType, ModuleType
@@ -17,8 +17,6 @@ from shardencode.job.fields import parse_fields
 from shardencode.job.file import SAME_AS_INPUT, JobFile
 from shardencode.job.filters import parse_filters
 from shardencode.job.job import Job
-from shardencode.media.fields import as_names
-from shardencode.media.reads import ANYTHING, Read
 from shardencode.options import RunOptions, UnknownKey, build, keys_of, show
 from shardencode.sinks.base import Schema, Sink
 from shardencode.sinks.fields import Field, is_output
@@ -54,30 +52,11 @@ def build_job(file: JobFile, findings: Mapping[str, Any] | None = None) -> Job:
     else:
         fields = [_with_format(field, built, sink) for field in _fields(file.section("output"), built)]
     built = {name: _with_dtype(name, encoder, fields) for name, encoder in built.items()}
-    sink, run = sink.bound_to(Schema(fields, source.unique_keys)), build(RunOptions, file.section("run"), "run")
+    sink = sink.bound_to(Schema(fields, source.unique_keys, source.encoding))
+    run = build(RunOptions, file.section("run"), "run")
     job = Job(file.name, file, source, MappingProxyType(built), sink, tuple(fields), run, filters, join, extends)
     _check_references(job)
     return replace(job, source=replace(source, reads=job.reads, run=run, has_join=bool(join.join)))
-
-
-def reading_named(source: Source, recipe: Mapping[str, Any]) -> Source:
-    """Where there is a recipe and no job."""
-    named = (Read("image" if key.endswith(".image") else None, (name,)) for key, name in _named(recipe))
-    return replace(source, reads=(ANYTHING, *named))
-
-
-def named_fields(recipe: Mapping[str, Any]) -> Iterator[str]:
-    return (name for _, name in _named(recipe))
-
-
-def _named(recipe: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """The fields that the stored fields, the encoders and the filters name, each after the key that does."""
-    for key, value in recipe.items():
-        if key.startswith("output.fields."):
-            references = [value] if isinstance(value, str) else [value["value"], *value.get("add", {}).values()]
-            yield from ((key, each.removeprefix("input.")) for each in references if each.startswith("input."))
-        elif re.fullmatch(r"encoders\.[^.]+\.(caption|image)|filters\..+\.field", key):
-            yield from ((key, name) for name in as_names(value) if isinstance(name, str))
 
 
 def build_source(file: JobFile) -> Source:

@@ -28,8 +28,11 @@ class JobFile:
     # By table, the keys that were written for a type that the command line has replaced.
     droppable: dict[str, list[str]] = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)  # The text of the user's encoder files, once read.
+    set_filters: list[str] = field(default_factory=list)  # The names of those that the command line has changed.
 
     def set(self, path: list[str], value: Any) -> None:
+        if path[0] == "filters":
+            self.set_filters = sorted({*self.set_filters, *path[1:2]})
         table = self.table
         for depth, key in enumerate(path[:-1], 1):
             table = table.setdefault(key, {})

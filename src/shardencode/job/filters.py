@@ -158,6 +158,7 @@ def filters_in(recipe: Mapping[str, Any]) -> list[Filter]:
 
 def parse_filters(tables: Mapping[str, Any]) -> list[Filter]:
     """In the order in which they judge: by the key, then by fields and the caption, then by media's headers."""
+    tables = {name: table for name, table in tables.items() if table is not False}  # That removes one.
     for name, table in tables.items():
         if not isinstance(table, Mapping):
             raise UsageError(f"filters.{name} is no filter. Give each a name, as in [filters.good], above its keys.")

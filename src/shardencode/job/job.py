@@ -38,6 +38,11 @@ class Job:
         return copy.deepcopy(self._file)
 
     @property
+    def set_filters(self) -> list[str]:
+        """The names of those that --set has added, changed or removed."""
+        return list(self._file.set_filters)
+
+    @property
     def references(self) -> list[str]:
         return list(dict.fromkeys(reference for field in self.fields for reference in field.references))
 

@@ -43,6 +43,7 @@ class Manifest(TypedDict):
     output: dict[str, Any]  # Its [output], less the keys that say how to reach it.
     extends: NotRequired[Extended]  # From `output.extends`.
     filters: NotRequired[Filters]  # Only a receipt that was made under those of now is current.
+    set_filters: NotRequired[list[str]]  # The filters that the latest run had from --set, and the next must not forget.
 
 
 class Decision(TypedDict):

@@ -44,6 +44,7 @@ def read_manifest(ledger: Ledger) -> Manifest | None:
     recipe |= {f"encoders.{name}.empty_prompt": "zeros" for name in _sdxl_encoders(manifest)}
     return manifest | {
         "recipe": recipe,
+        "set_filters": sorted({key.split(".")[1] for key in recipe if key.startswith("filters.")}),  # Any may be.
         "input": {key: _cleaned(value) for key, value in manifest["input"].items()},
         "encoders": {name: each | {"model": _cleaned(each["model"])} for name, each in manifest["encoders"].items()},
     }

@@ -14,7 +14,7 @@ from shardencode.output import Output
 from shardencode.planning.changes import Change, Comparison
 from shardencode.planning.checksums import GLIMPSE_BYTES, among, differing, glimpse
 from shardencode.planning.input import Input
-from shardencode.planning.older_receipts import has_samples_of
+from shardencode.planning.older.inputs import has_samples_of
 from shardencode.shard import Shard
 from shardencode.sources.base import Source
 from shardencode.storage import in_parallel

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardencode.errors import ShardFailed, UsageError
 from shardencode.job import Job
-from shardencode.job.building import build_join, build_source, reading_named
+from shardencode.job.building import build_join, build_source
 from shardencode.job.file import JobFile
 from shardencode.job.filters import Filter, filters_in
 from shardencode.ledger.records import Manifest
@@ -28,6 +28,7 @@ from shardencode.planning.extending import (
     require_extensible,
 )
 from shardencode.planning.inner_outputs import without_outputs
+from shardencode.planning.older.inputs import reading_named
 from shardencode.planning.pairing import require_same_samples
 from shardencode.planning.stored_filters import StoredFilters
 from shardencode.sample import Record, in_parts
@@ -64,7 +65,7 @@ class Input:
 
     @classmethod
     def of_output(cls, manifest: Manifest, keys: dict[str, Any], base: Chain | None) -> "Input":
-        """Where there is no job. `keys` replace those of its [input]. Formats 1 and 2 do not say what was read."""
+        """Where there is no job. `keys` replace those of its [input]."""
         file = JobFile(manifest["job"], {"input": manifest["input"] | keys})
         source, join = build_source(file), build_join(file)
         if "reads" not in manifest:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from shardencode.errors import ShardFailed
+from shardencode.media.kinds import KINDS
 from shardencode.media.reads import ANYTHING, Read
 from shardencode.output import Chain, Part
 from shardencode.planning.checksums import LEFT_OUT, Checksums, among, differing, glimpse
-from shardencode.planning.older_receipts import has_samples_of
+from shardencode.planning.older.inputs import has_samples_of
 from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.sources.base import Restart, Source
@@ -68,5 +69,6 @@ def _has_the_same_fields(first: Part, source: Source, shard: Shard, read: _Read)
 
 
 def _is_editable(source: Source, field: str) -> bool:
-    named = (read for read in source.reads if read.kind in ("text", "meta"))
-    return any(read.covers(field) for read in (Read("text"), Read("meta"), *named))
+    """It is of a kind that people correct, such as a caption, and not made of pixels."""
+    reads = (*map(Read, KINDS), *source.reads)
+    return any(read.covers(field) for read in reads if read.kind and not read.may_have_views)

@@ -37,6 +37,7 @@ def describe(job: Job, encoders: Mapping[str, Facts], base: Chain | None) -> Man
         "index_prefix": job.source.index_prefix(),
         "input": input_table(job),
         "output": _table(job.type_of("output"), sink),
+        "set_filters": job.set_filters,
     }
     if base:
         manifest["extends"] = link_to(base, job.sink.store.root)
@@ -60,6 +61,7 @@ def updated(stored: Manifest, ours: Manifest) -> Manifest:
         "reads": ours["reads"],
         "input": ours["input"],
         "output": ours["output"],
+        "set_filters": ours["set_filters"],
     }
     manifest["index_prefix"] = prefix
     manifest["recipe"] = stored["recipe"] | {key: v for key, v in ours["recipe"].items() if not _is_open(key, v)}

@@ -5,6 +5,7 @@ The input is first compared under the filters that each shard was encoded with, 
 
 import contextlib
 import logging
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -17,7 +18,7 @@ from shardencode.job.filters import Filter, filters_in
 from shardencode.ledger.plan import filters_stamp, number_ranges
 from shardencode.ledger.records import Filters, Manifest, Receipt
 from shardencode.ledger.state import DamagedState, Receipts
-from shardencode.options import recipe_of
+from shardencode.options import keys_of, recipe_of, show
 from shardencode.output import Chain, Output
 from shardencode.planning.changes import Change, Comparison, compare
 from shardencode.planning.input import Input
@@ -29,7 +30,7 @@ from shardencode.wording import count_text, spread
 
 log = logging.getLogger(__name__)
 
-Verdicts = Counter[str | None]  # A shard's stored samples by what removes them, which is None for those that stay.
+_Removals = Counter[str | None]  # A shard's stored samples by what removes them, which is None for those that stay.
 
 _TRIED_BYTES, _LEAST_TRIED, _MOST_TRIED = 1 << 30, 16, 256
 
@@ -42,6 +43,24 @@ def with_filters_of(job: Job, stored: Manifest) -> Manifest:
     recipe = {key: value for key, value in stored["recipe"].items() if key.partition(".")[0] != "filters"}
     recipe |= {key: value for each in job.filters for key, value in recipe_of(each, each.where).items()}
     return stored | {"recipe": recipe, "filters": Filters(first=stored.get("filters", {}).get("first", was), now=now)}
+
+
+def refuse_forgotten_filters(job: Job, stored: Manifest) -> None:
+    """A command that lacks the last one's --set for a filter is more likely a resume than a change."""
+    was, now = ({each.name: _as_toml(each) for each in own} for own in (filters_in(stored["recipe"]), job.filters))
+    for name in stored.get("set_filters", ()):
+        if name not in job.set_filters and was.get(name) != now.get(name):
+            theirs, ours = (f"filters.{name}={each.get(name, 'false')}" for each in (was, now))
+            raise UsageError(
+                f"{job.sink.store.root} was encoded with {theirs}, and this run has no --set for that filter.\n"
+                f"To change the output, add --set {shlex.quote(ours)}\n"
+                f"To go on as before, add --set {shlex.quote(theirs)}"
+            )
+
+
+def _as_toml(each: Filter) -> str:
+    keys = {key: value for key, field in keys_of(each).items() if (value := getattr(each, key)) != field.default}
+    return "{" + ", ".join(f"{key} = {show(value)}" for key, value in keys.items()) + "}"
 
 
 def compare_as_encoded(
@@ -72,14 +91,14 @@ def refuse_erasing(job: Job, input: Input, plan: list[Shard], receipts: Receipts
         return
     output, total = Output(job.sink), sum(name.written for shard in plan for name in receipts.of(shard)[:1])
 
-    def judge(shards: list[Shard], most: int, verdicts_on: Callable[[Shard, Receipt], Verdicts]) -> None:
-        def of_shard(shard: Shard) -> Verdicts:
+    def judge(shards: list[Shard], most: int, verdicts_on: Callable[[Shard, Receipt], _Removals]) -> None:
+        def of_shard(shard: Shard) -> _Removals:
             with contextlib.suppress(ShardFailed, DamagedState):  # Such a shard tells nothing.
                 if receipt := output.ledger.read(receipts.of(shard)[0].path, Receipt):
                     return verdicts_on(shard, receipt)
             return Counter()
 
-        verdicts: Verdicts = sum(in_parallel(of_shard, spread(shards, most), 8), Counter())
+        verdicts: _Removals = sum(in_parallel(of_shard, spread(shards, most), 8), Counter())
         seen, kept = verdicts.total(), verdicts.pop(None, 0)
         if seen == kept:
             return
@@ -105,7 +124,7 @@ def refuse_erasing(job: Job, input: Input, plan: list[Shard], receipts: Receipts
         judge(stale, most, partial(_by_filters, job, input, output))
 
 
-def _by_base(base: Chain, output: Output, shard: Shard, receipt: Receipt) -> Verdicts:
+def _by_base(base: Chain, output: Output, shard: Shard, receipt: Receipt) -> _Removals:
     index, cause = output.index(shard, receipt, ()), f"a change to {base.root}"
     kept = {key for key, _ in base.samples(base.done[shard.number], ())}
     return Counter(
@@ -113,8 +132,8 @@ def _by_base(base: Chain, output: Output, shard: Shard, receipt: Receipt) -> Ver
     )
 
 
-def _by_filters(job: Job, input: Input, output: Output, shard: Shard, receipt: Receipt) -> Verdicts:
-    verdicts, decoding = Verdicts(), job.source.decoding(job.run)
+def _by_filters(job: Job, input: Input, output: Output, shard: Shard, receipt: Receipt) -> _Removals:
+    verdicts, decoding = _Removals(), job.source.decoding(job.run)
     filtered = output.ledger.accounts(shard.number).get("filtered", []) if "filtered" in receipt else []
     left_out = {key for key, _ in (*receipt["skipped"], *filtered)}
     for record in input.read(shard, job.run, Counter()):

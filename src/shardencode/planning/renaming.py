@@ -12,7 +12,7 @@ from shardencode.options import RunOptions
 from shardencode.output import Output
 from shardencode.planning.changes import Change, Comparison
 from shardencode.planning.input import Input
-from shardencode.planning.older_receipts import stored_among
+from shardencode.planning.older.inputs import stored_among
 from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.sources.base import Restart

@@ -16,7 +16,7 @@ from shardencode.ledger.records import Receipt, ReceiptName
 from shardencode.ledger.state import Ledger, Receipts
 from shardencode.options import RunOptions, keys_of
 from shardencode.planning.input import Input
-from shardencode.planning.older_receipts import MODULES, obstacles_in
+from shardencode.planning.older.inputs import MODULES, obstacles_in
 from shardencode.planning.trial import Trial
 from shardencode.reasons import Obstacle
 from shardencode.sample import Record

@@ -60,6 +60,7 @@ class Schema:
 
     fields: list[Field]  # Of each sample.
     unique_keys: bool  # No key is in two shards.
+    encoding: str | None = None  # The input's, for a sink that stores a field's bytes as text.
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import yaml
 
 from shardencode.errors import ShardFailed, UsageError, need_extra
 from shardencode.media.images import EXTENSIONS
-from shardencode.media.text import decode
+from shardencode.media.text import decode, not_text
 from shardencode.options import option
 from shardencode.sample import weigh
 from shardencode.shard import Shard, digest
@@ -216,7 +216,9 @@ class _Writer:
                 return _exactly(values, self._types[name], field.default)
             if name.rpartition(".")[2] in _BINARY:
                 return pa.array(values, pa.binary())
-            return pa.array(list(map(_as_text, values)), pa.string())
+            return pa.array([_as_text(value, self._sink.schema.encoding) for value in values], pa.string())
+        except UnicodeDecodeError as error:
+            raise ShardFailed(f"{not_text(f'a {name} in shard {self._shard.name}', error)}.") from None
         except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
             raise ShardFailed(
                 f"{field.value} in shard {self._shard.name} does not fit the column {field.name}: {error}.\n"
@@ -232,9 +234,9 @@ def _card(configs: list[dict[str, Any]]) -> Any:
     return DatasetCard(f"---\n{header}\n---\nEncoded by shardencode. <!-- {digest(json.dumps(configs))} -->\n")
 
 
-def _as_text(value: Any) -> str | None:
+def _as_text(value: Any, encoding: str | None) -> str | None:
     if isinstance(value, bytes):
-        return decode(value)
+        return decode(value, encoding)
     return value if value is None or isinstance(value, str) else json_text(value)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardencode.errors import UsageError
+from shardencode.media.kinds import KINDS
 from shardencode.options import show
 from shardencode.output import Chain, Finished, Part
 from shardencode.shard import digest
@@ -22,7 +23,7 @@ from shardencode.training.mixing import CHUNK_BYTES, MOST_CHUNK_ROWS, Buckets, G
 REQUESTS = 16  # Shards that are read at once from remote storage.
 MOST_REPEATS = 10_000
 
-_INPUT_KEYS = ("caption", "image")  # Of an encoder. They say where its input is, which may differ between outputs.
+_INPUT_KEYS = ("caption", *KINDS)  # Of an encoder. They say where its input is, which may differ between outputs.
 _SHARDS_WEIGHED = 16
 
 

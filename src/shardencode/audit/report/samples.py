@@ -15,7 +15,7 @@ from PIL import Image
 from shardencode.audit.report import charts
 from shardencode.audit.report.latents import Decoder
 from shardencode.audit.survey import Survey
-from shardencode.errors import BadSample, Error, Filtered
+from shardencode.errors import BadSample, Error, Filtered, UsageError
 from shardencode.media.buckets import default_buckets
 from shardencode.media.kinds import KINDS
 from shardencode.media.pixels import Pixels
@@ -119,7 +119,7 @@ def _card(sample: Sample, pixels: Pixels | None) -> Card:
 
 
 def caption_of(sample: Sample) -> str:
-    with contextlib.suppress(BadSample):
+    with contextlib.suppress(BadSample, UsageError):  # A job that reads no text may have met two captions.
         return printable(sample.text[:200])
     return ""
 

@@ -13,8 +13,9 @@ from shardencode.encoders.pipelines.calls import CAPTION, Call, Seen, Slot, find
 from shardencode.encoders.pipelines.padding import needs_all_rows
 from shardencode.encoders.pipelines.stand_ins import PICTURE_ENCODER, TextStandIn, Unknown
 
+LONG_CAPTION = "a red cat " * 700
 # The first two have as many tokens. Then come one that pipelines clean or parse, one past every limit, and none.
-CAPTIONS = (CAPTION, "a red dog", ' A <b>Sign</b> says "OPEN 24/7",  at café &amp; bar_2. ', "a red cat " * 700, "")
+CAPTIONS = (CAPTION, "a red dog", ' A <b>Sign</b> says "OPEN 24/7",  at café &amp; bar_2. ', LONG_CAPTION, "")
 
 _NEGATIVE = {"negative", "uncond"}
 _GUIDANCE = {"negative_prompt": "", "true_cfg_scale": 2.0, "guidance_scale": 2.0}

@@ -1,23 +1,25 @@
-"""What the receipts of formats 1 and 2 can tell of their input, and of the causes of their skips."""
+"""What formats 1 and 2 can tell of their input, and of the causes of their skips."""
 
 import contextlib
 import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from shardencode.errors import BadSample
 from shardencode.ledger.records import Receipt
-from shardencode.media.fields import Decoding, FolderName
+from shardencode.media.fields import Decoding, FolderName, as_names
+from shardencode.media.reads import ANYTHING, Read
 from shardencode.options import RunOptions
 from shardencode.output import Output
 from shardencode.planning.checksums import checksum
 from shardencode.sample import Record, Sample, passed_through
 from shardencode.shard import Shard
 from shardencode.sinks.fields import Field
-from shardencode.sources.base import Restart
+from shardencode.sources.base import Restart, Source
 from shardencode.sources.join.tables import JoinedRecord
 
 _Records = Iterator[Record | Restart]
@@ -25,6 +27,19 @@ _Records = Iterator[Record | Restart]
 # These formats stored a cause only as text, which no later release writes.
 _LIMIT = re.compile(r"(?:([\d,]+) (?:bytes|characters)\b[^/]*)?run\.(max_\w+)(?: = ([\d,]+))?")
 MODULES = {"HEIC": "pillow_heif", "JPEG XL": "pillow_jxl"}
+
+
+def reading_named(source: Source, recipe: Mapping[str, Any]) -> Source:
+    """Their manifests do not list what was read, so it is anything, and the fields that the recipe names."""
+    reads = [ANYTHING]
+    for key, value in recipe.items():
+        if key.startswith("output.fields."):
+            references = [value] if isinstance(value, str) else [value["value"], *value.get("add", {}).values()]
+            reads += (Read(None, (each.removeprefix("input."),)) for each in references if each.startswith("input."))
+        elif re.fullmatch(r"encoders\.[^.]+\.(caption|image)|filters\..+\.field", key):
+            kind = "image" if key.endswith(".image") else None
+            reads += (Read(kind, (name,)) for name in as_names(value) if isinstance(name, str))
+    return replace(source, reads=tuple(reads))
 
 
 def has_samples_of(output: Output, shard: Shard, receipt: Receipt, records: _Records, decoding: Decoding) -> bool:

@@ -53,17 +53,33 @@ def carried_over(
     check_recipe(stored | {"recipe": recipe}, job, encoders)
 
     ran = {key: recipe[key] for name in encoders if recipe[key := f"encoders.{name}.precision"] != "auto"}
-    for facts in encoders.values():  # Where that shows without a device. Otherwise a rank refuses.
-        now = facts.precision_on("cpu") if job.run.device == "cpu" else facts.settings.precision
-        key, now = f"{facts.settings.where}.precision", facts.gpu_precision if now == "auto" else now
-        if ran.get(key, now) not in (now, "fp32"):
-            raise other_recipe(output.root, [key], ran, {key: now})
-
     for difference in migration.other_values(stored, _configs(encoders)) if names else ():
         raise _refusal(output, difference)
     published = {name: each | {"model": stored["encoders"][name]["model"]} for name, each in ours["encoders"].items()}
     kept: Any = {key: value for key, value in stored.items() if key in ("created", "version", "input", "index_prefix")}
     return ours | kept | {"recipe": ours["recipe"] | ran, "encoders": published}
+
+
+def refuse_other_precision(job: Job, encoders: Mapping[str, Facts], stored: Manifest, *, is_rank: bool) -> None:
+    """A rank would refuse too, but only once the manifest is one that the older release cannot go on with."""
+    device_type = _device_type(job, is_rank=is_rank)
+    for facts in encoders.values():
+        key = f"{facts.settings.where}.precision"
+        if stored["recipe"][key] not in ("auto", facts.settings.precision):
+            possible = [facts.precision_on(device_type)] if device_type else [facts.gpu_precision, "fp32"]
+            if stored["recipe"][key] not in possible:
+                raise other_recipe(job.sink.store.root, [key], stored["recipe"], {key: possible[0]})
+
+
+def _device_type(job: Job, *, is_rank: bool) -> str | None:
+    """None where it is left to other machines, as on a login node."""
+    if not job.needs_gpu or job.run.device != "auto":
+        return "cuda" if job.needs_gpu and "cuda" in job.run.device else "cpu"
+    if not is_rank:
+        return None
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _has_no_profiles(job: Job, input: Input, comparison: Comparison, receipts: Receipts) -> bool:
