@@ -1,7 +1,9 @@
 """The layout in docs/architecture.md, held for every module."""
 
 import ast
+import graphlib
 import re
+from collections import Counter
 from pathlib import Path
 
 from support.data import ROOT
@@ -59,6 +61,23 @@ def test_imports_point_downwards():
                 if LAYERS[other] < LAYERS[own] or (LAYERS[other] == LAYERS[own] and own != other and are_packages):
                     wrong.append(f"{module} imports {name}")
     assert wrong == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def module_of(name):
+        name = name.removeprefix("shardencode.")
+        return name if name in MODULES else name.rpartition(".")[0]
+
+    imported = {
+        module: {module_of(name) for name in imports_of(tree) if name.startswith("shardencode.")}
+        for module, tree in MODULES.items()
+    }
+    graphlib.TopologicalSorter(imported).prepare()  # Its error names the circle.
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(node.name for tree in MODULES.values() for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_an_output_opens_without_the_job_that_made_it():

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 from shardencode.audit.verify import row_problem
 from shardencode.errors import ShardFailed, UsageError
+from shardencode.job import Job
 from shardencode.ledger.commit import record_failure
 from shardencode.ledger.draft import Draft, DraftFiles, Overtaken
+from shardencode.ledger.plan import Range
 from shardencode.ledger.records import Receipt, build_receipt
 from shardencode.media.tarstream import DamagedTar
 from shardencode.planning.retrying import listed
-from shardencode.planning.setup import Setup
+from shardencode.planning.setup import Setup, set_up
 from shardencode.planning.trial import Trial
 from shardencode.reasons import Obstacle
 from shardencode.shard import Shard
@@ -39,7 +41,15 @@ class _Foreign(Exception):
     """Something else under that name, which --repair must not release."""
 
 
-def adopt(setup: Setup) -> Adoption:
+def adopt(job: Job) -> Adoption:
+    if not isinstance(job.sink, TarSink):
+        raise UsageError("--adopt takes over tar shards only. Move the existing files away, or use another --output.")
+    if job.filters or job.join.join or job.extends:
+        raise UsageError(
+            "--adopt cannot tell what another program would have made of filters, input.join or output.extends.\n"
+            "Adopt the tars with a job that has none of them, and then extend that output."
+        )
+    setup = set_up(job, Range(), adopting=True)
     ledger, sink, result = setup.ledger, setup.job.sink, Adoption()
     entries = {entry.name: entry for entry in sink.store.list()}
     marked = ledger.owners()  # After the listing, since a run records that before it publishes the tar.
@@ -74,11 +84,6 @@ def adopt(setup: Setup) -> Adoption:
         result.adopted += not refusal
         result.refused += [refusal] if refusal else []
     return result
-
-
-def require_tars(sink: object) -> None:
-    if not isinstance(sink, TarSink):
-        raise UsageError("--adopt takes over tar shards only. Move the existing files away, or use another --output.")
 
 
 def _receipt(setup: Setup, shard: Shard, entry: Entry, trial: Trial) -> Receipt:

@@ -6,13 +6,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardencode.audit.survey import STATES, Survey
+from shardencode.job.building import build_sink, build_source, extends_of
+from shardencode.job.file import JobFile
 from shardencode.ledger.heartbeats import read_heartbeats
 from shardencode.ledger.records import Failure, Receipt, ReceiptName
-from shardencode.ledger.state import Ledger, Receipts, failure_path
+from shardencode.ledger.state import FAILED_FOLDER, Ledger, Receipts, failure_path
+from shardencode.output import beside
 from shardencode.pipeline.bottleneck import totals
+from shardencode.planning.changes import compare
+from shardencode.planning.extending import open_extended
+from shardencode.planning.input import Input
 from shardencode.planning.setup import Setup
 from shardencode.sample import reasons
 from shardencode.shard import Shard
+from shardencode.sources.join.tables import JoinOptions
 from shardencode.storage import in_parallel
 from shardencode.wording import amounts_text, count_text, printable, spread, time_text
 
@@ -20,7 +27,9 @@ MOST_READ = 200
 _RANK_KEYS = ("attempt", "rank", "host", "state", "shard", "done", "shards", "rate", "cause")
 
 
-def not_started(total: int) -> dict[str, Any]:
+def not_started(file: JobFile) -> dict[str, Any]:
+    base = open_extended(beside(build_sink(file), path)) if (path := extends_of(file)) else None
+    total = len(compare([], Input(build_source(file), JoinOptions(), base).plan([]), Receipts()).plan)
     return {
         "shards": {"total": total, **dict.fromkeys((*STATES, "missing"), 0), "pending": total},
         "samples": {"written": 0, "skipped": 0, "filtered": 0, "exact": True}
@@ -107,7 +116,7 @@ def status_lines(report: dict[str, Any]) -> Iterator[str]:
                 yield f"  rank {rank['rank']} on {rank['host']} {rank['state']}: {_indented(doing)}"
     yield from (f"  {_indented(failure['cause'])}" for failure in report["failures"])
     if shards["failed"] > len(report["failures"]):
-        yield f"  and {shards['failed'] - len(report['failures']):,} more failed shards, in _shardencode/failed/"
+        yield f"  and {shards['failed'] - len(report['failures']):,} more failed shards, in {FAILED_FOLDER}/"
     if base := report["extends"]:
         yield f"extends  {printable(base['path'])}"
         yield from (f"  {line}" for line in status_lines(base))

@@ -10,7 +10,7 @@ from shardencode.errors import Error, first_line
 from shardencode.ledger.records import ReceiptName
 from shardencode.output import Chain, Completeness
 from shardencode.planning.changes import Change, compare
-from shardencode.planning.contents import Contents
+from shardencode.planning.contents import ContentCheck
 from shardencode.planning.input import Input
 from shardencode.shard import Shard
 
@@ -27,7 +27,7 @@ class Survey:
         """Unless it `is_thorough`, it reads a bounded part of the input, and counts what is left as unchecked."""
         self.chain, self.output, self.receipts = chain, (output := chain.newest), chain.receipts
         self._input_keys, self._is_thorough = output.manifest["input"] | input_changes, is_thorough
-        self.contents: Contents | None = None
+        self.contents: ContentCheck | None = None
         self.gone: set[int] = set()  # Finished shards whose input is not there.
         self.unchecked: set[int] = set()  # Finished shards whose input is touched, and was not compared.
         self.plan = self._plan_beside_input()
@@ -76,7 +76,7 @@ class Survey:
         try:
             comparison = compare(encoded, self.input.look(encoded), receipts) if encoded else None
             if comparison:
-                self.contents = Contents(comparison, self.input, self.output, receipts, self.input.source.run)
+                self.contents = ContentCheck(comparison, self.input, self.output, receipts, self.input.source.run)
                 self._settle(self.contents, comparison.touched)
         except Error as error:
             log.info("the input cannot be looked at: %s", first_line(error))
@@ -88,7 +88,7 @@ class Survey:
         self.unchecked = finished & comparison.touched.keys()
         return [comparison.now.get(shard.number, shard) for shard in plan]
 
-    def _settle(self, contents: Contents, touched: dict[int, Shard]) -> None:
+    def _settle(self, contents: ContentCheck, touched: dict[int, Shard]) -> None:
         def affordable() -> list[Shard]:
             shards = list(touched.values())[:MOST_COMPARED]
             totals = itertools.accumulate(map(contents.bytes_to_read, shards))

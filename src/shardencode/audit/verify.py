@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardencode.audit.survey import Survey
-from shardencode.errors import ShardFailed, first_line
+from shardencode.errors import Error, ShardFailed, first_line
 from shardencode.ledger.commit import basis_of, for_each
 from shardencode.ledger.heartbeats import at_work
 from shardencode.ledger.marks import delete_mark, read_marks
@@ -63,6 +63,18 @@ def verify(survey: Survey, *, deep: bool) -> Findings:
             findings.notes += Counter(receipt["notes"])
             findings.size += sum(file["size"] for file in receipt["files"])
     return findings
+
+
+def require_whole(survey: Survey, findings: Findings, unsound: list[str], *, was_repaired: bool) -> None:
+    """`unsound` are the damaged ones of the outputs that it extends."""
+    if unsound:  # An extension never writes to what it extends.
+        raise Error(f"{unsound[0]} is not whole. Verify that output with --repair, run its job, and then this one's.")
+    if len(survey.done) - len(findings.damaged) < survey.total:
+        first = "Verify with --repair, then run" if findings.damaged and not was_repaired else "Run"
+        raise Error(
+            f"{survey.output.root} is not whole. {first} the job to finish it.{survey.completeness.absence_text()}"
+        )
+    survey.require_finished()
 
 
 def repair(survey: Survey, findings: Findings) -> tuple[int, int]:

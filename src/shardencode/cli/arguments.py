@@ -10,7 +10,7 @@ from shardencode.job.building import build_job, build_sink, extends_of
 from shardencode.job.file import SAME_AS_INPUT, JobFile, is_job, parse_settings, read_job_file, shipped_jobs
 from shardencode.ledger.plan import Range
 from shardencode.options import build, keys_of
-from shardencode.planning.extending import open_extended
+from shardencode.planning.extending import take_input_of
 from shardencode.storage import Location
 from shardencode.storage.base import STATE_FOLDER
 
@@ -48,41 +48,17 @@ def job_file_of(parsed: argparse.Namespace) -> JobFile:
     file = read_job_file(parsed.job)
     own = {name: file.section(name).get("path") for name in ("input", "output")}
     if parsed.model:
-        _replace_model(file, parsed.model)
+        file.replace_model(parsed.model)
     changes = _changes(parsed)
     for path, value in changes:
         file.set(path, value)
     if extended := extends_of(file):
-        _take_input_of(extended, file)
+        take_input_of(extended, file)
     has_own_output = own["output"] not in (None, SAME_AS_INPUT) and all(p != ["output", "path"] for p, _ in changes)
     has_other_input = file.section("input").get("path") != own["input"]
     if file.is_shipped and has_other_input and has_own_output and not getattr(parsed, "skip_upload", False):
         raise UsageError(f"{file.name} with another --input needs --output too, or it would write to {own['output']}.")
     return file
-
-
-def _replace_model(file: JobFile, model: str) -> None:
-    tables = [table for table in file.section("encoders").values() if isinstance(table, dict) and "model" in table]
-    if (count := len({str(table["model"]) for table in tables})) != 1:
-        raise UsageError(
-            f"--model is for a job whose encoders share one model, and {file.name} names {count}.\n"
-            "Give each its own with --set encoders.NAME.model=..."
-        )
-    for table in tables:
-        table["model"] = model
-
-
-def _take_input_of(extended: str, file: JobFile) -> None:
-    """For the keys that the job does not set. Those that belong to a caption or a table stay with it."""
-    access = {key: value for key, value in file.section("output").items() if key in keys_of(Location)}
-    stored = open_extended(build(Location, access | {"path": extended}, "output")).encoded.manifest["input"]
-    own, left = file.section("input"), set[str]()
-    if "text" in own:
-        left.add("missing_text")
-    if "join" in own or "text" in own or "text" not in stored:
-        left |= {"join", "join_key"}
-    if own.get("type", stored["type"]) == stored["type"]:
-        file.table["input"] = {key: value for key, value in stored.items() if key not in left} | own
 
 
 def range_of(parsed: argparse.Namespace, ranks: int = 1) -> Range:

@@ -13,6 +13,7 @@ from shardencode.audit.survey import Survey
 from shardencode.cli import running
 from shardencode.cluster.roles import alone
 from shardencode.encoders.model_files import ModelUnavailable
+from shardencode.errors import first_line
 from shardencode.job import Job
 from shardencode.job.building import build_job
 from shardencode.job.file import read_job_file
@@ -39,7 +40,7 @@ def demo(parsed: argparse.Namespace) -> int:
     except ModelUnavailable as error:
         from shardencode.demo.untrained import write_small_models
 
-        log.warning("%s", str(error).partition("\n")[0])
+        log.warning("%s", first_line(error))
         print(label := _UNTRAINED)
         models = write_small_models(_FOLDER / "untrained-models")
         setup = set_up(_job("output-untrained", models), Range())

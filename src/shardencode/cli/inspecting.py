@@ -6,27 +6,20 @@ from pathlib import Path
 
 from shardencode.audit import status as statuses
 from shardencode.audit import verify as checks
-from shardencode.audit.adopt import adopt, require_tars
+from shardencode.audit.adopt import adopt
 from shardencode.audit.report.page import report as render_report
 from shardencode.audit.report.page import usual_path
 from shardencode.audit.survey import Survey
 from shardencode.cli.arguments import job_file_of, job_of, output_of
 from shardencode.cli.running import print_counts
-from shardencode.errors import Error, UsageError, need_extra
+from shardencode.errors import UsageError, need_extra
 from shardencode.export.arrays import export_arrays
 from shardencode.export.hub import PREFIX, export_to_hub
-from shardencode.job.building import build_source, extends_of
 from shardencode.job.file import is_job, shipped_jobs
 from shardencode.ledger.marks import finish_commits
-from shardencode.ledger.plan import Range, number_ranges
-from shardencode.ledger.state import Receipts
+from shardencode.ledger.plan import number_ranges
 from shardencode.options import show
-from shardencode.output import Chain, NoOutput, beside
-from shardencode.planning.changes import compare
-from shardencode.planning.extending import open_extended
-from shardencode.planning.input import Input
-from shardencode.planning.setup import set_up
-from shardencode.sources.join.tables import JoinOptions
+from shardencode.output import Chain, NoOutput
 from shardencode.storage import absolute
 from shardencode.storage.local import explained
 from shardencode.wording import count_text, printable, size_text, suggest
@@ -71,14 +64,7 @@ def status(parsed: argparse.Namespace) -> int:
         for line in lines(survey) if survey else ():
             print(line)
         return 0
-    if survey:
-        state = statuses.status(survey)
-    else:
-        file = job_file_of(parsed)
-        base = open_extended(beside(output_of(parsed)[0], path)) if (path := extends_of(file)) else None
-        state = statuses.not_started(
-            len(compare([], Input(build_source(file), JoinOptions(), base).plan([]), Receipts()).plan)
-        )
+    state = statuses.status(survey) if survey else statuses.not_started(job_file_of(parsed))
     print(json.dumps(state, indent=1) if parsed.json else "\n".join(statuses.status_lines(state)))
     return 0
 
@@ -101,14 +87,7 @@ def verify(parsed: argparse.Namespace) -> int:
     if parsed.repair:
         released, aborted = checks.repair(survey, findings)
         print(f"Marked {count_text(released, 'shard')} pending, and aborted {count_text(aborted, 'abandoned upload')}.")
-    if unsound:  # An extension never writes to what it extends.
-        raise Error(f"{unsound[0]} is not whole. Verify that output with --repair, run its job, and then this one's.")
-    if len(survey.done) - len(findings.damaged) < survey.total:
-        first = "Verify with --repair, then run" if findings.damaged and not parsed.repair else "Run"
-        raise Error(
-            f"{survey.output.root} is not whole. {first} the job to finish it.{survey.completeness.absence_text()}"
-        )
-    survey.require_finished()
+    checks.require_whole(survey, findings, unsound, was_repaired=parsed.repair)
     return 0
 
 
@@ -182,14 +161,7 @@ def _survey(parsed: argparse.Namespace) -> Survey:
 def _adopt(parsed: argparse.Namespace) -> None:
     if not is_job(parsed.job):
         raise UsageError(f"--adopt needs the job, as in `shardencode verify coyo --output {parsed.job} --adopt`.")
-    job = job_of(parsed)
-    require_tars(job.sink)
-    if job.filters or job.join.join or job.extends:
-        raise UsageError(
-            "--adopt cannot tell what another program would have made of filters, input.join or output.extends.\n"
-            "Adopt the tars with a job that has none of them, and then extend that output."
-        )
-    adoption = adopt(set_up(job, Range(), adopting=True))
+    adoption = adopt(job_of(parsed))
     for refusal in adoption.refused:
         print(f"not adopted: {printable(refusal)}")
     print(f"Adopted {count_text(adoption.adopted, 'tar')}.")

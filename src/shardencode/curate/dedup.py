@@ -8,7 +8,7 @@ import numpy as np
 
 from shardencode.curate.progress import tracked
 from shardencode.curate.search import DIGITS, EXACT_UP_TO, Search
-from shardencode.curate.table import Rows, Table
+from shardencode.curate.table import DuplicatesTable, TableRows
 from shardencode.curate.vectors import unit_vectors, usual_threshold, vector_field
 from shardencode.errors import Error, UsageError, first_line
 from shardencode.ledger.duplicates import Duplicates
@@ -23,14 +23,14 @@ log = logging.getLogger(__name__)
 _BINS = 100
 _GROUPS_SHOWN, _MEMBERS_SHOWN = 6, 5
 
-_Groups = dict[str, list[list[int]]]  # As `Duplicates.examples`, but of rows.
+_Examples = dict[str, list[list[int]]]  # As `Duplicates.examples`, but of rows.
 
 
 def dedup(chain: Chain, path: str, field: str | None, threshold: float | None, device: str) -> Duplicates:
     if threshold is not None and not 0.001 <= threshold <= 1:
         raise UsageError(f"--threshold is a cosine between 0 and 1, such as 0.95, and not {threshold:g}.")
     chain.require_finished("Run the job first.")
-    table = Table(path, chain.newest.sink)
+    table = DuplicatesTable(path, chain.newest.sink)
     # The first of a group is kept, so a picture that is in a test set too leaves the training set.
     shards = sorted(chain.finished(), key=lambda finished: finished.shard.split == "train")
     if not shards:
@@ -67,7 +67,7 @@ def dedup(chain: Chain, path: str, field: str | None, threshold: float | None, d
 
 def _rows(
     chain: Chain, shards: list[Finished], search: Search, shown: set[int], named: dict[int, tuple[int, str]]
-) -> Iterator[Rows]:
+) -> Iterator[TableRows]:
     """This puts the shard's number and the key of each `shown` row into `named`."""
     is_duplicate, leaders = search.is_duplicate, dict[int, str]()
     is_leader = np.zeros_like(is_duplicate)
@@ -84,7 +84,7 @@ def _rows(
         yield list(zip(keys, itertools.repeat(shard.name), others, similarities))
 
 
-def _examples(search: Search) -> _Groups:
+def _examples(search: Search) -> _Examples:
     """Each group starts with the sample that the others were compared with."""
     similarity, nearest, is_duplicate = search.similarity, search.nearest, search.is_duplicate
     duplicates, kept = np.flatnonzero(is_duplicate), np.flatnonzero(~is_duplicate & (nearest >= 0))

@@ -13,13 +13,13 @@ from shardencode.output import beside
 from shardencode.sinks.csv import as_text
 from shardencode.storage import Location, PendingFile, split
 
-Rows = Sequence[tuple[str, str, str, float]]
+TableRows = Sequence[tuple[str, str, str, float]]
 
 COLUMNS = ("key", "shard", "duplicate_of", "similarity")
 _LOOKED_AT = 64 << 10
 
 
-class Table:
+class DuplicatesTable:
     """Making one checks the place, so that no search ends with nowhere to write."""
 
     def __init__(self, path: str, access: Location) -> None:
@@ -38,7 +38,7 @@ class Table:
             if not all(column.encode() in names for column in COLUMNS):
                 raise UsageError(f"{self.url} exists, and dedup did not write it. Give the table another name.")
 
-    def write(self, pieces: Iterable[Rows]) -> None:
+    def write(self, pieces: Iterable[TableRows]) -> None:
         """It has its name only when it is whole."""
         file = self._store.create(self._name)
         try:
@@ -49,7 +49,7 @@ class Table:
             raise
 
 
-def _separated(separator: str, file: PendingFile, pieces: Iterator[Rows]) -> None:
+def _separated(separator: str, file: PendingFile, pieces: Iterator[TableRows]) -> None:
     file.write(f"{separator.join(COLUMNS)}\r\n".encode())
     for rows in pieces:
         cells = ((as_text(key), as_text(shard), as_text(other), similarity) for key, shard, other, similarity in rows)
@@ -57,12 +57,12 @@ def _separated(separator: str, file: PendingFile, pieces: Iterator[Rows]) -> Non
         file.write(text.getvalue().encode())
 
 
-def _json_lines(file: PendingFile, pieces: Iterator[Rows]) -> None:
+def _json_lines(file: PendingFile, pieces: Iterator[TableRows]) -> None:
     for rows in pieces:
         file.write(b"".join(orjson.dumps(dict(zip(COLUMNS, row, strict=True))) + b"\n" for row in rows))
 
 
-def _parquet(file: PendingFile, pieces: Iterator[Rows]) -> None:
+def _parquet(file: PendingFile, pieces: Iterator[TableRows]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -72,7 +72,7 @@ def _parquet(file: PendingFile, pieces: Iterator[Rows]) -> None:
             writer.write_table(pa.table(list(map(list, zip(*rows, strict=True))), schema=schema))
 
 
-_WRITERS: dict[str, Callable[[PendingFile, Iterator[Rows]], None]] = {
+_WRITERS: dict[str, Callable[[PendingFile, Iterator[TableRows]], None]] = {
     ".csv": partial(_separated, ","),
     ".tsv": partial(_separated, "\t"),
     ".jsonl": _json_lines,

@@ -124,7 +124,7 @@ class ClassifierSettings(PretrainedSettings):
         raise UsageError(f"{self.where}.label {cause}. {way_out}")
 
 
-class _Loaded(LoadedEncoder):
+class _LoadedClassifier(LoadedEncoder):
     """From logits to the score."""
 
     def __init__(self, facts: Facts, network: Any, processor: Any) -> None:
@@ -139,7 +139,7 @@ class _Loaded(LoadedEncoder):
         return logits[:, self._label]
 
 
-class _OfPictures(_Loaded):
+class _OfPictures(_LoadedClassifier):
     """With an image processor."""
 
     def prepare(self, sample: Sample) -> Any:
@@ -157,7 +157,7 @@ class _OfPictures(_Loaded):
         return {"score": self._scores(pixel_values=batch)}
 
 
-class _OfText(_Loaded):
+class _OfText(_LoadedClassifier):
     """With a tokenizer. A batch is padded to its longest caption."""
 
     def __init__(self, facts: Facts, network: Any, tokenizer: Any, device: "torch.device") -> None:

@@ -80,7 +80,7 @@ class ModelFiles:
 
 
 @dataclass(frozen=True)
-class _Checkpoint:
+class _FileSet:
     """A folder or a revision on the Hub."""
 
     names: Collection[str]  # Of its files.
@@ -121,7 +121,7 @@ def fetch(request: ModelRequest, key: str, pin: dict[str, Any] | None) -> ModelF
         ) from None
 
 
-def _take(request: ModelRequest, key: str, checkpoint: _Checkpoint) -> ModelFiles:
+def _take(request: ModelRequest, key: str, checkpoint: _FileSet) -> ModelFiles:
     names = choose(request, key, checkpoint.names, checkpoint.get)
     paths = {name: checkpoint.get(name) for name in names}
     digest = _content_hash(paths)
@@ -141,14 +141,14 @@ def _prefix(request: ModelRequest) -> str:
     return f"{request.subfolder}/" if request.subfolder else ""
 
 
-def _in_folder(request: ModelRequest, folder: Path, revision: str | None = None) -> _Checkpoint:
+def _in_folder(request: ModelRequest, folder: Path, revision: str | None = None) -> _FileSet:
     names = os.listdir(folder) if folder.is_dir() else []
     if MODULES in request.configs and MODULES in names:
         names = [path.relative_to(folder).as_posix() for depth in ("*", "*/*", "*/*/*") for path in folder.glob(depth)]
-    return _Checkpoint(names, folder.joinpath, revision)
+    return _FileSet(names, folder.joinpath, revision)
 
 
-def _at_commit(request: ModelRequest, commit: str, names: Collection[str]) -> _Checkpoint:
+def _at_commit(request: ModelRequest, commit: str, names: Collection[str]) -> _FileSet:
     import huggingface_hub as hub
 
     def get(name: str) -> Path:
@@ -159,10 +159,10 @@ def _at_commit(request: ModelRequest, commit: str, names: Collection[str]) -> _C
             log.info("fetching %s/%s", *where)
         return Path(hub.hf_hub_download(*where, revision=commit))
 
-    return _Checkpoint(names, get, commit)
+    return _FileSet(names, get, commit)
 
 
-def _on_hub(request: ModelRequest, revision: str | None) -> _Checkpoint:
+def _on_hub(request: ModelRequest, revision: str | None) -> _FileSet:
     import huggingface_hub as hub
 
     prefix = _prefix(request)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import torch
 
     from shardencode.encoders.pipelines.conditioning import Conditioning
-    from shardencode.encoders.pipelines.latents import Latents
+    from shardencode.encoders.pipelines.latents import LatentSpace
     from shardencode.encoders.pipelines.limits import TokenLimit
 
 _PUBLISHED = ("argument", "batch_axis", "padded_rows", "takes_padding")
@@ -42,9 +42,9 @@ class Pipeline:
     processors: Mapping[str, ModelFiles]  # Its tokenizers and their like.
     text: "Conditioning"  # What its denoiser gets.
     limits: tuple["TokenLimit", ...]  # Where it cuts a caption.
-    _latents: dict[Any, "Latents"] = field(default_factory=dict)  # By VAE.
+    _latents: dict[Any, "LatentSpace"] = field(default_factory=dict)  # By VAE.
 
-    def latents(self, key: Any, load_vae: Any, *, is_source: bool) -> "Latents":
+    def latents(self, key: Any, load_vae: Any, *, is_source: bool) -> "LatentSpace":
         """With the real VAE, because some have their statistics among their weights."""
         from shardencode.encoders.pipelines.latents import find_latents
 

@@ -52,14 +52,14 @@ class SimilaritySettings(PixelSettings):
 
     def load(self, facts: Facts, device: "torch.device") -> LoadedEncoder:
         image, text = facts.details["image"], facts.details["text"]
-        return _Loaded(image.settings.load(image, device), text.settings.load(text, device), *text.stored)
+        return _LoadedSimilarity(image.settings.load(image, device), text.settings.load(text, device), *text.stored)
 
     def _half(self, kind: Any) -> Any:
         """With those of these settings that it has."""
         return kind(**{name: value for name, value in vars(self).items() if name in kind.__dataclass_fields__})
 
 
-class _Loaded(LoadedEncoder):
+class _LoadedSimilarity(LoadedEncoder):
     """Both towers."""
 
     def __init__(self, image: LoadedEncoder, text: LoadedEncoder, text_vector: str) -> None:

@@ -11,7 +11,7 @@ from shardencode.encoders.model_files import ModelFiles
 from shardencode.encoders.vae_file import open_tensors, own_names
 from shardencode.errors import UsageError
 
-Config = dict[str, Any]  # Where it is silent, the values are diffusers' defaults.
+VaeConfig = dict[str, Any]  # Where it is silent, the values are diffusers' defaults.
 
 _KL_BLOCKS = {"DownEncoderBlock2D", "AttnDownEncoderBlock2D"}
 
@@ -44,7 +44,7 @@ class VaeKind:
     clips: Clips | None = None  # For a VAE of video. Its `network`, if it has one, is for single frames.
 
 
-def kind_of(config: Config, files: ModelFiles, where: str) -> VaeKind:
+def kind_of(config: VaeConfig, files: ModelFiles, where: str) -> VaeKind:
     name = config.get("_class_name", "")
     if name not in KINDS:
         raise UsageError(
@@ -63,7 +63,7 @@ def untuned(factor: int, takes_frames: bool, has_variance: bool) -> VaeKind:
     return replace(kind, is_fusable=False, gpu_precision="tf32")
 
 
-def _kl(config: Config, files: ModelFiles, where: str) -> VaeKind:
+def _kl(config: VaeConfig, files: ModelFiles, where: str) -> VaeKind:
     side, blocks = config.get("sample_size", 512), set(config.get("down_block_types", ()))
     is_usual = config.get("act_fn", "silu") in ("silu", "swish") and blocks <= _KL_BLOCKS
     scales = {"scaling_factor": config.get("scaling_factor", 0.18215), "shift_factor": config.get("shift_factor")}
@@ -78,36 +78,36 @@ def _kl(config: Config, files: ModelFiles, where: str) -> VaeKind:
     )
 
 
-def _flux2(config: Config, files: ModelFiles, where: str) -> VaeKind:
+def _flux2(config: VaeConfig, files: ModelFiles, where: str) -> VaeKind:
     defaults = {"block_out_channels": range(4), "sample_size": 1024, "latent_channels": 32}
     return replace(_kl(defaults | config, files, where), scales=_batch_norm(config, files, where))
 
 
-def _dc(config: Config, files: ModelFiles, where: str) -> VaeKind:
+def _dc(config: VaeConfig, files: ModelFiles, where: str) -> VaeKind:
     factor = 2 ** (len(config.get("encoder_block_out_channels", range(6))) - 1)
     scales = {"scaling_factor": config.get("scaling_factor", 1.0)}
     return VaeKind(network="autoencoder_dc:AutoencoderDc", factor=factor, scales=scales, patch=1, has_variance=False)
 
 
-def _qwen_image(config: Config, files: ModelFiles, where: str) -> VaeKind:
+def _qwen_image(config: VaeConfig, files: ModelFiles, where: str) -> VaeKind:
     if len(scales := _statistics(config)) < 2:
         raise UsageError(f"the config of {where}.model lacks latents_mean or latents_std. Use the published one.")
     factor = 2 ** (len(config.get("dim_mult", range(4))) - 1) * (config.get("patch_size") or 1)
     return VaeKind(network="autoencoder_wan:AutoencoderWan", factor=factor, scales=scales, takes_frames=True)
 
 
-def _wan(config: Config, files: ModelFiles, where: str) -> VaeKind:
+def _wan(config: VaeConfig, files: ModelFiles, where: str) -> VaeKind:
     clips = Clips(4, 24, 121, 960) if config.get("patch_size") else Clips(4, 16, 81, 640)  # Only 2.2's 5B has patches.
     return replace(_qwen_image(config, files, where), gpu_precision="tf32", clips=clips)
 
 
-def _hunyuan_video(config: Config, files: ModelFiles, where: str) -> VaeKind:
+def _hunyuan_video(config: VaeConfig, files: ModelFiles, where: str) -> VaeKind:
     clips = Clips(config.get("temporal_compression_ratio", 4), 24, 129, 720)
     scales = {"scaling_factor": config.get("scaling_factor", 0.476986), "shift_factor": None}
     return replace(_of_video(config.get("spatial_compression_ratio", 8), scales, clips), gpu_precision="fp16")
 
 
-def _ltx(config: Config, files: ModelFiles, where: str) -> VaeKind:
+def _ltx(config: VaeConfig, files: ModelFiles, where: str) -> VaeKind:
     """Its statistics are among its weights."""
     levels = 2 ** sum(config.get("spatio_temporal_scaling", (1, 1, 1)))
     factor = config.get("spatial_compression_ratio") or config.get("patch_size", 4) * levels
@@ -117,7 +117,7 @@ def _ltx(config: Config, files: ModelFiles, where: str) -> VaeKind:
     return replace(_of_video(factor, scales, clips), patch=1)
 
 
-def _cogvideox(config: Config, files: ModelFiles, where: str) -> VaeKind:
+def _cogvideox(config: VaeConfig, files: ModelFiles, where: str) -> VaeKind:
     usual = (16, 81, 1024) if config.get("invert_scale_latents") else (8, 49, 576)  # Only 1.5 has that key.
     clips = Clips(int(config.get("temporal_compression_ratio", 4)), *usual)
     scales = {"scaling_factor": config.get("scaling_factor", 1.15258426), "shift_factor": None}
@@ -130,7 +130,7 @@ def _of_video(factor: int, scales: dict[str, Any], clips: Clips) -> VaeKind:
     )
 
 
-KINDS: dict[str, Callable[[Config, ModelFiles, str], VaeKind]] = {
+KINDS: dict[str, Callable[[VaeConfig, ModelFiles, str], VaeKind]] = {
     "AutoencoderKL": _kl,
     "AutoencoderKLFlux2": _flux2,
     "AutoencoderDC": _dc,
@@ -142,7 +142,7 @@ KINDS: dict[str, Callable[[Config, ModelFiles, str], VaeKind]] = {
 }
 
 
-def _statistics(config: Config) -> dict[str, Any]:
+def _statistics(config: VaeConfig) -> dict[str, Any]:
     return {key: config[key] for key in ("latents_mean", "latents_std") if config.get(key)}
 
 
@@ -160,7 +160,7 @@ def _buffers(files: ModelFiles, where: str, *wanted: str) -> dict[str, np.ndarra
     return {name: values.astype(np.float64) for name, values in found.items()}
 
 
-def _batch_norm(config: Config, files: ModelFiles, where: str) -> dict[str, Any]:
+def _batch_norm(config: VaeConfig, files: ModelFiles, where: str) -> dict[str, Any]:
     """FLUX.2 normalises patches of latents, with statistics that are among its weights."""
     found = _buffers(files, where, "bn.running_mean", "bn.running_var")
     variance = found["bn.running_var"] + config.get("batch_norm_eps", 1e-4)

@@ -13,7 +13,7 @@ import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import parse_ratelimit_headers
 
-from shardencode.export.hub_files import Upload
+from shardencode.export.hub_files import HubFile
 from shardencode.wording import time_text
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Repository:
         path = _patiently(lambda: self._api.hf_hub_download(self._name, "README.md", repo_type="dataset"))
         return hub.DatasetCard.load(path)
 
-    def add(self, uploads: Mapping[str, Upload]) -> None:
+    def add(self, uploads: Mapping[str, HubFile]) -> None:
         """Files are sent a few at a time, and committed many at a time. The Hub keeps those that it was sent."""
         each = min(max(math.ceil(len(uploads) / (COMMITS_AN_HOUR - 10)), FILES_AT_ONCE), _MOST_FILES_A_COMMIT)
         sent: list[Any] = []
@@ -64,7 +64,7 @@ class Repository:
             del deletions[:_MOST_FILES_A_COMMIT]
         self._commit([hub.CommitOperationAdd("README.md", card.content.encode()), *deletions], message)
 
-    def _sent(self, uploads: Mapping[str, Upload]) -> Iterator[Any]:
+    def _sent(self, uploads: Mapping[str, HubFile]) -> Iterator[Any]:
         waiting = deque(uploads.items())
         while waiting:
             with tempfile.TemporaryDirectory(prefix="shardencode-") as folder:

@@ -18,16 +18,16 @@ from shardencode.sinks.tars import TarSink
 from shardencode.storage import PendingFile, Store, StoredFile, in_parallel
 
 
-class Upload(NamedTuple):
+class HubFile(NamedTuple):
     """One file."""
 
     sha256: str | None  # If it is known before the file is made.
     make: Callable[[Path], str]  # It may use that new folder, and gives the path of the checked file.
 
 
-def uploads_of(chain: Chain) -> dict[str, Upload]:
+def uploads_of(chain: Chain) -> dict[str, HubFile]:
     """By their paths in the repository."""
-    by_split: dict[str, list[tuple[str, Upload]]] = defaultdict(list)
+    by_split: dict[str, list[tuple[str, HubFile]]] = defaultdict(list)
     output, sink, done = chain.newest, chain.newest.sink, chain.finished(allow_unfinished=True)
     if chain.base:
         is_parquet = all(isinstance(holder.sink, ParquetSink) for holder in chain.fields.values())
@@ -35,16 +35,16 @@ def uploads_of(chain: Chain) -> dict[str, Upload]:
         for holder in dict.fromkeys(chain.fields.values()) if done else ():
             types |= holder.sink.column_types({}, done[0].shard)
         for finished in done:
-            upload = Upload(None, partial(_joined, chain, finished, ParquetSink if is_parquet else TarSink, types))
+            upload = HubFile(None, partial(_joined, chain, finished, ParquetSink if is_parquet else TarSink, types))
             by_split[finished.shard.split].append(("joined.parquet" if is_parquet else "joined.tar", upload))
     else:
         for finished, receipt in zip(done, in_parallel(output.receipt, (f.receipts[0] for f in done)), strict=True):
             for name, file in stored(finished.shard, receipt).files.items():
-                upload = Upload(file["sha256"], partial(_local, sink.store, file))
+                upload = HubFile(file["sha256"], partial(_local, sink.store, file))
                 by_split[_short_name(output, name) + finished.shard.split].append((name, upload))
         if not isinstance(sink, ParquetSink | TarSink):  # Their splits stay in files of their own.
             return {f"data/{name}": upload for files in by_split.values() for name, upload in files}
-    named: dict[str, list[tuple[str, Upload]]] = defaultdict(list)
+    named: dict[str, list[tuple[str, HubFile]]] = defaultdict(list)
     for split, files in by_split.items():
         named[re.sub(r"\W", "_", split)] += files
     return {
@@ -71,7 +71,7 @@ def _local(store: Store, file: StoredFile, folder: Path) -> str:
     return copy.name
 
 
-class _Files:
+class _OneDataFile:
     """Takes a writer's one data file, and not its index."""
 
     def __init__(self, store: Store) -> None:
@@ -94,7 +94,7 @@ def _joined(chain: Chain, finished: Finished, kind: type[Sink], column_types: di
     renamed = [replace(field, name=name.replace("/", ".")) for name, field in fields.items()]
     keys = {"key_column": "__key__"} if kind is ParquetSink and "key" in fields else {}
     sink = build(kind, {"path": str(folder), **keys}, "output").bound_to(Schema(renamed, unique_keys=False))
-    writer = sink.open(finished.shard, files := _Files(sink.store), column_types)
+    writer = sink.open(finished.shard, files := _OneDataFile(sink.store), column_types)
     for key, row in chain.samples(finished, fields):
         values = (str(value) if fields[name].value == "job.created" else value for name, value in row.items())
         writer.write([key], {field.name: [value] for field, value in zip(renamed, values, strict=True)})

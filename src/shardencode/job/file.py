@@ -45,6 +45,16 @@ class JobFile:
             self.droppable[where].remove(path[-1])
         table[path[-1]] = copy.deepcopy(value)
 
+    def replace_model(self, model: str) -> None:
+        tables = [table for table in self.section("encoders").values() if isinstance(table, dict) and "model" in table]
+        if (count := len({str(table["model"]) for table in tables})) != 1:
+            raise UsageError(
+                f"--model is for a job whose encoders share one model, and {self.name} names {count}.\n"
+                "Give each its own with --set encoders.NAME.model=..."
+            )
+        for table in tables:
+            table["model"] = model
+
     def section(self, name: str) -> dict[str, Any]:
         table = self.table.get(name, {})
         if not isinstance(table, dict):

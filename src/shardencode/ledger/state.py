@@ -19,6 +19,8 @@ from shardencode.storage.base import STATE_FOLDER
 FORMAT = 3
 MANIFEST = f"{STATE_FOLDER}/manifest.json"
 INDEX_FOLDER = f"{STATE_FOLDER}/index"
+RECEIPTS_FOLDER = f"{STATE_FOLDER}/receipts"
+FAILED_FOLDER = f"{STATE_FOLDER}/failed"
 EMPTY_PROMPT = f"{STATE_FOLDER}/empty_prompt.safetensors"
 DUPLICATES = "duplicates"
 

@@ -25,11 +25,11 @@ class AutoencoderDc(nn.Module):
     def forward(self, ops: Operations[Map], images: Tensor) -> Tensor:
         x = ops.enter(images)
         for part in self.parts:
-            x = part(ops, x) if isinstance(part, (_Block, _Resize)) else ops.run(part, x)
+            x = part(ops, x) if isinstance(part, (_DcBlock, _Resize)) else ops.run(part, x)
         return ops.leave(x)
 
 
-class _Block(nn.Module):
+class _DcBlock(nn.Module):
     """Two convolutions, a norm and a residual."""
 
     def __init__(self, theirs: Any) -> None:
@@ -72,7 +72,7 @@ def _part(theirs: Any) -> nn.Module:
         case "Conv2d":
             return _Resize(theirs, 1, None)
         case "ResBlock":
-            return _Block(theirs)
+            return _DcBlock(theirs)
         case "DCDownBlock2d":
             patch = 2 if theirs.downsample else 1
             return _Resize(

@@ -20,7 +20,7 @@ class Paella(nn.Module):
         for level, width in enumerate(widths):
             if level:
                 self.down_blocks.append(nn.Conv2d(widths[level - 1], width, 4, stride=2, padding=1))
-            self.down_blocks.append(_Block(width))
+            self.down_blocks.append(_PaellaBlock(width))
         self.down_blocks.append(nn.ModuleList([nn.Conv2d(widths[-1], latent, 1, bias=False), nn.BatchNorm2d(latent)]))
         self.vquantizer = nn.ModuleDict({"codebook": nn.Embedding(config.get("codebook_size", 8192), latent)})
 
@@ -33,11 +33,11 @@ class Paella(nn.Module):
         *layers, (last, batch_norm) = self.down_blocks
         x = ops.conv_patches(first, ops.enter(images))
         for layer in layers:
-            x = layer(ops, x) if isinstance(layer, _Block) else ops.conv(layer, x)
+            x = layer(ops, x) if isinstance(layer, _PaellaBlock) else ops.conv(layer, x)
         return batch_norm(ops.leave(ops.conv(last, x)))
 
 
-class _Block(nn.Module):
+class _PaellaBlock(nn.Module):
     """A depthwise step and a feed-forward step, each with a residual."""
 
     def __init__(self, width: int) -> None:

@@ -15,9 +15,8 @@ from PIL import Image
 from shardencode.errors import UsageError
 from shardencode.ledger.plan import number_ranges
 from shardencode.ledger.records import Manifest, Receipt
-from shardencode.ledger.state import FORMAT, Ledger, Receipts
+from shardencode.ledger.state import FORMAT, RECEIPTS_FOLDER, Ledger, Receipts
 from shardencode.secrecy import NAMING_KEYS, hashed, texts_in, without_credentials
-from shardencode.storage.base import STATE_FOLDER
 from shardencode.wording import some
 
 Configs = Mapping[str, dict[str, dict[str, Any]]]  # By encoder, those of its `model` and its `tokenizer`.
@@ -88,7 +87,7 @@ def recipe_that_ran(manifest: Manifest, receipts: Iterable[Receipt], ours: Manif
             odd = number_ranges(number for precision in others for number in by_precision[precision])
             raise UsageError(
                 f"encoders.{name} computed most of this output in {most}, and the shards {odd} in {some(others)}.\n"
-                f"To have those encoded again, delete their files in {STATE_FOLDER}/receipts. Or use another --output."
+                f"To have those encoded again, delete their files in {RECEIPTS_FOLDER}. Or use another --output."
             )
 
     reads_no_pixels = all(recipe[f"encoders.{name}.type"] in _WITHOUT_PIXELS for name in manifest["encoders"])

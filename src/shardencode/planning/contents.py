@@ -24,7 +24,7 @@ _SPOT_CHECKS = 4  # Moved shards that are read whole, for what a glimpse may mis
 _ENOUGH = 8  # If so many suspects all differ, the others are taken to differ too.
 
 
-class Contents:
+class ContentCheck:
     """Settles the touched shards of a comparison."""
 
     def __init__(

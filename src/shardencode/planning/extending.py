@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from shardencode.errors import ShardFailed, UsageError
 from shardencode.job import Job
+from shardencode.job.file import JobFile
 from shardencode.ledger.plan import number_ranges
+from shardencode.options import build, keys_of
 from shardencode.output import UNFINISHED, Chain, NoOutput, beside
 from shardencode.planning.stored_filters import Verdicts
 from shardencode.reasons import Reason
@@ -39,6 +41,19 @@ def open_extended(location: Location) -> Chain:
             f"output.extends names {location.path}, which is not an output of shardencode.\n"
             "Correct it or, for the tars of an earlier script, first run `shardencode verify JOB --adopt`."
         ) from None
+
+
+def take_input_of(extended: str, file: JobFile) -> None:
+    """For the keys that the job does not set. Those that belong to a caption or a table stay with it."""
+    access = {key: value for key, value in file.section("output").items() if key in keys_of(Location)}
+    stored = open_extended(build(Location, access | {"path": extended}, "output")).encoded.manifest["input"]
+    own, left = file.section("input"), set[str]()
+    if "text" in own:
+        left.add("missing_text")
+    if "join" in own or "text" in own or "text" not in stored:
+        left |= {"join", "join_key"}
+    if own.get("type", stored["type"]) == stored["type"]:
+        file.table["input"] = {key: value for key, value in stored.items() if key not in left} | own
 
 
 def listing_beside(base: Chain, source: Source, without_outputs: Sieve) -> Listing:

@@ -17,10 +17,10 @@ from shardencode.sample import Record
 from shardencode.shard import Shard
 from shardencode.sources.base import Restart, Source
 
-_Read = Callable[[Source], Iterator[Record | Restart]]
+_ReadSource = Callable[[Source], Iterator[Record | Restart]]
 
 
-def require_same_samples(base: Chain, source: Source, shard: Shard, read: _Read) -> None:
+def require_same_samples(base: Chain, source: Source, shard: Shard, read: _ReadSource) -> None:
     """Their captions and JSON may have been edited, if the rest shows that they are the same."""
     plan, now = base.outputs[0].plan, shard.fingerprint
     then = plan[bisect.bisect_left(plan, shard.number, key=lambda each: each.number)]
@@ -60,7 +60,7 @@ def _has_the_same_files(source: Source, shard: Shard, then: Shard) -> bool:
     return bool(shared) and all(field and before[key, field] == now[key, field] for key, field in shared)
 
 
-def _has_the_same_fields(first: Part, source: Source, shard: Shard, read: _Read) -> bool:
+def _has_the_same_fields(first: Part, source: Source, shard: Shard, read: _ReadSource) -> bool:
     stored = first.receipt["input"]
     now = Checksums(source, shard, among(stored["fields"])).after(read(source))
     changed = differing(stored["fields"], now.fields)

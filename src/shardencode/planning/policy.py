@@ -11,7 +11,7 @@ from shardencode.ledger.plan import Range, number_ranges, write_plan
 from shardencode.ledger.state import FORMAT, Receipts
 from shardencode.output import Output
 from shardencode.planning.changes import Change, Comparison
-from shardencode.planning.contents import Contents
+from shardencode.planning.contents import ContentCheck
 from shardencode.planning.input import Input
 from shardencode.planning.renaming import refuse_storing_twice
 from shardencode.shard import Shard
@@ -26,7 +26,7 @@ _SAVE_SECONDS = 60
 def settle_changes(comparison: Comparison, asked: Range, input: Input, output: Output, receipts: Receipts) -> None:
     """Decide by their content about the touched shards in the range, or raise."""
     source = input.source
-    contents = Contents(comparison, input, output, receipts, source.run)
+    contents = ContentCheck(comparison, input, output, receipts, source.run)
     contents.settle_cheaply()
     if not input.base:  # An extension's input is compared with that of the first output.
         _refuse_other_dataset(comparison, source, receipts, output.root)
@@ -45,7 +45,7 @@ def settle_changes(comparison: Comparison, asked: Range, input: Input, output: O
         )
 
 
-def _compare_whole(contents: Contents, shards: list[Shard], comparison: Comparison, output: Output) -> None:
+def _compare_whole(contents: ContentCheck, shards: list[Shard], comparison: Comparison, output: Output) -> None:
     """This may take hours, so the stored plan keeps those that were found to be the same as it goes."""
     count, size = count_text(len(shards), "shard"), size_text(sum(map(contents.bytes_to_read, shards)))
     log.info("comparing the content of %s (%s to read) with a new mtime, ETag or joined table", count, size)

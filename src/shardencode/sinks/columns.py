@@ -77,8 +77,8 @@ class ColumnSink(Sink):
     def names_of(self, shard: Shard) -> list[str]:
         return [self.name(shard, field) for field in (*self.schema.fields, None)]
 
-    def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
-        return _Writer(self, shard, files)
+    def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_ColumnWriter":
+        return _ColumnWriter(self, shard, files)
 
     def keys(self, stored: Stored) -> list[str]:
         return list(json.loads(b"".join(checked_blocks(self.store, stored.files[self.name(stored.shard, None)]))))
@@ -104,7 +104,7 @@ def field_stem(name: str) -> str:
     return re.sub(r"\.(npy|npz|pth|pt|csv)$", "", name).replace("/", ".")
 
 
-class _Writer:
+class _ColumnWriter:
     """A shard without samples gets no files, since nothing says what shape its rows would have."""
 
     def __init__(self, sink: ColumnSink, shard: Shard, files: Files) -> None:

@@ -52,21 +52,21 @@ class FilesSink(Sink):
             return f"key too long: a file name holds {_MAX_NAME_BYTES} bytes of it"
         return None
 
-    def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
-        return _Writer(self, self._middle(shard), files, IndexWriter(shard, files.put_index))
+    def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_FilesWriter":
+        return _FilesWriter(self, self._middle(shard), files, IndexWriter(shard, files.put_index))
 
     def read(self, stored: Stored, fields: list[Field] | None = None, ahead: bool = True) -> Iterator[tuple[str, Row]]:
         return self.reader(stored, self.schema.fields if fields is None else fields, None).rows(range(stored.count))
 
-    def reader(self, stored: Stored, fields: list[Field], index: Index | None) -> "_Reader":
-        return _Reader(self, self._middle(stored.shard), stored, fields)
+    def reader(self, stored: Stored, fields: list[Field], index: Index | None) -> "_FilesReader":
+        return _FilesReader(self, self._middle(stored.shard), stored, fields)
 
     def _middle(self, shard: Shard) -> str:
         """Where two shards may hold the same key, each gets its own folder."""
         return "" if self.schema.unique_keys else f"{shard.name}/"
 
 
-class _Reader(Reader):
+class _FilesReader(Reader):
     """The receipt has a checksum for each value, so this needs no index."""
 
     def __init__(self, sink: FilesSink, middle: str, stored: Stored, fields: list[Field]) -> None:
@@ -103,7 +103,7 @@ class _Reader(Reader):
         return unescape(stem), row
 
 
-class _Writer:
+class _FilesWriter:
     """Hands each value to the pool as a file."""
 
     def __init__(self, sink: FilesSink, middle: str, files: Files, index: IndexWriter) -> None:

@@ -97,8 +97,8 @@ class ParquetSink(Sink):
                         del types[name]
         return types
 
-    def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
-        return _Writer(self, shard, files, column_types)
+    def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_ParquetWriter":
+        return _ParquetWriter(self, shard, files, column_types)
 
     def read(self, stored: Stored, fields: list[Field] | None = None, ahead: bool = True) -> Iterator[tuple[str, Row]]:
         if stored.count:
@@ -150,7 +150,7 @@ class _BlockHashing:
         return [*self._checks, checksum(self._rest)] if self._rest else self._checks
 
 
-class _Writer:
+class _ParquetWriter:
     """A shard without samples gets no file, since nothing says what types its columns would have."""
 
     def __init__(self, sink: ParquetSink, shard: Shard, files: Files, column_types: dict[str, Any]) -> None:

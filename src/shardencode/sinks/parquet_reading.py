@@ -29,13 +29,13 @@ class ParquetReader(Reader):
     ) -> None:
         """`columns` has the wanted fields by file and column."""
         self._sink, self._stored, self._columns, self._key_column = sink, stored, columns, key_column
-        self._tables: dict[str, _Table] = {}
+        self._tables: dict[str, _Unchecked] = {}
         for name, fields in columns.items():
             file, names = stored.files[name], [*filter(None, [key_column]), *fields]
             if index:
                 self._tables[name] = _BlockChecked(sink.store, file, names, index.blocks[name])
             else:  # For the keys alone, a checksum is not worth reading the whole file.
-                self._tables[name] = (_EndChecked if fields else _Table)(sink.store, file, names)
+                self._tables[name] = (_EndChecked if fields else _Unchecked)(sink.store, file, names)
 
     def rows(self, rows: Sequence[int]) -> Samples:
         with naming_the_damage(self._sink, self._stored):
@@ -63,7 +63,7 @@ class ParquetReader(Reader):
             yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
 
-class _Table:
+class _Unchecked:
     """Some columns of one file, unchecked."""
 
     def __init__(self, store: Store, file: StoredFile, columns: list[str]) -> None:
@@ -97,7 +97,7 @@ class _Table:
         import pyarrow.parquet as pq
 
         # With `pre_buffer`, Arrow would fetch the unwanted columns between wanted ones.
-        return pq.ParquetFile(_Fetched(self._store, self._entry, self._fetch), metadata=self._footer, pre_buffer=False)
+        return pq.ParquetFile(_Relayed(self._store, self._entry, self._fetch), metadata=self._footer, pre_buffer=False)
 
     def _read_group(self, group: int) -> Any:
         return self._open().read_row_group(group, self._columns, use_threads=False)
@@ -106,7 +106,7 @@ class _Table:
         return self._store.read_range(self._entry, start, end)
 
 
-class _BlockChecked(_Table):
+class _BlockChecked(_Unchecked):
     """With an index, every read is of whole blocks, which are checked before they are parsed."""
 
     def __init__(self, store: Store, file: StoredFile, columns: list[str], checks: np.ndarray) -> None:
@@ -131,7 +131,7 @@ class _BlockChecked(_Table):
         return b"".join(pieces)
 
 
-class _EndChecked(_Table):
+class _EndChecked(_Unchecked):
     """Without one, the row groups come from a stream of the whole file, which is checked at its end."""
 
     def __init__(self, store: Store, file: StoredFile, columns: list[str]) -> None:
@@ -170,7 +170,7 @@ class _EndChecked(_Table):
         return data[start - offset : end - offset]
 
 
-class _Fetched(Ranges):
+class _Relayed(Ranges):
     """A file whose reads go to a function."""
 
     def __init__(self, store: Store, entry: Entry, fetch: Callable[[int, int], bytes]) -> None:

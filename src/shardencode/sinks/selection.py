@@ -20,8 +20,8 @@ class SelectionSink(Sink):
     def names_of(self, shard: Shard) -> list[str]:
         return []
 
-    def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_Writer":
-        return _Writer(shard, files.put_index)
+    def open(self, shard: Shard, files: Files, column_types: dict[str, Any]) -> "_SelectionWriter":
+        return _SelectionWriter(shard, files.put_index)
 
     def read(self, stored: Stored, fields: list[Field] | None = None, ahead: bool = True) -> Iterator[tuple[str, Row]]:
         if index := read_index(self.store, stored.index, ()):
@@ -30,7 +30,7 @@ class SelectionSink(Sink):
             raise damaged(self.store, stored.index["name"], "is missing")
 
 
-class _Writer(IndexWriter):
+class _SelectionWriter(IndexWriter):
     """It writes the index alone."""
 
     def write(self, keys: Sequence[str], columns: Columns) -> None:

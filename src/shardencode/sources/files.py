@@ -194,7 +194,7 @@ class FileSource(Source):
 
     def _nothing_found(self, listed: list[Entry]) -> UsageError:
         if not self._pattern[2]:
-            return UsageError(f"nothing is at {self.path}. Correct --input.")
+            return UsageError(f"nothing is at {self.path}.\nCorrect --input.")
         return UsageError(
             f"no {self.suffixes[0]} file at {self.path}. {contents_text(listed)}\n"
             "Correct --input, or --set input.type= one of webdataset, parquet, folder, manifest, csv."

@@ -21,7 +21,7 @@ from shardencode.sources.caption_map import CaptionMap, as_list, list_type
 from shardencode.sources.card import Config, read_config
 from shardencode.sources.files import contents_text, extension, mention_broken_links, visible
 from shardencode.sources.loose import LooseSource
-from shardencode.sources.loose_rows import FURTHER, Row
+from shardencode.sources.loose_rows import FURTHER, LooseRow
 from shardencode.sources.metadata import Metadata, read_metadata
 from shardencode.sources.paired import PairedFolder
 from shardencode.sources.paths import composed
@@ -68,7 +68,7 @@ class FolderSource(LooseSource):
     def would_read(self, names: Iterable[str]) -> bool:
         return any(map(self.kind_of, names))
 
-    def rows(self, without_outputs: Sieve) -> Iterator[Row | Entry]:
+    def rows(self, without_outputs: Sieve) -> Iterator[LooseRow | Entry]:
         entries = visible(without_outputs(list(self.store.list())))
         yield from (entry for entry in entries if entry.is_broken_link)
         if not (media := {composed(entry.name): entry for entry in entries if self.kind_of(entry.name)}):
@@ -91,29 +91,29 @@ class FolderSource(LooseSource):
         for entry in own:
             name, kind = composed(entry.name), str(self.kind_of(entry.name))
             files = {kind: entry, **beside.get(name.rpartition(".")[0], {}), **beside.get(name, {})}
-            row = Row(entry.name, mapped.get(entry.name, {}), files, split=splits[entry.name])
+            row = LooseRow(entry.name, mapped.get(entry.name, {}), files, split=splits[entry.name])
             row.problem = f"missing {kind}: it is a link to nothing" if entry.is_broken_link else None
             for each in paired:
                 each.add_to(row)
             yield from map(self._with_repeats, self._described(row, metadata, media))
         for path, described in metadata.rows.items():  # Those that are left have no image.
             for number, (fields, problem, _) in enumerate(described, 1):
-                row = Row(numbered(path, number), fields, lacks_image=True, split=splits[path])
+                row = LooseRow(numbered(path, number), fields, lacks_image=True, split=splits[path])
                 if is_failed_download(fields):
                     row.filtered = FAILED_DOWNLOAD
                 else:
                     row.problem = problem or f"missing {self.kind}: {path} is in the metadata, and not in the folder"
                 yield row
         for key, problem in dict(pair for each in paired for pair in each.unpaired()).items():
-            yield Row(key, problem=problem, split=split_of_pictures(posixpath.dirname(key)))
+            yield LooseRow(key, problem=problem, split=split_of_pictures(posixpath.dirname(key)))
 
-    def record(self, row: Row, run: RunOptions) -> Record:
+    def record(self, row: LooseRow, run: RunOptions) -> Record:
         record = super().record(row, run)
         if "label" in self.named_fields and "label" not in map(str.lower, record.fields):
             record.fields["label"] = FolderName(self._folder_of(row).rpartition("/")[2])
         return record
 
-    def _folder_of(self, row: Row) -> str:
+    def _folder_of(self, row: LooseRow) -> str:
         """From the input's own name on."""
         return posixpath.dirname(f"{self._name}/{row.key}")
 
@@ -121,7 +121,7 @@ class FolderSource(LooseSource):
     def _name(self) -> str:
         return split(self.path)[1]
 
-    def _with_repeats(self, row: Row) -> Row:
+    def _with_repeats(self, row: LooseRow) -> LooseRow:
         """In `30_red car`, the number says how often a trainer repeats the pictures, and the words are their label."""
         has_repeats, folder = "repeats" in self.named_fields, self._folder_of(row)
         fields: dict[str, Any] = {"repeats": int([1, *_REPEATS.findall(folder)][-1])} if has_repeats else {}
@@ -137,7 +137,7 @@ class FolderSource(LooseSource):
         choices = ([entry for entry in media if entry.name in each.inside] for each in paired)
         return [entry for entry in media if composed(entry.name) not in halves] or next(filter(None, choices), [])
 
-    def _described(self, row: Row, metadata: Metadata, media: dict[str, Entry]) -> Iterator[Row]:
+    def _described(self, row: LooseRow, metadata: Metadata, media: dict[str, Entry]) -> Iterator[LooseRow]:
         """The image's row, once for each row that the metadata has for it. This takes those out of `metadata`."""
         described = metadata.rows.pop(composed(row.key), [])
         for number, (fields, problem, further) in enumerate(described, 1):

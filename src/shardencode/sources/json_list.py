@@ -16,7 +16,7 @@ from shardencode.sources.base import NoInput, Sieve
 from shardencode.sources.caption_map import list_type
 from shardencode.sources.documents import parse_json, read_lines
 from shardencode.sources.loose import LooseSource
-from shardencode.sources.loose_rows import FURTHER, Row
+from shardencode.sources.loose_rows import FURTHER, LooseRow
 from shardencode.sources.paths import Paths, cell_of
 from shardencode.sources.rows import FAILED_DOWNLOAD, RepeatedKeys, is_failed_download, numbered, squashed
 from shardencode.storage import Store, split
@@ -53,12 +53,12 @@ class JsonListSource(LooseSource):
     def is_row_number(self, shard: Shard, key: str) -> bool:
         return key.startswith("row-") and key[4:].isdigit()
 
-    def rows(self, without_outputs: Sieve) -> Iterator[Row]:
+    def rows(self, without_outputs: Sieve) -> Iterator[LooseRow]:
         paths, repeats, repeated_ids = Paths(self.files, self.extensions, lists=True), Counter[str](), RepeatedKeys()
         first_problem, found, count, clashes, inline_bytes = None, 0, 0, 0, 0
         for count, (fields, problem) in enumerate(self.entries(), 1):
             by_name = {name.strip().lower(): value for name, value in fields.items() if value not in (None, "")}
-            row, cells = Row("", fields, problem=problem), self._file_cells(by_name)
+            row, cells = LooseRow("", fields, problem=problem), self._file_cells(by_name)
             named = [path for role, cell in cells.items() if (path := self._add_file(row, role, cell, paths))]
             if (key := self._key(by_name, count)) is None:
                 key = named[0] if named else f"row-{count}"  # One image on several rows is several samples.
@@ -92,7 +92,7 @@ class JsonListSource(LooseSource):
             )
 
     def _file_cells(self, row: dict[str, Any]) -> dict[str, Any]:
-        """By their roles in `Row.files`. Until its path is known, the sample's own file has its column's name."""
+        """By their roles in `LooseRow.files`. Until its path is known, the sample's own file has its column's name."""
         column = self._image_column(row)
         cell = cell_of(row, column) if column else None
         if column == "filename" and isinstance(row.get("filepath"), str):
@@ -100,7 +100,7 @@ class JsonListSource(LooseSource):
         further = {FURTHER + name: cell_of(row, path_column(row, name) or name) for name in self.file_fields}
         return ({column: cell} if column else {}) | further
 
-    def _add_file(self, row: Row, role: str, cell: Any, paths: Paths) -> str | None:
+    def _add_file(self, row: LooseRow, role: str, cell: Any, paths: Paths) -> str | None:
         """Returns the path that the cell holds."""
         name, path = role.removeprefix(FURTHER), paths.path_in(cell)
         entry = paths.find(path) if path else None

@@ -19,7 +19,7 @@ from shardencode.shard import Shard, digest, fingerprint
 from shardencode.sources.base import FILE_KINDS, InputFile, Listing, NoInput, Sieve, Source
 from shardencode.sources.fetching import fetched, is_left_in_place
 from shardencode.sources.files import extension, is_behind
-from shardencode.sources.loose_rows import FURTHER, Row, unpack
+from shardencode.sources.loose_rows import FURTHER, LooseRow, unpack
 from shardencode.sources.paths import Paths
 from shardencode.sources.rows import NOT_IN_METADATA
 from shardencode.storage import Entry, Store, absolute, in_parallel, split
@@ -30,7 +30,7 @@ class LooseSource(Source):
 
     shard_size: int = option(default=1000, recipe=False, minimum=1)  # Samples in a new shard.
 
-    def rows(self, without_outputs: Sieve) -> Iterator[Row | Entry]:
+    def rows(self, without_outputs: Sieve) -> Iterator[LooseRow | Entry]:
         """Every sample, and every broken link, which may stand for many. Then NoInput, if no file is there."""
         raise NotImplementedError
 
@@ -89,7 +89,7 @@ class LooseSource(Source):
         """Another release may have planned other rows and fields than `rows` gives, so only the planned ones count."""
         listed = defaultdict[str, deque[dict[str, Any]]](deque)  # Faulty rows may share a key.
         with contextlib.suppress(UsageError):
-            for each in (row for row in self.rows(list) if isinstance(row, Row)):
+            for each in (row for row in self.rows(list) if isinstance(row, LooseRow)):
                 listed[each.key].append(each.fields)
         paths, listing = cache(lambda store: Paths(store, (), lists=True)), Listing([])
 
@@ -150,7 +150,7 @@ class LooseSource(Source):
                         found.setdefault(shard.name, self.files.url(entry.name))
         return found
 
-    def record(self, row: Row, run: RunOptions) -> Record:
+    def record(self, row: LooseRow, run: RunOptions) -> Record:
         if row.filtered and self._is_left_out(row):
             return Record(row.key, row.fields, filtered=row.filtered)
         files = self._needed(row)
@@ -170,7 +170,7 @@ class LooseSource(Source):
                 fields[kind] = fields[self._field(kind)]
         return Record(row.key, fields, problem=row.problem, filtered=row.filtered)
 
-    def _needed(self, row: Row) -> dict[str, Entry]:
+    def _needed(self, row: LooseRow) -> dict[str, Entry]:
         """By field. If a caption is lacking, the small files are read too, for the reason to name their fields."""
         files = {self._field(role): entry for role, entry in row.files.items()}
         for kind in self.file_kinds[1:] if self.kind in row.files else ():  # A picture among videos is one too.
@@ -185,7 +185,7 @@ class LooseSource(Source):
     def _field(self, role: str) -> str:
         return (self.main_field(role) or role) if role in FILE_KINDS else role.removeprefix(FURTHER)
 
-    def _is_left_out(self, row: Row) -> bool:
+    def _is_left_out(self, row: LooseRow) -> bool:
         """A joined table may have the caption that the metadata lacks."""
         return bool(row.problem or (row.filtered and not (self.has_join and row.filtered == NOT_IN_METADATA)))
 

@@ -8,11 +8,11 @@ from typing import Any
 from shardencode.shard import digest
 from shardencode.storage import Entry
 
-FURTHER = "+"  # Before a field's name in `Row.files`, so that it differs from the kinds.
+FURTHER = "+"  # Before a field's name in `LooseRow.files`, so that it differs from the kinds.
 
 
 @dataclass
-class Row:
+class LooseRow:
     """One sample."""
 
     key: str  # Unique in the input.
@@ -35,8 +35,8 @@ class Row:
         return json.dumps(parts, separators=(",", ":"))
 
 
-def unpack(part: str) -> Iterator[Row]:
+def unpack(part: str) -> Iterator[LooseRow]:
     for line in part.splitlines():
         key, fields, files, problem, *filtered = json.loads(line)
         entries = {name: Entry(*entry) for name, entry in files.items()}
-        yield Row(key, fields, entries, problem, filtered=filtered[0] if filtered else None)
+        yield LooseRow(key, fields, entries, problem, filtered=filtered[0] if filtered else None)

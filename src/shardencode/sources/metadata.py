@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _NAMES = tuple(f"metadata{suffix}" for suffix in (".jsonl", ".csv", *SUFFIXES))  # The first in a folder counts.
 
 
-class Described(NamedTuple):
+class MetadataRow(NamedTuple):
     """A row."""
 
     fields: dict[str, Any]  # Its cells.
@@ -36,7 +36,7 @@ class Described(NamedTuple):
 class Metadata:
     """What all of a folder's metadata files say."""
 
-    rows: dict[str, list[Described]] = field(default_factory=lambda: defaultdict(list))  # By the image's path.
+    rows: dict[str, list[MetadataRow]] = field(default_factory=lambda: defaultdict(list))  # By the image's path.
     folders: tuple[str, ...] = ()  # Those that have such a file, each with a slash at its end, or empty.
     files: set[str] = field(default_factory=set)  # Those that were looked into.
 
@@ -74,7 +74,7 @@ def read_metadata(source: Source, config: Config, entries: list[Entry], images: 
 
 def _described(
     source: Source, folder: str, images: Collection[str], fields: dict[str, Any], problem: str | None
-) -> tuple[str | None, Described]:
+) -> tuple[str | None, MetadataRow]:
     """With the path of the row's own image."""
     by_name = {name.strip().lower(): value for name, value in fields.items() if value}
 
@@ -89,7 +89,7 @@ def _described(
 
     further = {name: path for name in source.file_fields if (path := path_in(name))}
     own = path_in(source.own_column if source.own_column not in (*source.file_kinds, *source.file_fields) else None)
-    return own or next(iter(further.values()), None), Described(fields, problem, further)
+    return own or next(iter(further.values()), None), MetadataRow(fields, problem, further)
 
 
 def _rows(source: Source, entry: Entry) -> Iterator[tuple[dict[str, Any], str | None]]:

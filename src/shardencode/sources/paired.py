@@ -8,7 +8,7 @@ from shardencode.errors import UsageError
 from shardencode.media.containers import without_compression
 from shardencode.sources.base import Source
 from shardencode.sources.files import extension, visible
-from shardencode.sources.loose_rows import FURTHER, Row
+from shardencode.sources.loose_rows import FURTHER, LooseRow
 from shardencode.sources.paths import composed, tidy
 from shardencode.storage import Entry, absolute, join, split
 from shardencode.wording import some
@@ -34,7 +34,7 @@ class PairedFolder:
         if not self.inside:
             self._add_outside()
 
-    def add_to(self, row: Row) -> None:
+    def add_to(self, row: LooseRow) -> None:
         """Give it its file, or say what is wrong."""
         files = self._fitting(self._files_of(composed(row.key)))
         for entry in files:

@@ -17,7 +17,7 @@ from shardencode.sources.base import InputFile, Listing, Sieve
 from shardencode.sources.files import FileSource, extension
 from shardencode.sources.parquet_rows import ParquetRows
 from shardencode.sources.paths import Paths
-from shardencode.sources.pieces import Piece, cut, piece_name, piece_of, usual_bytes, usual_rows, whole_name
+from shardencode.sources.pieces import FilePiece, cut, piece_name, piece_of, usual_bytes, usual_rows, whole_name
 from shardencode.sources.splits import Splits, dataset_splits
 from shardencode.sources.table_file import TableFile, open_table
 from shardencode.storage import Entry, Store, in_parallel
@@ -137,7 +137,7 @@ class ParquetSource(FileSource):
                 with contextlib.suppress(ShardFailed), self._opened(first) as table:  # Reading it will name the fault.
                     rows = had[0].shard_size if had else self.shard_size or usual_rows(table, first.size, total)
                     new = cut(table, first.size, rows, self._rows(table, first).key)
-                    pieces = new + [Piece(rows, first.size)] * (len(had) - len(new))
+                    pieces = new + [FilePiece(rows, first.size)] * (len(had) - len(new))
                     if len(pieces) == 1 and pieces[0].rows > 4 * rows and first.size > _WORTH_SHARING:
                         log.info("%s has one row group, so only one rank can work on it", self.url(first))
             if len(pieces) < 2:
@@ -151,7 +151,7 @@ class ParquetSource(FileSource):
             for shard in (*listing.shards, *listing.missing):
                 shard.number = -1
 
-    def _piece(self, whole: Shard, name: str, piece: Piece) -> Shard:
+    def _piece(self, whole: Shard, name: str, piece: FilePiece) -> Shard:
         shard = self._shard(self.entry(whole), name, whole.split)
         return replace(shard, size=piece.size, part=[*shard.part, None, list(piece)])
 

@@ -14,7 +14,7 @@ from shardencode.sample import Record
 from shardencode.sources.base import FILE_KINDS, Source
 from shardencode.sources.fetching import fetched, is_left_in_place
 from shardencode.sources.paths import Paths, cell_of
-from shardencode.sources.pieces import Piece, repeated_keys
+from shardencode.sources.pieces import FilePiece, repeated_keys
 from shardencode.sources.rows import FAILED_DOWNLOAD, RepeatedKeys, is_failed_download, squashed
 from shardencode.sources.table_file import TableFile, shares_cells
 
@@ -26,10 +26,17 @@ class ParquetRows:
     """Those of an open file, or of a piece of it."""
 
     def __init__(
-        self, source: Source, table: TableFile, piece: Piece | None, key: str | None, paths: Paths, *, has_root: bool
+        self,
+        source: Source,
+        table: TableFile,
+        piece: FilePiece | None,
+        key: str | None,
+        paths: Paths,
+        *,
+        has_root: bool,
     ) -> None:
         self._source, self._table, self._paths = source, table, paths
-        self._piece, self._groups = piece or Piece(0, 0, rows=table.row_count or 0), piece.groups if piece else None
+        self._piece, self._groups = piece or FilePiece(0, 0, rows=table.row_count or 0), piece.groups if piece else None
         self._types = {column.name: str(column.type) for column in table.schema}
         self.key = key or next((name for name in ("key", "__key__") if name in self._types), None)
         self._files: dict[str, tuple[str, str]] = {}  # By the name of the cells: the record's field, and its kind.

@@ -15,7 +15,7 @@ _MOST_BYTES = 1 << 30
 _FEWEST_ROWS, _ENOUGH_BYTES = 1000, 128 << 20
 
 
-class Piece(NamedTuple):
+class FilePiece(NamedTuple):
     """What the plan holds of a shard that is part of a file."""
 
     shard_size: int  # The rows that were aimed at. If the file changes, it is cut by this again.
@@ -33,8 +33,8 @@ class Piece(NamedTuple):
         return range(self.first_group, self.end_group)
 
 
-def piece_of(shard: Shard) -> Piece | None:
-    return Piece(*shard.part[3]) if len(shard.part) > 3 else None
+def piece_of(shard: Shard) -> FilePiece | None:
+    return FilePiece(*shard.part[3]) if len(shard.part) > 3 else None
 
 
 def piece_name(name: str, number: int) -> str:
@@ -56,12 +56,12 @@ def usual_rows(table: TableFile, file_size: int, total: int) -> int:
     return max(int(rows * usual_bytes(total) / file_size), min(_FEWEST_ROWS, rows * _ENOUGH_BYTES // file_size), 1)
 
 
-def cut(table: TableFile, file_size: int, shard_size: int, key: str | None) -> list[Piece]:
-    pieces, row = list[Piece](), 0
+def cut(table: TableFile, file_size: int, shard_size: int, key: str | None) -> list[FilePiece]:
+    pieces, row = list[FilePiece](), 0
     for number, (rows, size) in enumerate(table.row_groups()):
         if not pieces or (pieces[-1].rows and rows and pieces[-1].rows + rows / 2 > shard_size):
             start = pieces[-1].start + pieces[-1].size if pieces else 0
-            pieces.append(Piece(shard_size, file_size, number, first_row=row, start=start))
+            pieces.append(FilePiece(shard_size, file_size, number, first_row=row, start=start))
         last, row = pieces[-1], row + rows
         pieces[-1] = last._replace(end_group=number + 1, rows=last.rows + rows, size=last.size + size)
     if len(pieces) < 2 or not key or not (repeated := repeated_keys(table, key)):

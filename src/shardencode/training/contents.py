@@ -22,7 +22,7 @@ from shardencode.storage import Location, absolute
 from shardencode.wording import suggest
 
 Item = dict[str, Any]
-Names = str | Sequence[str] | None
+OneOrMore = str | Sequence[str] | None
 
 _NEW_EMPTY_PROMPT = (
     f"To get it, run the same job on one sample with another --output, and copy that output's {EMPTY_PROMPT}."
@@ -36,7 +36,7 @@ class Contents:
         self,
         location: str | os.PathLike[str],
         storage: Mapping[str, Any] | None,
-        split: Names,
+        split: OneOrMore,
         *,
         shuffles: bool,
         way_out: str | None,
@@ -69,7 +69,7 @@ class Contents:
             )
         return ["train"]
 
-    def chosen(self, fields: Names) -> Forms:
+    def chosen(self, fields: OneOrMore) -> Forms:
         for name in set(listed(fields)) - self.forms.keys():
             raise UsageError(f"{self.root} has no field {name}. {suggest(name, self.forms)}")
         return {name: self.forms[name] for name in listed(fields) or self.forms}
@@ -140,7 +140,7 @@ class Described:
         return {name: value for name, value in self._contents.stored_empty_prompt.items() if name in self.fields}
 
 
-def listed(names: Names) -> list[str]:
+def listed(names: OneOrMore) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 

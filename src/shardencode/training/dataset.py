@@ -12,13 +12,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardencode.errors import UsageError
 from shardencode.output import Finished
 from shardencode.shard import digest
-from shardencode.training.contents import Contents, Described, Item, Names, as_item, collate
-from shardencode.training.ranks import Place, accelerate_wrapper, distributed_place, given_place
+from shardencode.training.contents import Contents, Described, Item, OneOrMore, as_item, collate
+from shardencode.training.ranks import ReaderPlace, accelerate_wrapper, distributed_place, given_place
 from shardencode.training.shared_memory import fall_back_to_pipes, shared_number
 
 log = logging.getLogger(__name__)
 
-_Piece = tuple[Finished, range]  # Some rows of a shard.
+_RowRange = tuple[Finished, range]  # Some rows of a shard.
 
 _LARGE_SHARD = 64 << 20
 
@@ -36,8 +36,8 @@ class Dataset(Described, IterableDataset[Item]):
         self,
         location: str | os.PathLike[str],
         *,
-        fields: Names = None,
-        split: Names = None,
+        fields: OneOrMore = None,
+        split: OneOrMore = None,
         seed: int | None = None,
         shuffle_buffer: int = 1000,
         rank: int | None = None,
@@ -100,12 +100,12 @@ class Dataset(Described, IterableDataset[Item]):
             return {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
         return batch
 
-    def _place(self) -> Place:
+    def _place(self) -> ReaderPlace:
         if self._is_sharded_by_accelerate:
-            return Place(0, 1)
-        return self._given_place or distributed_place() or self._parents_place or Place(0, 1)
+            return ReaderPlace(0, 1)
+        return self._given_place or distributed_place() or self._parents_place or ReaderPlace(0, 1)
 
-    def _pieces(self) -> list[_Piece]:
+    def _pieces(self) -> list[_RowRange]:
         """This rank's. They follow from nothing in which ranks may differ, such as the seed."""
         place = self._place()
         if self._allow_unfinished and place.world_size > 1:
@@ -115,7 +115,7 @@ class Dataset(Described, IterableDataset[Item]):
             random.Random(f"ranks {int(self._epoch)}").shuffle(shards)
         return _cut(shards, _part(range(self.total), *place))
 
-    def _share_of(self, finished: Finished, place: Place) -> range:
+    def _share_of(self, finished: Finished, place: ReaderPlace) -> range:
         """Ranks may have seen different shards finish, so each shard is shared out without a look at the others."""
         (rank, ranks), shard = place, finished.shard
         if shard.size > _LARGE_SHARD and shard.number not in self._indexed:  # No rank could seek in it.
@@ -123,7 +123,7 @@ class Dataset(Described, IterableDataset[Item]):
         # The odd samples go to the ranks in turn, from one shard to the next.
         return _part_in_turn(finished.count, (rank - shard.number * finished.count) % ranks, ranks)
 
-    def _read(self, pieces: list[_Piece]) -> Iterator[Item]:
+    def _read(self, pieces: list[_RowRange]) -> Iterator[Item]:
         chain = self._contents.open()
         for finished, rows in pieces:
             for key, row in chain.reader(finished, self.fields).rows(rows):
@@ -171,7 +171,7 @@ def _part_in_turn(size: int, index: int, count: int) -> range:
     return range(index * each + min(index, odd), (index + 1) * each + min(index + 1, odd))
 
 
-def _cut(pieces: list[_Piece], wanted: range) -> list[_Piece]:
+def _cut(pieces: list[_RowRange], wanted: range) -> list[_RowRange]:
     """Those samples of the pieces, when they are laid end to end."""
     kept, start = [], 0
     for finished, rows in pieces:

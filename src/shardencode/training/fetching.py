@@ -13,7 +13,7 @@ import numpy as np
 from shardencode.output import ChainReader
 from shardencode.training.contents import Item, as_item
 from shardencode.training.mixing import Mixing
-from shardencode.training.pool import REQUESTS, Piece, Pool
+from shardencode.training.pool import REQUESTS, EpochPiece, Pool
 from shardencode.training.schedule import Load
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Fetched(NamedTuple):
 
 
 @dataclass
-class _Shard:
+class _OpenShard:
     """One that is open."""
 
     reader: ChainReader  # Of the Loader's fields.
@@ -49,7 +49,7 @@ class Fetcher:
         self._chains = [contents.open() for contents in pool.outputs]
         is_remote = any(output.sink.store.remote for chain in self._chains for output in chain.outputs)
         self._threads = max(workers, REQUESTS if is_remote else 0)
-        self._shards: dict[tuple[int, ...], _Shard] = {}
+        self._shards: dict[tuple[int, ...], _OpenShard] = {}
         self._is_stopped = threading.Event()
 
     def batches(self, loads: Iterable[Load], first_step: int) -> Generator[list[Fetched], None, None]:
@@ -103,18 +103,18 @@ class Fetcher:
         self._each(read_shard, list(by_shard))
         return deque(map(Fetched, items, *(each.tolist() for each in (outputs, draws, load.steps, load.batch_sizes))))
 
-    def _place_of(self, stretch: int) -> tuple[tuple[int, ...], Piece]:
+    def _place_of(self, stretch: int) -> tuple[tuple[int, ...], EpochPiece]:
         """With a name for its reader. One that can seek serves all of a shard's repeats."""
         piece = self._pool.pieces[self._mixing.piece_of[stretch]]
         return (stretch,) if self._in_order else (piece.output, piece.finished.shard.number), piece
 
-    def _open(self, stretches: list[int]) -> list[_Shard]:
+    def _open(self, stretches: list[int]) -> list[_OpenShard]:
         def open_shard(name: tuple[int, ...]) -> None:
             if not self._is_stopped.is_set():
                 chain = self._chains[pieces[name].output]
                 parts = chain.parts(pieces[name].finished)
                 reader = ChainReader(parts, {field: chain.fields[field] for field in self._pool.forms}, ahead=False)
-                self._shards[name] = _Shard(reader, self._pool.other_bytes(chain, parts))
+                self._shards[name] = _OpenShard(reader, self._pool.other_bytes(chain, parts))
 
         pieces = dict(places := [self._place_of(stretch) for stretch in stretches])
         self._each(open_shard, [name for name in pieces if name not in self._shards])

@@ -12,17 +12,17 @@ import numpy as np
 
 from shardencode.errors import UsageError
 from shardencode.shard import digest
-from shardencode.training.contents import Contents, Described, Item, Names, collate, listed
+from shardencode.training.contents import Contents, Described, Item, OneOrMore, collate, listed
 from shardencode.training.drawing import Drawing
 from shardencode.training.fetching import Fetched, Fetcher, ahead
 from shardencode.training.pool import MOST_REPEATS, Pool
-from shardencode.training.ranks import Place, distributed_place, first_ranks_value, given_place
+from shardencode.training.ranks import ReaderPlace, distributed_place, first_ranks_value, given_place
 from shardencode.training.schedule import Leg, Schedule, Short
 from shardencode.training.state import Position, as_state, position_in
 
 log = logging.getLogger(__name__)
 
-Path = str | os.PathLike[str]
+OutputPath = str | os.PathLike[str]
 
 
 class NotADataLoader(UsageError, AttributeError):
@@ -41,7 +41,7 @@ class Loader(Described):
 
     def __init__(
         self,
-        location: Path | Sequence[Path] | Mapping[Path, int],
+        location: OutputPath | Sequence[OutputPath] | Mapping[OutputPath, int],
         batch_size: int,
         *,
         seed: int = 0,
@@ -50,8 +50,8 @@ class Loader(Described):
         caption_dropout: float = 0.0,
         drop_last: bool = True,
         repeats: str | None = None,
-        fields: Names = None,
-        split: Names = None,
+        fields: OneOrMore = None,
+        split: OneOrMore = None,
         rank: int | None = None,
         world_size: int | None = None,
         storage: Mapping[str, Any] | None = None,
@@ -151,7 +151,7 @@ class Loader(Described):
         self._require_one_seed(place)
         return self._pass(place)
 
-    def _pass(self, place: Place) -> Iterator[Item]:
+    def _pass(self, place: ReaderPlace) -> Iterator[Item]:
         """One that is given up changes nothing: the next begins where it did."""
         position = self._position = self._start.going_on(self._leg())
         self._epoch, schedule = position.epoch, self._schedule(position)
@@ -187,8 +187,8 @@ class Loader(Described):
     def _batch_of(self, samples: list[Fetched]) -> Item:
         return collate([self._drawings[each.output](each.item, each.draw) for each in samples], self._padded)
 
-    def _place(self) -> Place:
-        return self._given_place or distributed_place() or Place(0, 1)
+    def _place(self) -> ReaderPlace:
+        return self._given_place or distributed_place() or ReaderPlace(0, 1)
 
     def _leg(self) -> Leg:
         return Leg(self._place().world_size, self._batch_size, 0, self._short)
@@ -211,7 +211,7 @@ class Loader(Described):
         counts = (schedule.steps - position.legs[-1].steps, schedule.left_over, self.total)
         log.info(message, position.epoch, self._pool.root, *(f"{count:,}" for count in counts))
 
-    def _require_a_batch(self, place: Place) -> None:
+    def _require_a_batch(self, place: ReaderPlace) -> None:
         if not len(self):
             of = ", each of one bucket" if self._pool.buckets.count > 1 else ""
             raise UsageError(
@@ -219,7 +219,7 @@ class Loader(Described):
                 f"of {place.world_size:,} ranks{of}. Lower batch_size, or pass drop_last=False."
             )
 
-    def _require_one_seed(self, place: Place) -> None:
+    def _require_one_seed(self, place: ReaderPlace) -> None:
         if place.world_size > 1 and not self._has_compared_seeds:
             topic = digest([self._pool.identity, self._batch_size, list(self.fields)])
             if (theirs := first_ranks_value(topic, str(self._seed))) != str(self._seed):
@@ -230,7 +230,9 @@ class Loader(Described):
         self._has_compared_seeds = True
 
 
-def _with_repeats(location: Path | Sequence[Path] | Mapping[Path, int]) -> tuple[list[Path], list[int]]:
+def _with_repeats(
+    location: OutputPath | Sequence[OutputPath] | Mapping[OutputPath, int],
+) -> tuple[list[OutputPath], list[int]]:
     locations = [location] if isinstance(location, str | os.PathLike) else list(location)
     if not locations:
         raise UsageError("a Loader needs the location of at least one output.")

@@ -27,7 +27,7 @@ _INPUT_KEYS = ("caption", *KINDS)  # Of an encoder. They say where its input is,
 _SHARDS_WEIGHED = 16
 
 
-class Piece(NamedTuple):
+class EpochPiece(NamedTuple):
     """One of the times that a shard comes in an epoch."""
 
     output: int  # Its place among the Loader's.
@@ -46,7 +46,7 @@ class Pool:
         self.padded = outputs[0].padded(self.forms)
         varying = {name for name, form in self.forms.items() if -1 in form.get("shape", ())} - {*self.padded}
         self._bucketed = sorted({*varying, *filter(outputs[0].is_free, self.forms)})
-        self.pieces: list[Piece] = []
+        self.pieces: list[EpochPiece] = []
         bucket_numbers: dict[Any, int] = {}
         identity: list[Any] = []
         by_piece, chains = [], [contents.open() for contents in outputs]
@@ -58,7 +58,7 @@ class Pool:
             for finished, (shapes, kinds, own) in zip(contents.done, looks, strict=True):
                 identity += [] if own is None else [hashlib.sha256(own.tobytes()).hexdigest()]
                 for rows, count in _layers(own):
-                    self.pieces += [Piece(at, finished, rows)] * (count * times)
+                    self.pieces += [EpochPiece(at, finished, rows)] * (count * times)
                     if self._bucketed:
                         by_piece += [_numbered(shapes, kinds, rows, bucket_numbers)] * (count * times)
         if not self.pieces:

@@ -12,25 +12,25 @@ from shardencode.errors import UsageError
 _comparisons: Counter[str] = Counter()
 
 
-class Place(NamedTuple):
+class ReaderPlace(NamedTuple):
     """A reader among those that share the samples."""
 
     rank: int  # From 0.
     world_size: int  # How many there are.
 
 
-def given_place(rank: int | None, world_size: int | None) -> Place | None:
+def given_place(rank: int | None, world_size: int | None) -> ReaderPlace | None:
     if rank is None and world_size is None:
         return None
     if rank is None or world_size is None or not 0 <= rank < world_size:
         raise UsageError(f"rank={rank} and world_size={world_size} do not fit. Give both, with 0 <= rank < world_size.")
-    return Place(rank, world_size)
+    return ReaderPlace(rank, world_size)
 
 
-def distributed_place() -> Place | None:
+def distributed_place() -> ReaderPlace | None:
     """Ask as late as possible, because a reader may be made before `init_process_group`."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return Place(torch.distributed.get_rank(), torch.distributed.get_world_size())
+        return ReaderPlace(torch.distributed.get_rank(), torch.distributed.get_world_size())
     return None
 
 

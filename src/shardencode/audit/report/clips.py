@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardencode.audit.report.latents import Decoder
+from shardencode.audit.report.latents import LatentDecoder
 from shardencode.audit.report.samples import caption_of, jpeg_of, samples_at
 from shardencode.audit.survey import Survey
 from shardencode.errors import BadSample, Error, Filtered
@@ -33,7 +33,7 @@ class Strip(NamedTuple):
     decoded: list[str]  # The same frames from its stored latents, or none.
 
 
-def strips(survey: Survey, receipts: list[Receipt], decoder: Decoder | None) -> list[Strip] | str | None:
+def strips(survey: Survey, receipts: list[Receipt], decoder: LatentDecoder | None) -> list[Strip] | str | None:
     """Or why there are none. `receipts` are those of all of the chain. None if no encoder has a view of clips."""
     published = survey.chain.merged("encoders")
     views = {name: Pixels.from_json(facts["pixels"]) for name, facts in published.items() if "pixels" in facts}

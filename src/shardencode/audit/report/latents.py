@@ -17,7 +17,7 @@ from shardencode.planning.examining import examine_encoders
 
 
 @dataclass(frozen=True)
-class Decoder:
+class LatentDecoder:
     """Turns one of an output's fields back into pictures."""
 
     encoder: str  # The one that made the field.
@@ -32,7 +32,7 @@ class Decoder:
             return np.asarray(self.model(as_tensor(latents).float()).clamp(0, 1).movedim(0, -1))
 
 
-def open_decoder(output: Output) -> Decoder:
+def open_decoder(output: Output) -> LatentDecoder:
     """For the first field that can be decoded. The encoder is rebuilt from the manifest."""
     manifest = output.manifest
     for field in output.fields:
@@ -54,5 +54,5 @@ def open_decoder(output: Output) -> Decoder:
         if facts.files["model"].sha256 != pin["sha256"]:
             raise UsageError(f"{pin['name']} is no longer the model that made {field.name}. Restore it to decode.")
         if model := facts.settings.load_decoder(facts):
-            return Decoder(name, field.name, model)
+            return LatentDecoder(name, field.name, model)
     raise UsageError(f"{output.root} holds no latents of a vae encoder, so there is nothing to --decode.")

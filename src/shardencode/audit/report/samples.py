@@ -13,7 +13,7 @@ from markupsafe import Markup
 from PIL import Image
 
 from shardencode.audit.report import charts
-from shardencode.audit.report.latents import Decoder
+from shardencode.audit.report.latents import LatentDecoder
 from shardencode.audit.survey import Survey
 from shardencode.errors import BadSample, Error, Filtered, UsageError
 from shardencode.media.buckets import default_buckets
@@ -27,7 +27,7 @@ _CODE_SHARDS, _CODE_SAMPLES = 4, 500
 _SHARDS, _PICTURES, _DECODED = 4, 8, 4
 _SIDE = 256
 
-Place = tuple[int, str]  # A shard's number, and a key in it.
+SamplePlace = tuple[int, str]  # A shard's number, and a key in it.
 
 
 class Card(NamedTuple):
@@ -66,7 +66,7 @@ def codebooks(survey: Survey) -> list[Markup] | str:
     return parts
 
 
-def cards(survey: Survey, decoder: Decoder | None) -> list[Card] | str:
+def cards(survey: Survey, decoder: LatentDecoder | None) -> list[Card] | str:
     """Some samples as an image encoder saw them, or why there are none."""
     chain, found = survey.chain, []
     published = chain.merged("encoders")
@@ -87,7 +87,7 @@ def cards(survey: Survey, decoder: Decoder | None) -> list[Card] | str:
     return [card for card in found if card.jpeg or card.caption]
 
 
-def cards_at(survey: Survey, places: Iterable[Place]) -> dict[Place, Card]:
+def cards_at(survey: Survey, places: Iterable[SamplePlace]) -> dict[SamplePlace, Card]:
     """With whole pictures. A sample whose input is out of reach has just its key."""
     found = {place: Card(printable(place[1][:200]), "", "") for place in places}
     for number in {number for number, _ in found}:

@@ -10,7 +10,7 @@ import numpy as np
 from markupsafe import Markup
 
 from shardencode.audit.report import charts
-from shardencode.audit.report.samples import Card, Place, cards_at
+from shardencode.audit.report.samples import Card, SamplePlace, cards_at
 from shardencode.audit.survey import Survey
 from shardencode.errors import BadSample, Error
 from shardencode.job.filters import Filter, filters_in
@@ -64,7 +64,7 @@ def _forms(chain: Chain) -> dict[str, dict]:
     return {}
 
 
-def _values(chain: Chain, field: str) -> dict[Place, float]:
+def _values(chain: Chain, field: str) -> dict[SamplePlace, float]:
     shards, values = spread(chain.finished(allow_unfinished=True), _SHARDS), {}
     each = _SAMPLES // max(len(shards), 1) if sum(finished.count for finished in shards) > _SAMPLES else _SAMPLES
     number = Filter(field=field).number
@@ -89,7 +89,7 @@ def _cut(rising: list[float], share: float) -> float:
     return rising[-max(round(share * len(rising)), 1)]
 
 
-def _score(survey: Survey, field: str, values: dict[Place, float], cuts: dict[str, float]) -> Score:
+def _score(survey: Survey, field: str, values: dict[SamplePlace, float], cuts: dict[str, float]) -> Score:
     places, numbers, half = list(values), list(values.values()), _IN_A_ROW // 2
     count = min(_IN_A_ROW, -(-len(places) // 2))
     around = {f"Around {title}": cut for title, cut in cuts.items()}

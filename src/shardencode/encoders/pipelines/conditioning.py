@@ -24,7 +24,7 @@ _MOST_BRANCHES = 64  # Along one axis of an argument. Some pipelines repeat the 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Output:
+class PromptOutput:
     """One result of `encode_prompt`."""
 
     slot: Slot  # Where it is among them.
@@ -48,7 +48,7 @@ class Conditioning:
     """What is stored of a caption."""
 
     call: Call  # It has the negative branch, if the pipeline has one.
-    outputs: Mapping[str, Output]  # By the pipeline's names. The first is the main one.
+    outputs: Mapping[str, PromptOutput]  # By the pipeline's names. The first is the main one.
     models: tuple[str, ...] = ()  # The parts that compute them.
     takes_picture: bool = False  # They depend on it.
     negative_varies: bool = False  # The negative branch depends on the sample.
@@ -137,10 +137,10 @@ def _stem(name: str) -> list[str]:
     return [word for word in name.split("_") if word not in (*_NEGATIVE, "prompt")]
 
 
-def _outputs(probes: Sequence[Seen]) -> dict[str, Output]:
+def _outputs(probes: Sequence[Seen]) -> dict[str, PromptOutput]:
     """Names only suggest the branches. They must account for all that the denoiser got of the caption."""
     names = {slot: name for seen in reversed(probes) for slot, name in seen.names.items()}
-    handed, (one, other), outputs = [seen.handed() for seen in probes], probes[:2], dict[str, Output]()
+    handed, (one, other), outputs = [seen.handed() for seen in probes], probes[:2], dict[str, PromptOutput]()
     for slot in sorted({slot for seen in probes for slot in seen.results}):
         name, is_text = names.get(slot), not _same(one.results.get(slot), other.results.get(slot))
         if name and _is_negative(name):
@@ -164,7 +164,7 @@ def _outputs(probes: Sequence[Seen]) -> dict[str, Output]:
         )
         if len(present) < len(probes) and not is_mask:
             raise Unknown(f"it has {name} for some captions only")
-        outputs[name] = Output(
+        outputs[name] = PromptOutput(
             slot=slot, negative=twin, argument=argument, batch_axis=next(iter(axes), None), shape=(), is_mask=is_mask
         )
     changing = [argument for argument, tensors in handed[0].items() if not _same(tensors, handed[1].get(argument))]
@@ -207,7 +207,7 @@ def _begins_with(piece: torch.Tensor, value: torch.Tensor) -> bool:
     return torch.equal(flat[:count], value.flatten().float()) and (is_line or not flat[count:].any())
 
 
-def _with_masks(pipeline: Any, found: Conditioning, probes: Sequence[Seen]) -> dict[str, Output]:
+def _with_masks(pipeline: Any, found: Conditioning, probes: Sequence[Seen]) -> dict[str, PromptOutput]:
     """A mask is of the outputs that always have as many rows."""
     outputs, values = dict(found.outputs), [found.values(seen.results) for seen in probes]
     rows = {name: [each[name].shape[:1] for each in values] for name in outputs}
@@ -222,7 +222,7 @@ def _with_masks(pipeline: Any, found: Conditioning, probes: Sequence[Seen]) -> d
     return outputs
 
 
-def _with_shape(name: str, output: Output, values: list[torch.Tensor]) -> Output:
+def _with_shape(name: str, output: PromptOutput, values: list[torch.Tensor]) -> PromptOutput:
     first, *others = shapes = {tuple(value.shape) for value in values}
     if len({shape[1:] for shape in shapes}) > 1:
         raise Unknown(f"its {name} has a length that varies, and is not along its first axis")

@@ -19,7 +19,7 @@ _TRIAL_SIDE = 64
 
 
 @dataclass(frozen=True)
-class Latents:
+class LatentSpace:
     """What a pipeline's denoiser works on."""
 
     scaling: Scaling  # Of the VAE's latents.
@@ -27,7 +27,7 @@ class Latents:
     patch: int | None  # The latents along the side of the denoiser's patch, if that shows.
 
 
-def find_latents(pipeline: Any, call: Call, *, is_source: bool = False) -> Latents:
+def find_latents(pipeline: Any, call: Call, *, is_source: bool = False) -> LatentSpace:
     """`is_source`: they are of the picture that the pipeline is given, and may be taken without noise."""
     if getattr(pipeline, "vae", None) is None:
         raise Unknown("it has no vae")
@@ -51,7 +51,7 @@ def find_latents(pipeline: Any, call: Call, *, is_source: bool = False) -> Laten
                 scaling = replace(scaling, drawn=not given.takes_mode)
             side = math.sqrt(math.prod(mixed.decoded.shape[-2:]))
             follows_picture = call.pictures and math.log2(BLANK_SIDE / side).is_integer()
-            return Latents(scaling, None if follows_picture else side, _patch(pipeline, mixed, fold))
+            return LatentSpace(scaling, None if follows_picture else side, _patch(pipeline, mixed, fold))
     raise Unknown("it scales its latents by more than a factor and a shift for each channel")
 
 

@@ -13,7 +13,7 @@ from shardencode.encoders.pipelines.stand_ins import Unknown
 _HIDING = -1000  # What is added to a score must be at most this.
 
 
-class _Attention(TorchFunctionMode):
+class _MaskWatcher(TorchFunctionMode):
     """Attention adds a mask of floats to its scores. One of zeros and ones, as Chroma's is, hides nothing."""
 
     adds_mask = has_hiding_number = False
@@ -40,7 +40,7 @@ def needs_all_rows(pipeline: Any, call: Call, axes: Mapping[Slot | None, int], w
         shorter = watch(pipeline, call, edit=shorten)
     except Unknown:
         return True
-    attention = _Attention()
+    attention = _MaskWatcher()
     with attention:
         fault = _fault_in(shorter)
     if attention.adds_mask and not attention.has_hiding_number:

@@ -61,7 +61,7 @@ _PARTS: dict[str, dict[str, Any]] = {
 }
 
 
-class Verdict(NamedTuple):
+class PipelineVerdict(NamedTuple):
     """On one pipeline."""
 
     name: str  # Its class.
@@ -87,8 +87,8 @@ def _has_prompt(kind: Any) -> bool:
     return "prompt" in parameters_of(kind) and hasattr(kind, "encode_prompt")
 
 
-def judge(name: str, kind: Any) -> Verdict:
-    verdict = partial(Verdict, name, needs_only_text=needs_only_text(kind))
+def judge(name: str, kind: Any) -> PipelineVerdict:
+    verdict = partial(PipelineVerdict, name, needs_only_text=needs_only_text(kind))
     try:
         if not _has_prompt(kind):
             raise Unknown("it has no encode_prompt")

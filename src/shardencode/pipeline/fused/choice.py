@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from shardencode.errors import Error, UsageError, first_line
-from shardencode.pipeline.fused.self_check import Trial, Verdict
+from shardencode.pipeline.fused.self_check import Candidate, Verdict
 from shardencode.pipeline.fused.verdicts import key_of, verdict_on
 from shardencode.pipeline.fused.withdrawal import Withdrawal
 from shardencode.pipeline.runner import piece_size
@@ -33,7 +33,7 @@ def choose_fused(
     run = setup.job.run
     mode = run.kernels
     trials = {
-        name: Trial(facts, device, piece_size(facts, run.batch_size, device.type))
+        name: Candidate(facts, device, piece_size(facts, run.batch_size, device.type))
         for name, facts in setup.encoders.items()
         if facts.is_fusable
     }

@@ -1,6 +1,6 @@
 """The self-check of one encoder. It runs as a process of its own, so that a crash cannot end the rank.
 
-It reads a pickled `Trial` from its standard input, and writes a `Verdict` to the file that its argument names.
+It reads a pickled `Candidate` from its standard input, and writes a `Verdict` to the file that its argument names.
 """
 
 import json
@@ -27,7 +27,7 @@ _FP32_PIECE = 8  # The reference needs the most memory, and its speed does not c
 
 
 @dataclass(frozen=True)
-class Trial:
+class Candidate:
     """What to check."""
 
     facts: Facts  # Of the encoder.
@@ -47,7 +47,7 @@ class Verdict:
 
 
 @torch.inference_mode()
-def check(trial: Trial) -> Verdict:
+def check(trial: Candidate) -> Verdict:
     facts, device = trial.facts, open_device(trial.device, copy_stream=False)
     encoder = load(facts, device)
     assert isinstance(encoder, FusableEncoder) and facts.pixels

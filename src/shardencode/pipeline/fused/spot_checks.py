@@ -22,7 +22,7 @@ _SPOT_SAMPLES, _SPOT_INTERVAL = 2, 2048
 
 
 @dataclass(frozen=True)
-class _Paths:
+class _BothPaths:
     """An encoder that has passed the self-check."""
 
     encoder: FusableEncoder  # Loaded.
@@ -36,13 +36,13 @@ class FusedPath:
 
     def __init__(self, plain: Mapping[str, Runner], limits: Mapping[str, float], *, is_required: bool) -> None:
         self._is_required = is_required
-        self.encoders: dict[str, _Paths] = {}
+        self.encoders: dict[str, _BothPaths] = {}
         for name, limit in limits.items():
             runner, encoder = plain[name], plain[name].encoder
             assert isinstance(encoder, FusableEncoder)
             size = min(runner.size, _SPOT_SAMPLES)
             spot = replace(runner, encode=encoder.encode, wanted=encoder.compared, size=size, is_padded=False)
-            self.encoders[name] = _Paths(encoder, fused_runner(runner), spot, limit)
+            self.encoders[name] = _BothPaths(encoder, fused_runner(runner), spot, limit)
         for name, paths in self.encoders.items():
             if not paths.fused.facts.settings.varying_axes():
                 self._warm_up(name, paths)
@@ -64,7 +64,7 @@ class FusedPath:
             log.warning("this rank stays on the plain path, and encodes its open shards again: %s", cause)
 
     @torch.inference_mode()
-    def _warm_up(self, name: str, paths: _Paths) -> None:
+    def _warm_up(self, name: str, paths: _BothPaths) -> None:
         """cuDNN times its kernels in the first full batch. That belongs to loading, and not to a shard's rate."""
         device, (shape,) = paths.fused.device, batch_shapes(paths.fused.facts, paths.fused.size)
         with device.explained():
@@ -75,7 +75,7 @@ class FusedPath:
 class _Checks:
     """One encoder's spot checks in one shard."""
 
-    paths: _Paths  # The encoder's.
+    paths: _BothPaths  # The encoder's.
     unchecked: int = 0  # Samples since the last check.
     latest: tuple[Inputs, Results, list[str]] | None = None  # Some samples of the latest batch, with their keys.
     found: list[tuple[Results, Callable[[], float]]] = field(default_factory=list)  # As `copy_out` gives them.

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 
 import shardencode
 from shardencode.pipeline.fused import self_check
-from shardencode.pipeline.fused.self_check import Trial, Verdict
+from shardencode.pipeline.fused.self_check import Candidate, Verdict
 from shardencode.pipeline.runtime.device import name_of
 from shardencode.pipeline.runtime.queues import POLL_SECONDS
 from shardencode.shard import digest
@@ -28,7 +28,7 @@ from shardencode.storage.cache import node_cache
 log = logging.getLogger(__name__)
 
 
-def verdict_on(trial: Trial, beat: Callable[[], None]) -> Verdict:
+def verdict_on(trial: Candidate, beat: Callable[[], None]) -> Verdict:
     asked = time.time()
     with contextlib.suppress(OSError):  # A cache that cannot be used costs only time.
         path = node_cache("kernels") / f"{key_of(trial)}.json"
@@ -43,7 +43,7 @@ def verdict_on(trial: Trial, beat: Callable[[], None]) -> Verdict:
     return _check_in_child(trial, beat)
 
 
-def key_of(trial: Trial) -> str:
+def key_of(trial: Candidate) -> str:
     import triton
 
     facts, package = trial.facts, Path(shardencode.__file__).parent
@@ -74,7 +74,7 @@ def _read(path: Path) -> Verdict | None:
         return None
 
 
-def _check_in_child(trial: Trial, beat: Callable[[], None]) -> Verdict:
+def _check_in_child(trial: Candidate, beat: Callable[[], None]) -> Verdict:
     log.info("checking the fused path of encoders.%s on %s", trial.facts.name, name_of(trial.device))
     try:
         with tempfile.TemporaryDirectory() as folder:

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardencode.errors import UsageError
 from shardencode.sources.join.cache import Database
-from shardencode.sources.join.rows import Columns
+from shardencode.sources.join.rows import Cells
 from shardencode.sources.pieces import whole_name
 
 _WHOLE_NUMBER = re.compile(r"(?<![^/])([0-9]++)(?:\.0++)?(?![^/])")
@@ -18,7 +18,7 @@ _LARGEST_EXACT_FLOAT = 2**53
 
 def write_index(
     database: sqlite3.Connection,
-    rows: Iterable[tuple[Any, Columns]],
+    rows: Iterable[tuple[Any, Cells]],
     url: str,
     wants: Callable[[str], bool],
     by_shard: bool,
@@ -53,7 +53,7 @@ def write_index(
     database.commit()
 
 
-class Index:
+class RowIndex:
     """For one reading of one shard."""
 
     def __init__(self, database: Database, prefixes: list[str]) -> None:
@@ -68,7 +68,7 @@ class Index:
         query = "SELECT 1 FROM rows WHERE loose > ?1 AND loose < ?1 || char(1114111) LIMIT 1"
         self._prefixes = [*shared, "", *(p for p in prefixes if p not in shared and database.ask(query, _loosely(p)))]
 
-    def row(self, key: str) -> Columns | None:
+    def row(self, key: str) -> Cells | None:
         """The row with exactly this key or, failing that, the only one with the same number."""
         for whole in (prefix + key for prefix in self._prefixes):
             found = dict(self._database.ask("SELECT key, row FROM rows WHERE loose = ?", _loosely(whole)))

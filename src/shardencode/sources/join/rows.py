@@ -12,12 +12,12 @@ from shardencode.wording import some
 
 _USUAL_KEYS = ("key", "__key__")
 
-Columns = dict[str, Any]
+Cells = dict[str, Any]
 
 
 def keyed_rows(
     tables: Source, entry: Entry, key: str | None, wants: Callable[[str], bool]
-) -> Iterator[tuple[Any, Columns]]:
+) -> Iterator[tuple[Any, Cells]]:
     """Each row's key, and its other columns, of which some are not wanted. A row without a key is left out."""
     url, names = tables.store.url(entry.name), [key.lower()] if key else list(_USUAL_KEYS)
     column = None

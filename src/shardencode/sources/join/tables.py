@@ -19,8 +19,8 @@ from shardencode.sources.any_table import SUFFIXES
 from shardencode.sources.base import FILE_KINDS, Listing, Restart, Source
 from shardencode.sources.files import FileSource
 from shardencode.sources.join.cache import Database
-from shardencode.sources.join.index import Index, write_index
-from shardencode.sources.join.rows import Columns, keyed_rows
+from shardencode.sources.join.index import RowIndex, write_index
+from shardencode.sources.join.rows import Cells, keyed_rows
 from shardencode.sources.pieces import whole_name
 from shardencode.sources.rows import NOT_IN_METADATA
 from shardencode.storage import Entry, absolute
@@ -47,8 +47,8 @@ class JoinOptions(Options):
 class JoinedRecord(Record):
     """One that was looked up."""
 
-    row: Columns | None = None  # What was found, which is among its fields too.
-    own: Columns | None = None  # Its fields as the source read them.
+    row: Cells | None = None  # What was found, which is among its fields too.
+    own: Cells | None = None  # Its fields as the source read them.
     row_key: str = ""  # What it was looked up by.
 
 
@@ -59,7 +59,7 @@ class JoinedRows:
         self.keys: list[str] = []
         self._by_column: dict[str, Any] = defaultdict(partial(hashlib.sha1, usedforsecurity=False))
 
-    def add(self, key: str, row: Columns | None) -> None:
+    def add(self, key: str, row: Cells | None) -> None:
         self.keys.append(key)
         for name, value in (row or {}).items():
             self._by_column[name.lower()].update(ascii((key, value)).encode())
@@ -157,7 +157,7 @@ class Join:
             return {table.name: self._files.entry(table) for table in self._files.plan([], list).shards}
         except UsageError as error:
             raise UsageError(
-                f"input.join finds no table to use: {first_line(error).removesuffix(' Correct --input.')}\n"
+                f"input.join finds no table to use: {first_line(error)}\n"
                 "Set it to a Parquet, CSV or JSON Lines file, or to a folder of them."
             ) from None
 
@@ -170,7 +170,7 @@ class Join:
         counts = Counter(stems.values())
         return {stem: self._tables[name] for name, stem in stems.items() if counts[stem] == 1}
 
-    def _replaced(self, index: Index) -> set[str]:
+    def _replaced(self, index: RowIndex) -> set[str]:
         return {name.lower() for name in index.columns} - self._not_joined
 
     def _is_caption(self, column: str) -> bool:
@@ -179,12 +179,12 @@ class Join:
     def _own_table(self, shard: Shard) -> Entry | None:
         return self._tables.get(name := whole_name(shard.name)) or self._by_stem.get(_stem(name))
 
-    def _index(self, shard: Shard) -> Index:
+    def _index(self, shard: Shard) -> RowIndex:
         if shard.fingerprint.table.startswith(_WHOLE):
-            return Index(self._shared_database, self._source.key_prefixes(shard))
+            return RowIndex(self._shared_database, self._source.key_prefixes(shard))
         if not (own := self._own_table(shard)):
             raise ShardFailed(f"{self._path} has no table named {_stem(whole_name(shard.name))} for it. Supply one.")
-        return Index(self._own_database(own), self._source.key_prefixes(shard))
+        return RowIndex(self._own_database(own), self._source.key_prefixes(shard))
 
     def _new_database(self, entry: Entry) -> Database:
         url = self._files.store.url(entry.name)
