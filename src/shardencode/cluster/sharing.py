@@ -131,7 +131,6 @@ class SharedWork(Work):
 
     def _take(self, shard: Shard, holders: list[Mark]) -> bool:
         draft = self.draft(shard)
-        assert draft
         draft.turn, draft.rivals = 2 if holders else 1, [*draft.rivals, *holders]
         self._claims.pop(shard.number, None)
         return self._claimed(shard, is_own=False).result()
@@ -144,7 +143,6 @@ class SharedWork(Work):
     def _claim(self, shard: Shard, is_own: bool) -> bool:
         """The mark comes before the turn, so that a shard that is taken can always be found again."""
         draft, is_won = self.draft(shard), True
-        assert draft
         try:
             with contextlib.suppress(ShardFailed):  # A fault of the storage is for the shard's writer to record.
                 draft.begin()

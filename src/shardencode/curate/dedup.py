@@ -31,10 +31,9 @@ def dedup(chain: Chain, path: str, field: str | None, threshold: float | None, d
         raise UsageError(f"--threshold is a cosine between 0 and 1, such as 0.95, and not {threshold:g}.")
     chain.require_finished("Run the job first.")
     table = DuplicatesTable(path, chain.newest.sink)
+    chain.require_samples()
     # The first of a group is kept, so a picture that is in a test set too leaves the training set.
     shards = sorted(chain.finished(), key=lambda finished: finished.shard.split == "train")
-    if not shards:
-        raise Error(f"{chain.root} holds no sample. `shardencode status` says why.")
     field, where = vector_field(chain, shards[0], field), find_device(device)
     vectors = unit_vectors(chain, shards, field)
     threshold = threshold or usual_threshold(vectors)

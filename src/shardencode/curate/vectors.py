@@ -8,7 +8,7 @@ import numpy as np
 
 from shardencode.curate.progress import tracked
 from shardencode.errors import UsageError
-from shardencode.output import Chain, Finished
+from shardencode.output import Chain, Finished, forms_of
 from shardencode.storage import in_parallel
 from shardencode.storage.local import explained
 from shardencode.wording import some, suggest
@@ -19,7 +19,7 @@ _PAIRS = 4096
 
 def vector_field(chain: Chain, finished: Finished, asked: str | None) -> str:
     """Unasked, it is the only vector, or the only one that was made from pictures."""
-    forms = {name: form for part in chain.parts(finished) for name, form in part.receipt["fields"].items()}
+    forms = forms_of(chain.parts(finished))
     vectors = [
         name for name in forms if "float" in forms[name].get("dtype", "") and _is_vector(chain, name, forms[name])
     ]
@@ -40,16 +40,12 @@ def vector_field(chain: Chain, finished: Finished, asked: str | None) -> str:
 
 def _is_vector(chain: Chain, name: str, form: dict[str, Any]) -> bool:
     """Of a clip, there is one for each frame."""
-    is_pooled = _is_of_pictures(chain, name) and _value_of(chain, name).endswith(".pooled")
+    is_pooled = _is_of_pictures(chain, name) and chain.definitions[name].value.endswith(".pooled")
     return len(form["shape"]) in (1, 1 + is_pooled) and form["shape"][-1] > 1
 
 
-def _value_of(chain: Chain, name: str) -> str:
-    return next(field.value for field in chain.fields[name].fields if field.name == name)
-
-
 def _is_of_pictures(chain: Chain, name: str) -> bool:
-    return "pixels" in chain.fields[name].manifest["encoders"].get(_value_of(chain, name).partition(".")[0], {})
+    return "pixels" in chain.fields[name].manifest["encoders"].get(chain.definitions[name].value.partition(".")[0], {})
 
 
 def unit_vectors(chain: Chain, shards: list[Finished], field: str) -> np.ndarray:

@@ -11,7 +11,7 @@ from shardencode.encoders.contract import EncoderSettings, Facts, LoadedEncoder,
 from shardencode.encoders.file_choice import TOKENIZER_FILES, ModelRequest
 from shardencode.encoders.offload import Offload, onto_device
 from shardencode.encoders.pretrained import PretrainedSettings, from_pretrained, loading, quiet_transformers
-from shardencode.encoders.text_model import build_masks_without_waiting
+from shardencode.encoders.text_model import LENGTH_WITHOUT_LIMIT, build_masks_without_waiting
 from shardencode.encoders.tokens import check_vocabulary
 from shardencode.errors import BadSample, UsageError
 from shardencode.media.fields import as_names
@@ -24,8 +24,6 @@ from shardencode.wording import some, suggest
 if TYPE_CHECKING:
     import torch
 
-_LENGTH_WITHOUT_LIMIT = 512
-_FRAMES_AT_ONCE = 32
 _MOST_STRETCH = 200  # A processor that resizes the short side would make a thin strip enormous.
 
 
@@ -57,8 +55,7 @@ class ClassifierSettings(PretrainedSettings):
     def adapted(self, facts: Facts, loaded: LoadedEncoder) -> LoadedEncoder:
         from shardencode.encoders.by_frame import ByFrame
 
-        size = self.batch_size or _FRAMES_AT_ONCE
-        return ByFrame(loaded, self.outputs, size) if KINDS[self.kind].has_frames else loaded
+        return ByFrame(loaded, self.outputs, self.batch_size) if KINDS[self.kind].has_frames else loaded
 
     def model_requests(self) -> dict[str, ModelRequest]:
         tokenizer = ModelRequest(self.model, self.subfolder, self.revision, ("config.json", *TOKENIZER_FILES))
@@ -163,7 +160,7 @@ class _OfText(_LoadedClassifier):
     def __init__(self, facts: Facts, network: Any, tokenizer: Any, device: "torch.device") -> None:
         super().__init__(facts, network, tokenizer)
         config, self._device = network.config.get_text_config(), device
-        stated = tokenizer.model_max_length if tokenizer.model_max_length < 1 << 20 else _LENGTH_WITHOUT_LIMIT
+        stated = tokenizer.model_max_length if tokenizer.model_max_length < 1 << 20 else LENGTH_WITHOUT_LIMIT
         self._limit = min(stated, max(getattr(config, "max_position_embeddings", 0), 0) or stated)
         # A language model finds a caption's end by the padding token of its config.
         self._can_pad = tokenizer.pad_token_id is not None and tokenizer.pad_token_id == config.pad_token_id

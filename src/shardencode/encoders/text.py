@@ -14,6 +14,7 @@ from shardencode.encoders.offload import Offload
 from shardencode.encoders.pooling import Pooling, pool, stated_pooling, usual_pooling
 from shardencode.encoders.prefix_cache import PrefixCache, takes_prefix_cache
 from shardencode.encoders.text_model import (
+    LENGTH_WITHOUT_LIMIT,
     build_masks_without_waiting,
     family_of,
     final_norm_of,
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _BY_TOKEN = ("states", "mask", "ids")
-_LENGTH_WITHOUT_LIMIT = 512
 _SHORTEST_RUN = 8
 
 
@@ -210,7 +210,7 @@ class LoadedText(LoadedCaptionEncoder):
     def _set_lengths(self, stated: int | None, may_exceed: bool) -> None:
         settings, limit = self._settings, getattr(self._network.config, "max_position_embeddings", None)
         limit = limit if limit and limit > 0 else None
-        own = min(limit or _LENGTH_WITHOUT_LIMIT, stated or self._tokenizer.limit, _LENGTH_WITHOUT_LIMIT)
+        own = min(limit or LENGTH_WITHOUT_LIMIT, stated or self._tokenizer.limit, LENGTH_WITHOUT_LIMIT)
         self._length = settings.max_length or own
         self._padded_length = self._length + settings.drop_tokens
         if settings.drop_prefix:

@@ -27,6 +27,7 @@ Family = Literal["clip", "siglip", "t5", "other"]
 _FAMILIES: dict[str, Family] = {"clip": "clip", "siglip": "siglip", "siglip2": "siglip"}
 _FAMILIES |= {"t5": "t5", "mt5": "t5", "umt5": "t5"}
 _TOWERS = {"clip": "CLIPTextModel", "siglip": "SiglipTextModel", "siglip2": "Siglip2TextModel"}
+LENGTH_WITHOUT_LIMIT = 512  # In tokens, for a model that states none.
 _OVERFLOW_IN_FP16 = ("gemma3", "gemma4")
 _FINAL_NORMS = ("final_layer_norm", "norm", "ln_f")
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from shardencode.errors import Error, UsageError
 from shardencode.ledger.state import FORMAT
-from shardencode.output import Chain, Finished, stored
+from shardencode.output import Chain, Finished, forms_of, stored
 from shardencode.shard import digest
 from shardencode.sinks.base import Forms, common_shape, is_trimmed, row_bytes
 from shardencode.sinks.checked import checked_blocks
@@ -36,11 +36,10 @@ _CHECKPOINT_BYTES = 64 << 20
 
 def export_arrays(chain: Chain, folder: Path) -> list[Path]:
     """Of several splits, each gets a subfolder."""
+    chain.require_samples()
     by_split = defaultdict(list)
     for finished in chain.finished(allow_unfinished=True):
         by_split[finished.shard.split].append(finished)
-    if not by_split:
-        raise Error(f"{chain.root} holds no sample. `shardencode status` says why.")
     with explained("write to", str(folder)):
         if len(by_split) == 1:
             return _Export(chain, next(iter(by_split.values())), folder).run()
@@ -65,13 +64,13 @@ class _Export:
         self._forms: Forms = {}
         self._field_bytes = Counter[str]()
         for parts in in_parallel(chain.parts, done):
-            for name, form in {name: form for part in parts for name, form in part.receipt["fields"].items()}.items():
+            for name, form in forms_of(parts).items():
                 if "shape" in self._forms.setdefault(name, form):  # An own encoder's may differ from shard to shard.
                     self._forms[name] = form | {"shape": common_shape([self._forms[name]["shape"], form["shape"]])}
             self._field_bytes.update(
                 {n: size for part in parts for n, size in part.receipt.get("field_bytes", {}).items()}
             )
-        fields = {field.name: field for output in self._chain.outputs for field in output.fields}.values()
+        fields = chain.definitions.values()
         self._names = {f.name: f"{field_stem(f.name)}.{'npy' if f.is_array else 'jsonl'}" for f in fields}
         self._arrays = {f.name: self._forms[f.name] for f in fields if f.is_array}
         if bfloat16 := [name for name, form in self._arrays.items() if form["dtype"] == "bfloat16"]:

@@ -90,7 +90,7 @@ class _OneDataFile:
 
 def _joined(chain: Chain, finished: Finished, kind: type[Sink], column_types: dict[str, Any], folder: Path) -> str:
     """With only the samples that the chain keeps."""
-    fields = {field.name: field for output in chain.outputs for field in output.fields}
+    fields = chain.definitions
     renamed = [replace(field, name=name.replace("/", ".")) for name, field in fields.items()]
     keys = {"key_column": "__key__"} if kind is ParquetSink and "key" in fields else {}
     sink = build(kind, {"path": str(folder), **keys}, "output").bound_to(Schema(renamed, unique_keys=False))

@@ -2,7 +2,7 @@
 
 from shardencode.output.chain import UNFINISHED, Chain, Finished, beside, link_to
 from shardencode.output.completeness import Completeness
-from shardencode.output.reader import ChainReader, Part
+from shardencode.output.reader import ChainReader, Part, forms_of
 from shardencode.output.single import NoOutput, Output, stored
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Output",
     "Part",
     "beside",
+    "forms_of",
     "link_to",
     "stored",
 ]

@@ -51,6 +51,7 @@ class Chain:
         self.base = _find(extended, location) if extended else None
         self.outputs: list[Output] = [*(self.base.outputs if self.base else ()), self.newest]
         self.fields = {field.name: output for output in self.outputs for field in output.fields}  # The newer wins.
+        self.definitions = {field.name: field for output in self.outputs for field in output.fields}  # Likewise.
         self.encoded = next(output for output in reversed(self.outputs) if output.fields)  # It is no selection.
 
     def merged(self, key: str) -> dict[str, Any]:
@@ -89,6 +90,10 @@ class Chain:
         if not allow_unfinished:
             self.require_finished("Finish the job, or pass allow_unfinished=True.", split)
         return [each for each in self.done.values() if each.count and split in (None, each.shard.split)]
+
+    def require_samples(self) -> None:
+        if not any(finished.count for finished in self.done.values()):
+            raise Error(f"{self.root} holds no sample. `shardencode status` says why.")
 
     def require_finished(self, way_out: str, split: str | None = None) -> None:
         if self.base:

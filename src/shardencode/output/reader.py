@@ -7,7 +7,7 @@ from shardencode.errors import Error
 from shardencode.ledger.records import Receipt
 from shardencode.output.single import Output
 from shardencode.shard import Shard
-from shardencode.sinks.base import Row
+from shardencode.sinks.base import Forms, Row
 
 
 class Part(NamedTuple):
@@ -17,6 +17,11 @@ class Part(NamedTuple):
     shard: Shard  # As it plans it.
     receipt: Receipt  # Its own.
     rows: Sequence[int]  # Those of its rows that are the chain's samples, rising.
+
+
+def forms_of(parts: list[Part]) -> Forms:
+    """Of a shard's fields, where the newer name wins."""
+    return {name: form for part in parts for name, form in part.receipt["fields"].items()}
 
 
 class ChainReader:

@@ -76,6 +76,11 @@ class Output:
     def index(self, shard: Shard, receipt: Receipt, fields: Collection[str]) -> Index | None:
         return read_index(self.sink.store, stored(shard, receipt).index, fields)
 
+    def left_out(self, receipt: Receipt) -> set[str]:
+        """The keys that it skipped or filtered."""
+        filtered = self.ledger.accounts(receipt["number"]).get("filtered", []) if "filtered" in receipt else []
+        return {key for key, _ in (*receipt["skipped"], *filtered)}
+
     def lacking(self, receipt: Receipt) -> list[int]:
         """The rows of the extended shard that it left out. They decide which samples a reader gives."""
         file, store = receipt["accounts"], self.ledger.store

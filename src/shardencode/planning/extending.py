@@ -2,7 +2,7 @@
 
 import pickle
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from shardencode.errors import ShardFailed, UsageError
@@ -15,11 +15,9 @@ from shardencode.planning.stored_filters import Verdicts
 from shardencode.reasons import Reason
 from shardencode.sample import Record
 from shardencode.shard import NO_INPUT, Shard
-from shardencode.sources.base import Listing, Restart, Sieve, Source
+from shardencode.sources.base import Listing, Records, Restart, Sieve, Source
 from shardencode.storage import Location
 from shardencode.storage.local import explained
-
-_Records = Iterable[Record | Restart]
 
 _HELD_IN_MEMORY = 64 << 20
 
@@ -96,7 +94,7 @@ def require_extensible(base: Chain, shards: list[Shard]) -> None:
 
 
 def records_beside(
-    base: Chain, shard: Shard, judge: Callable[[Shard], Verdicts], read: Callable[[list[str]], _Records]
+    base: Chain, shard: Shard, judge: Callable[[Shard], Verdicts], read: Callable[[list[str]], Records]
 ) -> Iterator[Record | Restart]:
     """One for each sample of the extended shard. `read` is given the keys that are kept, if there are any."""
     if shard.number not in base.done or shard.fingerprint.base != base.stamp(shard.number):
@@ -112,7 +110,7 @@ def records_beside(
     yield from (Record(key, {}, 1.0, filtered=rejecter) for key, rejecter in verdicts[at:])
 
 
-def _in_order(keys: list[str], records: _Records) -> Iterator[Record | Restart]:
+def _in_order(keys: list[str], records: Records) -> Iterator[Record | Restart]:
     """One for each key. An adopted tar may hold them in another order than the input."""
     with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY) as spool:
         early: dict[str, int] = {}  # Where the spool has each record that came before its turn.

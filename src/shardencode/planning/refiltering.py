@@ -134,8 +134,7 @@ def _by_base(base: Chain, output: Output, shard: Shard, receipt: Receipt) -> _Re
 
 def _by_filters(job: Job, input: Input, output: Output, shard: Shard, receipt: Receipt) -> _Removals:
     verdicts, decoding = _Removals(), job.source.decoding(job.run)
-    filtered = output.ledger.accounts(shard.number).get("filtered", []) if "filtered" in receipt else []
-    left_out = {key for key, _ in (*receipt["skipped"], *filtered)}
+    left_out = output.left_out(receipt)
     for record in input.read(shard, job.run, Counter()):
         if not isinstance(record, Record):
             verdicts.clear()

@@ -37,7 +37,7 @@ class StoredFilters:
         self, base: Chain, filters: Sequence[Filter], decoding: Decoding, *, is_selection: bool, has_join: bool
     ) -> None:
         self._base, self._decoding = base, decoding
-        fields = {field.name: field for output in base.outputs for field in output.fields}
+        fields = base.definitions
         self._holders: dict[Filter, str] = {}
         for each in filters:
             field = _holder(each, fields)

@@ -28,6 +28,9 @@ class Restart:
     """Yielded by `Source.read` to take back the shard's records so far."""
 
 
+Records = Iterator[Record | Restart]
+
+
 @dataclass
 class Listing:
     """An input as it is now."""

@@ -15,7 +15,7 @@ from shardencode.errors import Error, UsageError
 from shardencode.ledger.state import EMPTY_PROMPT
 from shardencode.media.arrays import as_tensor
 from shardencode.options import build
-from shardencode.output import Chain, Output
+from shardencode.output import Chain, Output, forms_of
 from shardencode.sinks.base import Forms, Row, is_trimmed
 from shardencode.sinks.fields import is_output
 from shardencode.storage import Location, absolute
@@ -52,11 +52,10 @@ class Contents:
                 chain.require_finished(way_out, name)
         self.done = [each for each in chain.finished(allow_unfinished=True) if not chosen or each.shard.split in chosen]
         self.total = sum(finished.count for finished in self.done)
-        parts = chain.parts(self.done[0]) if self.done else []
-        forms = {name: form for part in parts for name, form in part.receipt["fields"].items()}
+        forms = forms_of(chain.parts(self.done[0])) if self.done else {}
         self.forms: Forms = {name: forms.get(name, {}) for name in chain.fields}
         self.recipe, self.encoders = chain.merged("recipe"), chain.merged("encoders")
-        self.fields = {field.name: field for output in chain.outputs for field in output.fields}
+        self.fields = chain.definitions
         self.recipes = {name: output.manifest["recipe"] for name, output in chain.fields.items()}  # By field.
 
     def _usual_splits(self, shuffles: bool) -> list[str]:

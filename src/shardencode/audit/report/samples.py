@@ -42,9 +42,9 @@ class Card(NamedTuple):
 def codebooks(survey: Survey) -> list[Markup] | str:
     """A chart for each field of codes, or why there is none."""
     used = {}
-    for field, output in ((f, o) for o in survey.chain.outputs for f in o.fields if survey.chain.fields[f.name] is o):
+    for field in survey.chain.definitions.values():
         name, _, out = field.value.partition(".")
-        published = output.manifest["encoders"].get(name, {})
+        published = survey.chain.fields[field.name].manifest["encoders"].get(name, {})
         if "codebook_size" in published and out in published.get("shapes", ()):
             used[field.name] = name, np.zeros(published["codebook_size"], int)
     count = 0

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 INDEX = "model_index.json"
 
-_UNUSED = ("safety_checker", "feature_extractor", "watermarker")  # They see pictures that are never made here.
+UNUSED_PARTS = ("safety_checker", "feature_extractor", "watermarker")  # They see pictures that are never made here.
 _PROCESSOR_FILES = (
     *TOKENIZER_FILES,
     *("chat_template.jinja", "chat_template.json", "processor_config.json"),
@@ -44,7 +44,7 @@ class Checkpoint:
 
         libraries, classes = {"diffusers": diffusers, "transformers": quiet_transformers()}, {}
         for name, entry in self.index.config(INDEX).items():
-            if _is_part(entry) and entry[0] and name not in _UNUSED and not name.startswith("_"):
+            if _is_part(entry) and entry[0] and name not in UNUSED_PARTS and not name.startswith("_"):
                 library = libraries.get(entry[0])
                 # Some checkpoints give the module that a class of diffusers is in.
                 found = getattr(library or diffusers, entry[1], None)

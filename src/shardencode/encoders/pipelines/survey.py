@@ -17,9 +17,10 @@ import torch
 import transformers
 
 from shardencode.encoders.pipelines.calls import parameters_of
+from shardencode.encoders.pipelines.checkpoint import UNUSED_PARTS
 from shardencode.encoders.pipelines.conditioning import find_conditioning
 from shardencode.encoders.pipelines.latents import find_latents, try_encoder
-from shardencode.encoders.pipelines.stand_ins import Unknown, assembled, model_stand_in, text_stand_in
+from shardencode.encoders.pipelines.stand_ins import PICTURE_ENCODER, Unknown, assembled, model_stand_in, text_stand_in
 from shardencode.encoders.pretrained import quiet_transformers
 from shardencode.encoders.vae_kinds import KINDS
 from shardencode.errors import first_line
@@ -120,12 +121,7 @@ def _parts(pipeline_class: Any) -> Iterator[tuple[str, Any]]:
         kind = next(iter(typing.get_args(hints[name])), hints[name])
         own = _PARTS.get(pipeline_class.__name__, {}).get(name, {})
         kind, config = (own, {}) if isinstance(own, type) else (kind, own)
-        if not isinstance(kind, type) or name in (
-            "safety_checker",
-            "feature_extractor",
-            "image_encoder",
-            "watermarker",
-        ):
+        if not isinstance(kind, type) or name in (*UNUSED_PARTS, PICTURE_ENCODER):
             continue
         if issubclass(kind, transformers.PreTrainedModel):
             if not kind.__module__.startswith("transformers."):

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,10 +19,8 @@ from shardencode.planning.checksums import checksum
 from shardencode.sample import Record, Sample, passed_through
 from shardencode.shard import Shard
 from shardencode.sinks.fields import Field
-from shardencode.sources.base import Restart, Source
+from shardencode.sources.base import Records, Restart, Source
 from shardencode.sources.join.tables import JoinedRecord
-
-_Records = Iterator[Record | Restart]
 
 # These formats stored a cause only as text, which no later release writes.
 _LIMIT = re.compile(r"(?:([\d,]+) (?:bytes|characters)\b[^/]*)?run\.(max_\w+)(?: = ([\d,]+))?")
@@ -42,7 +40,7 @@ def reading_named(source: Source, recipe: Mapping[str, Any]) -> Source:
     return replace(source, reads=tuple(reads))
 
 
-def has_samples_of(output: Output, shard: Shard, receipt: Receipt, records: _Records, decoding: Decoding) -> bool:
+def has_samples_of(output: Output, shard: Shard, receipt: Receipt, records: Records, decoding: Decoding) -> bool:
     if stored := receipt["input"].get("checksum"):
         return stored == _format_2_checksum(records)
     shared, is_contradicted = stored_among(output, shard, receipt, records, decoding)
@@ -50,7 +48,7 @@ def has_samples_of(output: Output, shard: Shard, receipt: Receipt, records: _Rec
 
 
 def stored_among(
-    output: Output, shard: Shard, receipt: Receipt, records: _Records, decoding: Decoding
+    output: Output, shard: Shard, receipt: Receipt, records: Records, decoding: Decoding
 ) -> tuple[int, bool]:
     """How many of the stored keys the records have, and whether a field that was stored as it came says otherwise.
 
@@ -94,7 +92,7 @@ def _plain(value: Any, field: Field) -> int:
     return checksum(value if isinstance(value, str | bytes) else json.dumps(value, sort_keys=True, default=str))
 
 
-def _format_2_checksum(records: _Records) -> str:
+def _format_2_checksum(records: Records) -> str:
     total = hashlib.sha1(usedforsecurity=False)
     for record in records:
         if isinstance(record, Restart):

@@ -23,13 +23,12 @@ from shardencode.planning.recipe import check_recipe, other_recipe
 from shardencode.planning.refiltering import with_filters_of
 from shardencode.sample import Record, Sample, passed_through
 from shardencode.shard import Shard
-from shardencode.sources.base import Restart
+from shardencode.sources.base import Records, Restart
 from shardencode.storage import in_parallel
 from shardencode.wording import count_text, some
 
 log = logging.getLogger(__name__)
 
-Records = Iterator[Record | Restart]
 
 _MOST_BYTES = 256 << 20  # Of finished shards' input, which is read again. It is at least one shard.
 
@@ -176,8 +175,7 @@ def _difference(job: Job, records: Records, output: Output, shard: Shard, receip
     fields = [field for field in job.fields if field.value.startswith("input.") and not field.add]
     fields = [field for field in fields if field.dtype or receipt["fields"][field.name]["kind"] == "text"]
     stored = list(output.samples(shard, receipt, [field.name for field in fields]))
-    filtered = output.ledger.accounts(shard.number).get("filtered", []) if "filtered" in receipt else []
-    left_out = {key for key, _ in (*receipt["skipped"], *filtered)} - {key for key, _ in stored}
+    left_out = output.left_out(receipt) - {key for key, _ in stored}
     today: list[tuple[str, list[Any]]] = []
     decoding = job.source.decoding(job.run)
     for record in records:
