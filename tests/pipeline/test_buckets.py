@@ -42,6 +42,7 @@ type = "folder"
 [encoders.vae]
 type = "vae"
 fit = "bucket"
+patch_size = 1
 resolution = 16
 [output.fields]
 mean = "vae.mean"
@@ -107,7 +108,7 @@ def test_each_image_gets_its_nearest_bucket_and_keeps_its_place(run, model, sink
     [
         ({"output__type": "npy"}, 'Use output.type = "webdataset", "parquet" or "files"'),
         ({"output__type": "csv"}, "vae.mean has a shape that differs"),
-        ({"encoders__vae__buckets": [[16, 15]]}, "buckets has 16 x 15, which does not fit this model"),
+        ({"encoders__vae__buckets": [[16, 15]]}, "buckets has a side of 15, which does not fit this model"),
         ({"encoders__vae__buckets": [[0, 16]]}, "buckets has 0 x 16"),
         ({"encoders__vae__buckets": []}, "at least one [height, width]"),
         ({"encoders__vae__buckets": [16, 16]}, "buckets must be a list"),

@@ -48,6 +48,8 @@ def open_decoder(output: Output) -> LatentDecoder:
         table |= {"model": pin["name"], "subfolder": pin["subfolder"], "revision": pin["asked"]}
         if config := manifest["models"].get(f"{where}.config"):
             table |= {"config": config["name"], "subfolder": config["subfolder"], "revision": config["asked"]}
+        if "patch_size" in table:  # It is not stored, and says only what a denoiser would take.
+            table["patch_size"] = 1
         table = {key: value for key, value in table.items() if value is not None}
         tables = {"input": manifest["input"], "encoders": {name: table}, "output": {"path": output.root}}
         facts = examine_encoders(build_job(JobFile(manifest["job"], tables)), manifest)[name]
