@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from benchmarks import caches, inputs
-from benchmarks.harness import alternate, compare, in_child, judge, our_rate, timed
+from benchmarks.harness import alternate, as_written, compare, judge, our_rate, timed
 from shardencode import Dataset
 from shardencode.demo.untrained import write_clip_tokenizer
 
@@ -18,8 +18,8 @@ COUNT, SIDE, LEAST = 4, 256, 1.3
 
 def run(folder: Path) -> bool:
     pictures = caches.write_pictures(folder / "pictures", COUNT, SIDE)
-    holds = [in_child(_cache, job, pictures, folder / job) for job in ("flux", "qwen_image")]
-    return in_child(_sanas_vae, pictures, folder / "sana") and all(holds)
+    holds = [as_written(_cache, job, pictures, folder / job) for job in ("flux", "qwen_image")]
+    return as_written(_sanas_vae, pictures, folder / "sana") and all(holds)
 
 
 def _cache(job: str, pictures: Path, folder: Path) -> bool:

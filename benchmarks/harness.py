@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 from shardencode.cli.arguments import job_of, range_of
 from shardencode.cli.parser import parse
@@ -27,7 +28,7 @@ T = TypeVar("T")
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 
-share_cores()  # As the command does. Both sides of a comparison get it.
+share_cores()  # As the command does.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "webdataset", "benchmarks.harness", "transformers.models.clip.modeling_clip"])
 
@@ -51,6 +52,21 @@ def in_child(function: Callable[..., T], *arguments: Any, seconds: float | None 
             for process in pool._processes.values():
                 process.kill()
             raise
+
+
+def as_written(function: Callable[..., T], *arguments: Any) -> T:
+    """In a process whose idle threads spin for as long as they do by default, as those of a user's script do."""
+    with (
+        mock.patch.dict(os.environ, GOMP_SPINCOUNT="300000"),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _load_openmp) as pool,
+    ):
+        return pool.submit(function, *arguments).result()
+
+
+def _load_openmp() -> None:
+    import torch  # noqa: F401
+
+    del os.environ["GOMP_SPINCOUNT"]  # It has been read, and is not for this process's children.
 
 
 def run_job(arguments: Sequence[Any], before: Callable[[], None] | None = None) -> Outcome:

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from benchmarks import inputs, plain
-from benchmarks.harness import alternate, compare, in_child, our_rate, timed
+from benchmarks.harness import alternate, as_written, compare, our_rate, timed
 
 
 def plain_rate(shards: list[Path], each: int, output: Path, models: dict[str, Path], batch: int, device: str) -> float:
@@ -31,7 +31,10 @@ def run(folder: Path) -> bool:
     device, batch, each = ("cuda", 160, 4000) if on_gpu else ("cpu", 8, 8)
     models, shards = inputs.full_size_models(folder), inputs.write_shards(folder / "in", 2, each)
     job = inputs.main_job(folder / "in", folder / "ours", models, f"run.batch_size={batch}")
-    sides = (lambda: our_rate(job), lambda: in_child(plain_rate, shards, each, folder / "plain", models, batch, device))
+    sides = (
+        lambda: our_rate(job),
+        lambda: as_written(plain_rate, shards, each, folder / "plain", models, batch, device),
+    )
     first = alternate(*sides, rounds=1)
     check_values(folder / "ours/00000.tar", folder / "plain/00000.tar", on_gpu)
     ours, theirs = (a + b for a, b in zip(first, alternate(*sides, rounds=2), strict=True))
