@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # For compute nodes, which may be offline: nothing is installed, and without .venv it is the active environment.
 AS_IT_IS := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+SLURM_TESTS := tests/support/with-slurm $(BIN)/pytest -m slurm tests/cluster/test_slurm.py
 OLDEST := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 huggingface-hub==1.33.0 webdataset==0.2.48
 
-.PHONY: install demo check test test-kernels test-slurm-events test-oldest test-gpu lint bench bench-all tune
+.PHONY: install demo check test test-main test-kernels test-slurm-requeues test-slurm-events test-oldest test-gpu lint bench bench-all tune
 
 install: .venv/installed
 
@@ -14,14 +15,20 @@ demo: .venv/installed
 check: lint
 	$(BIN)/pytest -n 2 --dist worksteal -q -r fE --quick
 
+# In pairs, of which one part mostly waits.
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not slurm and not kernels'
-	tests/support/with-slurm $(BIN)/pytest -m slurm -k 64_ranks tests/cluster
+	$(MAKE) --jobs 2 --output-sync test-main test-slurm-requeues
+	$(SLURM_TESTS) -k 64_ranks
 	$(MAKE) --jobs 2 --output-sync test-slurm-events test-kernels
 
-# These mostly wait, so the kernels' tests can run beside them.
+test-main: .venv/installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slurm and not kernels'
+
+test-slurm-requeues: .venv/installed-dev
+	$(SLURM_TESTS) -k comes_back
+
 test-slurm-events: .venv/installed-dev
-	tests/support/with-slurm $(BIN)/pytest -m slurm -k 'not 64_ranks' tests/cluster
+	$(SLURM_TESTS) -k 'not 64_ranks and not comes_back'
 
 test-kernels: .venv/installed-dev
 	TRITON_INTERPRET=1 $(BIN)/pytest -m kernels tests/networks

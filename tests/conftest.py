@@ -45,13 +45,20 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", autouse=True)
 def only_this_process_if_quick(request):
-    """A test is skipped at the moment that it would start a program or a server. Samples are prepared in a thread."""
+    """A test is skipped at the moment that it would start a program or a server."""
     with pytest.MonkeyPatch.context() as patch:
         if request.config.getoption("quick"):
             patch.setattr(subprocess.Popen, "_execute_child", lambda *_: pytest.skip("it starts a program"))
             patch.setattr(multiprocessing.process.BaseProcess, "start", lambda _: pytest.skip("it starts a process"))
-            patch.setattr("shardencode.pipeline.rank._worker_count", lambda work, _: work.setup.job.run.workers or 0)
         yield
+
+
+@pytest.fixture(autouse=True)
+def workers_only_where_they_matter(request, monkeypatch):
+    """Forking this large process takes longer than most runs, so they prepare samples in a thread."""
+    needs_them = request.path.parent.name in ("pipeline", "jobs") or request.node.get_closest_marker("slow")
+    if request.config.getoption("quick") or not (needs_them or request.node.get_closest_marker("gpu")):
+        monkeypatch.setattr("shardencode.pipeline.rank._worker_count", lambda work, _: work.setup.job.run.workers or 0)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -93,7 +93,7 @@ def test_a_failed_adoption_hides_no_input(tmp_path, source, out):
     assert list(read_tar(out / "more/00000.tar")) == ["more"]
 
 
-@pytest.mark.parametrize("edit", [('"train"', '"mine"'), ("Encoded", "Made")])
+@pytest.mark.parametrize("edit", [("split: train", "split: mine"), ("Encoded", "Made")])
 def test_an_edited_parquet_card_stays(source, out, edit):
     cli("run", *probe(source, out, output__type="parquet"))
     card = (out / "README.md").read_text().replace(*edit)

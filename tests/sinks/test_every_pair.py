@@ -48,7 +48,8 @@ def through_a_kill_and_three_ranks(tmp_path, arguments, output, held):
     until(lambda: gate.with_suffix(".waiting").exists() and status(output)["shards"]["done"] == 1)
     os.kill(process.pid, signal.SIGKILL)
     finish(process)
-    assert [finish(rank) for rank in [start("run", *arguments, "--rank", f"{n}/3") for n in range(3)]] == [0, 0, 0]
+    for rank in (2, 0, 1):
+        cli("run", *arguments, "--rank", f"{rank}/3")
     cli("verify", output, "--deep")
 
 
@@ -59,7 +60,7 @@ IMAGE_SOURCES = sorted(sources.TYPES.keys() - {"numeric_csv", "random"})
 @pytest.mark.parametrize("kind", IMAGE_SOURCES)
 def test_the_contract(tmp_path, bucket, kind, sink):
     name, keys, settings = make_input(kind, tmp_path / "in")
-    settings |= {"input__type": kind, "output__type": sink, "run__batch_size": 1, "run__workers": 1}
+    settings |= {"input__type": kind, "output__type": sink, "run__batch_size": 1}
     settings |= {"output__fields__colour": "probe.colour", "output__fields__txt": "input.text"}
     settings |= {"output__fields__png": "input.image"}
     output = f"{bucket.url}/out"

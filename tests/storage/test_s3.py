@@ -34,7 +34,8 @@ def test_a_download_resumes_from_its_offset(tmp_path, out, bucket, proxy):
     cuts = iter(["cut download"] * 2)
     proxy.rule = lambda request: next(cuts, None) if is_shard(request, "GET", "in") else None
     cli("run", *probe(bucket.upload(tmp_path / "in"), out, input__retries=0))
-    starts = [int(r.headers["range"][6:].partition("-")[0]) for r in proxy.requests if is_shard(r, "GET", "in")]
+    ranges = [[*map(int, r.headers["range"][6:].split("-"))] for r in proxy.requests if is_shard(r, "GET", "in")]
+    starts = [start for start, end in ranges if end - start > 1 << 16]  # The short ones are for the receipt's glimpse.
     assert len(starts) == 3 and 0 == starts[0] < starts[1] < starts[2] and list(read_tar(out / "0.tar")) == ["a"]
 
 
