@@ -1,4 +1,4 @@
-"""Pre-encode image-text datasets. The names in `__all__` are public; every module is internal."""
+"""Pre-encode captioned pictures and video. The names in `__all__` are public; every module is internal."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -56,7 +56,7 @@ class Filter(Options):
 
     @cached_property
     def opens_media(self) -> bool:
-        return any(read.may_have_views for read in self.reads)
+        return any(read.may_be_media for read in self.reads)
 
     @cached_property
     def may_be_absent(self) -> bool:

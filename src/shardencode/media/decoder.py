@@ -25,12 +25,12 @@ class Decoder:
 
     keys: ClassVar[type[Options]]  # Those that it adds to [input]. One has the name of the kind.
     usual_names: ClassVar[Names]  # The fields and extensions that hold this kind, best first.
-    extensions: ClassVar[Names] = ()  # Of its files, if such a file makes a sample in a folder or a tar.
+    extensions: ClassVar[Names] = ()  # Of its files, if such a file makes a sample. Filters then judge it last.
     seekable_extensions: ClassVar[Names] = ()  # A large file of these comes as a `LargeFile`, and not as bytes.
-    asked_by: ClassVar[str] = ""  # If only some jobs read such files: the key to set for that.
+    asked_by: ClassVar[str] = ""  # The key that makes a job read such files in place of pictures.
     stored: ClassVar[Mapping[str, str]] = {}  # The attribute that a stored `input.NAME` gives, by NAME.
     measures: ClassVar[Mapping[str, str]] = {}  # The attribute that a filter's `field` gives. It should be cheap.
-    has_views: ClassVar[bool] = False  # It is made of pixels. Filters judge it last, and a sample without it is bad.
+    has_views: ClassVar[bool] = False  # It is made of pixels.
     has_frames: ClassVar[bool] = False  # Its views have a first axis of time, whose length varies.
     at_full_size: ClassVar[Names] = ()  # Those of `stored` that a smaller decoding would change.
 

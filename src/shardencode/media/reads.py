@@ -31,6 +31,11 @@ class Read(NamedTuple):
         )
 
     @property
+    def may_be_media(self) -> bool:
+        """As a picture or a video is, and a caption is not."""
+        return bool(KINDS[self.kind].extensions) if self.kind else not self.fields
+
+    @property
     def may_have_views(self) -> bool:
         return KINDS[self.kind].has_views if self.kind else not self.fields
 

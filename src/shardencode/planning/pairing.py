@@ -71,4 +71,4 @@ def _has_the_same_fields(first: Part, source: Source, shard: Shard, read: _ReadS
 def _is_editable(source: Source, field: str) -> bool:
     """It is of a kind that people correct, such as a caption, and not made of pixels."""
     reads = (*map(Read, KINDS), *source.reads)
-    return any(read.covers(field) for read in reads if read.kind and not read.may_have_views)
+    return any(read.covers(field) for read in reads if read.kind and not read.may_be_media)

@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 
 from shardencode.errors import ShardFailed, UsageError, need_extra
-from shardencode.media.images import EXTENSIONS
+from shardencode.media.kinds import KINDS
 from shardencode.media.text import decode, not_text
 from shardencode.options import option
 from shardencode.sample import weigh
@@ -28,7 +28,8 @@ from shardencode.sinks.parquet_reading import BLOCK, ParquetReader
 from shardencode.storage import PendingFile
 
 _ROW_GROUP_BYTES = 16 << 20
-_BINARY = {*EXTENSIONS, "image", "npy", "npz", "pth", "pt", "bin"}
+_BINARY = {"npy", "npz", "pth", "pt", "bin"}
+_BINARY |= {name for own, kind in KINDS.items() if kind.extensions for name in (own, *kind.extensions)}
 
 
 class ParquetSink(Sink):

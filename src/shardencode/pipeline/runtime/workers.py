@@ -38,9 +38,13 @@ Ticket = Callable[[], contextlib.AbstractContextManager[Any]]
 class WorkerDied(Exception):
     """The message says how, as in `SIGSEGV`."""
 
+    def __init__(self, exit_code: int) -> None:
+        super().__init__(ending_text(exit_code))
+        self.was_killed = exit_code == -signal.SIGKILL
+
 
 class Workers:
-    """Tickets must be redeemed in the order of submission. With no workers, `submit` does the work itself."""
+    """Tickets must be opened in the order of submission. With no workers, `submit` does the work itself."""
 
     def __init__(
         self, function: Callable[[Any], Any], count: int, halt: Halt, *, has_large_results: bool = False
@@ -72,7 +76,7 @@ class Workers:
             worker.send(slot, argument)
 
         @contextlib.contextmanager
-        def redeem() -> Iterator[Any]:
+        def result_in_slot() -> Iterator[Any]:
             """Arrays in the result are views of the slot, and are overwritten after this block."""
             try:
                 yield worker.receive(self._halt, copy=False)
@@ -83,7 +87,7 @@ class Workers:
                 raise
             self._room.give()
 
-        return redeem
+        return result_in_slot
 
     def alone(self, argument: Any) -> Any:
         """Call the function now, in a worker that does nothing else. If that one dies, the argument is the cause."""
@@ -145,7 +149,7 @@ class _Worker:
             self.has_died = True
             self.process.join(1)
             halt.check()
-            raise WorkerDied(ending_text(self.process.exitcode or 0)) from None
+            raise WorkerDied(self.process.exitcode or 0) from None
         if isinstance(result, BaseException):
             raise result
         return result

@@ -35,7 +35,7 @@ def _one_by_one(records: list[Record], workers: Workers) -> PreparedChunk:
             chunk.seen.found |= single.seen.found
             chunk.failure = single.failure
         except WorkerDied as how:
-            if str(how) == "SIGKILL":  # No decoder does that. The kernel does, when memory runs out.
+            if how.was_killed:  # No decoder does that. The kernel does, when memory runs out.
                 chunk.failure = out_of_memory(f"the sample {record.key} ended a worker with SIGKILL twice")
             else:
                 log.warning("the sample %s ends a worker with %s, and is skipped", record.key, how)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 
@@ -25,8 +26,7 @@ Layout = str  # Samples may share a batch if theirs are equal. Text is the cheap
 _LAYOUTS_KEPT = 1000
 
 
-@dataclass(slots=True)
-class SameAs:
+class SameAs(msgspec.Struct):
     """In place of pixels that an earlier encoder was given too. They are stored, and copied to the device, once."""
 
     column: Column  # The earlier encoder's.
@@ -40,9 +40,8 @@ class Bucketed(NamedTuple):
     cropped: float  # The share of the original that is cut away.
 
 
-@dataclass(slots=True)
-class Ready:
-    """A sample that every encoder has prepared."""
+class Ready(msgspec.Struct):
+    """A sample that every encoder has prepared. The rank unpickles a Struct much faster than a dataclass."""
 
     key: str  # The record's.
     position: float  # The record's.
