@@ -14,9 +14,10 @@ import transformers
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
 from support import pipelines
-from support.cases import picture
+from support.cases import picture, saved
 from support.commands import cli, sets
 from support.comparing import CPU, close
+from support.data import write_tar
 from support.downloads import download_from
 from support.hub import model_handler
 from support.servers import http_server
@@ -298,3 +299,13 @@ def test_only_the_weights_of_the_vae_and_the_text_side_come_from_the_hub(monkeyp
     weights = {path.parent.name for path in Path("hf").rglob("*.safetensors")}
     assert weights == {"vae", "text_encoder", "text_encoder_2"}
     run("owner/flux")  # As on a node without internet.
+
+
+def test_from_tars_a_denoiser_without_padding_gets_whole_batches_of_dropped_captions():
+    files = {"png": saved(picture(0, (32, 32))), "txt": b"night and day," * 9}
+    write_tar(Path("in/0.tar"), [(f"{n}.{end}", data) for n in range(8) for end, data in files.items()])
+    run(pipelines.saved("CogView4"), input__type="webdataset")
+    loader = Loader("out", 2, latents="mean", caption_dropout=0.5, repeats="repeats")
+    lengths = {batch["prompt.prompt_embeds"].shape[1] for _ in range(4) for batch in loader}
+    assert lengths == {len(sample["prompt.prompt_embeds"]) for sample in (*Dataset("out"), Dataset("out").empty_prompt)}
+    assert len(lengths) == 2

@@ -18,6 +18,7 @@ from support.videos import video, video_vae
 from shardencode import Dataset, Loader
 from shardencode.cli.arguments import job_of
 from shardencode.cli.parser import parse
+from shardencode.errors import UsageError
 from shardencode.ledger.plan import Range
 from shardencode.planning.setup import set_up_dry_run
 
@@ -117,3 +118,13 @@ def test_diffusers_takes_video_pipelines(family, fps, frames):
             theirs = diffusers.LTXPipeline._normalize_latents(mean, vae.latents_mean, vae.latents_std)
         close(batch["vae.latents"], theirs if family == "LTXVideo" else mean * vae.config.scaling_factor)
         assert batch["prompt.prompt_embeds"].shape[::2] == (1, 16)
+
+
+def test_clips_of_two_rates_are_not_mixed():
+    write_pipeline("Wan")
+    write_clips({"a.mp4": 1})
+    for fps in (8, 16):
+        keys = sets(input__fps=fps, input__frames=[5], run__workers=0)
+        cli("run", "wan", "--model", "model", "--input", "clips", "--output", f"at{fps}", *SMALL, *keys)
+    with pytest.raises(UsageError, match=r"has input\.fps = 8"):
+        Loader(["at8", "at16"], 1)

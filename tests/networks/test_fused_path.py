@@ -338,6 +338,23 @@ def test_the_main_job_gives_the_plain_paths_values_on_photographs(passes_self_ch
         assert (ours == theirs).float().mean() >= 0.99 and len(theirs.unique()) > 3
 
 
+def test_a_vae_without_buckets_warms_up_although_it_stores_sizes(passes_self_check):
+    pytest.importorskip("diffusers")
+    from support import models
+
+    Path("vae.toml").write_text(
+        'input.type = "folder"\n[encoders.v]\ntype = "vae"\nresolution = 16\nbatch_size = 1\n'
+        '[output.fields]\nmean = "v.mean"\nsize = "v.original_size"\noffset = "v.crop_offset"'
+    )
+    Path("one").mkdir()
+    picture(0, (32, 16)).save("one/a.png")
+    keys = sets(encoders__v__model=models.vae(Path("vae")), run__kernels="fused")
+    cli("run", "vae.toml", "--input", "one", "--output", "out", "--device", DEVICE, *keys)
+    (sample,) = Dataset("out")
+    assert receipts(Path("out"))[0]["kernels"] == {"v": "fused"}
+    assert (sample["size"].tolist(), sample["offset"].tolist()) == ([16, 32], [0, 8])
+
+
 def test_a_flux_cache_with_buckets_passes_the_self_check_and_has_the_plain_paths_values(monkeypatch):
     pytest.importorskip("diffusers")
     from benchmarks import caches

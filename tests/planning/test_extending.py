@@ -241,3 +241,13 @@ def test_wrong_outputs_to_extend_are_named(source, out):
     write_tar(Path("other/a.tar"), members("a", 1))
     assert "has none of the shards" in cli("run", *extension(out, "more", "--input", "other"), code=2).err
     assert status(*extension(out, "more"))["shards"]["pending"] == 3
+
+
+def test_it_does_not_fall_back_to_the_old_captions_for_lack_of_the_first_outputs_table(source, out):
+    table = write_table("t.parquet", range(15), key=int)
+    cli("run", *probe(source, out, input__join=table, input__join_key="key", input__text=["better", "txt"]))
+    pq.write_table(pa.table({"key": list(range(15)), "other": [1] * 15}), "other.parquet")
+    refusal = cli("run", *extension(out, "more", input__join="other.parquet", input__join_key="key"), code=2).err
+    assert "took its captions from the column better" in refusal
+    cli("run", *extension(out, "more"))
+    assert pairs("more") == right(range(15))

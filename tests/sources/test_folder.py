@@ -67,3 +67,13 @@ def test_a_caption_map_matches_paths_however_they_are_written(tmp_path, out):
     assert status(out)["shards"]["stale"] == 1
     (tmp_path / "map.json").write_text('{"/elsewhere/a.png": "A"}')
     assert "no path in map.json names an image" in captions_of("link", out, code=2, **settings)
+
+
+def test_two_caption_files_of_one_picture_must_agree(tmp_path, out):
+    (folder := tmp_path / "in").mkdir()
+    for name, data in {"a.png": flat_png(1), "a.txt": b"old\n", "a.png.txt": b"new"}.items():
+        (folder / name).write_bytes(data)
+    assert "a.txt and a.png.txt are two captions" in captions_of(folder, out, code=2, input__type="folder")
+    assert captions_of(folder, out, input__type="folder", input__text="txt") == [("a.png", 1, "new")]
+    (folder / "a.txt").write_text("new\n")
+    assert captions_of(folder, tmp_path / "equal", input__type="folder") == [("a.png", 1, "new")]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support import counting
 from support.cases import picture, saved
 from support.commands import cli, sets
 from support.data import GOLDEN_MODELS, write_tar
@@ -105,3 +106,9 @@ def test_a_folders_name_gives_its_repeats():
     cli("run", "job.toml", "--input", "in", "--output", "out")
     (batch,) = Loader("out", 4, repeats="repeats")
     assert sorted(key[:5] for key in batch["__key__"]) == ["1_dog", "3_cat", "3_cat", "3_cat"]
+
+
+def test_caption_dropout_refuses_an_own_text_encoders_field(source):
+    cli("run", *counting.job())
+    with pytest.raises(UsageError, match="letters is your own encoder's, and has no empty prompt"):
+        Loader("out", 1, caption_dropout=0.1)

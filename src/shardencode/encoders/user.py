@@ -93,7 +93,9 @@ class UserSettings(EncoderSettings):
         view = facts.leader.pixels if facts.leader else None
         if view:
             view = replace(view, fields=as_names(self.input_keys.get(view.kind)) or view.fields).following(view)
-        return replace(facts, decided={key: value for key, value in hashes.items() if value}, pixels=view)
+        decided = {key: value for key, value in hashes.items() if value}
+        published = {"reads_only_text": True} if {read.kind for read in self.reads()} == {"text"} else {}
+        return replace(facts, decided=decided, pixels=view, published=published)
 
     def load(self, facts: Facts, device: "torch.device") -> LoadedEncoder:
         loaded: Any = copy.copy(self.encoder)

@@ -101,12 +101,13 @@ class VaeSettings(PixelSettings):
         self._check_clips(kind, config["_class_name"])
         scaling = scaling_in(kind.scales) if self.first_frame else None
         can_tile = kind.clips and self.has_frames and not self.tiling
+        advice = f"Or set offload = true on the text encoder. {self.where}.tiling = true changes the values a little."
         return with_pixels(
             facts,
             self._view(replace(kind, side=kind.clips.side) if kind.clips and self.has_frames else kind),
             kind.scales | ({"scaling": replace(scaling, drawn=False).to_json()} if scaling else {}),
             usual_input=kind.clips.usual_input() if kind.clips else {},
-            memory_advice=f"Or set {self.where}.tiling = true, which changes the values a little." if can_tile else "",
+            memory_advice=advice if can_tile else "",
             details={"config": config, "kind": kind},
             gpu_precision=kind.gpu_precision,
             cpu_batch_size=1,
@@ -254,7 +255,8 @@ class LoadedVae(LoadedPixelEncoder, FusableEncoder):
         return relative(first - second, second)
 
     def inputs_of(self, pixels: "torch.Tensor") -> dict[str | None, Any]:
-        return {"pixels": pixels}
+        unknown = pixels.new_zeros((len(pixels), 2)).long()
+        return {"pixels": pixels, "original_size": unknown, "crop_offset": unknown}
 
     def _encode_with(self, ops: "Operations[Any]", batch: Results) -> Results:
         if (pixels := batch["pixels"]).ndim == 5:

@@ -2,13 +2,14 @@
 
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from shardencode.errors import ShardFailed, UsageError
 from shardencode.job import Job
 from shardencode.job.file import JobFile
 from shardencode.ledger.plan import number_ranges
+from shardencode.media.reads import Read
 from shardencode.options import build, keys_of
 from shardencode.output import UNFINISHED, Chain, NoOutput, beside
 from shardencode.planning.stored_filters import Verdicts
@@ -90,6 +91,21 @@ def require_extensible(base: Chain, shards: list[Shard]) -> None:
         raise UsageError(
             f"{base.root} has not finished the shards {number_ranges(numbers)}, so they cannot be extended.\n"
             "Run its job first, or choose finished shards with --start-shard and --end-shard."
+        )
+
+
+def require_its_captions(base: Chain, source: Source, columns: Collection[str]) -> None:
+    """With the base's list of captions and without its table, every sample would fall back to its old one."""
+    was, text = base.encoded.manifest["input"], source.text
+    if not (isinstance(text, list) and was.get("join") and was.get("text") == text):
+        return
+    read, first = Read("text", tuple(text)), next(iter(base.finished(allow_unfinished=True)), None)
+    parts = [part for part in base.parts(first) if part.output is base.encoded] if first else []
+    joined = [name for part in parts for name in part.receipt["input"].get("joined", {}) if read.covers(name)]
+    if joined and any(each.covers(joined[0]) for each in source.reads) and not any(map(read.covers, columns)):
+        raise UsageError(
+            f"{base.root} took its captions from the column {joined[0]} of {was['join']}, which this job lacks.\n"
+            "Add that column to this job's input.join, or name another input.text."
         )
 
 

@@ -26,6 +26,7 @@ from shardencode.planning.extending import (
     open_base,
     records_beside,
     require_extensible,
+    require_its_captions,
 )
 from shardencode.planning.inner_outputs import without_outputs
 from shardencode.planning.older.inputs import reading_named
@@ -113,6 +114,7 @@ class Input:
         if self.base:
             require_extensible(self.base, pending)
             for shard in pending[:1]:
+                require_its_captions(self.base, self.source, self.join.replaced(shard) if self.join else ())
                 try:
                     self._require_same_samples(self.base, shard, self.source.run)
                 except ShardFailed as failure:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from shardencode.errors import UsageError
 from shardencode.media.containers import other_kind, without_compression
 from shardencode.media.fields import Decoding, FolderName
+from shardencode.media.kinds import KINDS
 from shardencode.media.reads import Read
 from shardencode.options import RunOptions, option
 from shardencode.sample import Record
@@ -90,7 +91,10 @@ class FolderSource(LooseSource):
 
         for entry in own:
             name, kind = composed(entry.name), str(self.kind_of(entry.name))
-            files = {kind: entry, **beside.get(name.rpartition(".")[0], {}), **beside.get(name, {})}
+            by_stem, by_name = beside.get(name.rpartition(".")[0], {}), beside.get(name, {})
+            if by_name and by_stem:
+                self._refuse_two_captions(by_stem, by_name)
+            files = {kind: entry, **by_stem, **by_name}
             row = LooseRow(entry.name, mapped.get(entry.name, {}), files, split=splits[entry.name])
             row.problem = f"missing {kind}: it is a link to nothing" if entry.is_broken_link else None
             for each in paired:
@@ -112,6 +116,18 @@ class FolderSource(LooseSource):
         if "label" in self.named_fields and "label" not in map(str.lower, record.fields):
             record.fields["label"] = FolderName(self._folder_of(row).rpartition("/")[2])
         return record
+
+    def _refuse_two_captions(self, by_stem: dict[str, Entry], by_name: dict[str, Entry]) -> None:
+        """`a.txt` and `a.jpg.txt` would be one field, so the text's decoder never sees both."""
+        reads_usual_caption = any(read.kind in ("text", None) and not read.fields for read in self.reads)
+        for field in by_stem.keys() & by_name.keys() & {*KINDS["text"].usual_names} if reads_usual_caption else ():
+            files = by_stem[field], by_name[field]
+            first, second = ((self.store.read(file.name) or b"").split() for file in files)
+            if first != second and not self.text:
+                raise UsageError(
+                    f"{self.store.url(files[0].name)} and {files[1].name} are two captions of one picture.\n"
+                    f'Remove one, or set input.text = "{field}" to take the second.'
+                )
 
     def _folder_of(self, row: LooseRow) -> str:
         """From the input's own name on."""

@@ -20,7 +20,9 @@ class Captions:
     def __init__(self, contents: Contents, fields: list[str]) -> None:
         self._contents, self._fields = contents, [contents.fields[name] for name in fields]
         recipe = contents.recipe
+        own = [name for name, published in contents.encoders.items() if published.get("reads_only_text")]
         self._encoders = [name for name in contents.encoders if recipe.get(f"encoders.{name}.type") in _TEXT_ENCODERS]
+        self._own_fields = [field.name for field in self._fields if field.value.partition(".")[0] in own]
         self._encoded = [field for field in self._fields if self._is_of_text(field.value)]
         with_rows = (f for f in self._encoded if recipe.get(f"encoders.{f.value.partition('.')[0]}.all_captions"))
         self.with_rows = [field.name for field in with_rows if is_trimmed(contents.forms[field.name])]  # One a caption.
@@ -36,6 +38,11 @@ class Captions:
 
     def load_empty_prompt(self) -> None:
         """Every chosen field of a text encoder must have one, or the caption would show through."""
+        for name in self._own_fields:
+            raise UsageError(
+                f"{name} is your own encoder's, and has no empty prompt, so a dropped caption would show in it.\n"
+                "Leave it out of `fields`, or set caption_dropout = 0."
+            )
         outputs = self._contents.outputs_by_encoder()
         for field in self._encoded:
             encoder, _, output = field.value.partition(".")
@@ -52,6 +59,11 @@ class Captions:
         for field in self._fields:
             if added := {key: self._empty_value(each) for key, each in field.add.items() if self._is_of_text(each)}:
                 self._added[field.name] = added
+
+    @property
+    def emptied(self) -> list[str]:
+        """The fields that get the one stored empty prompt."""
+        return list(self._empty)
 
     def dropped(self, item: Item) -> Item:
         item = (

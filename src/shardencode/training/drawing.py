@@ -18,11 +18,15 @@ class Drawing:
         self.picked = self._captions.with_rows if latents else []  # Fields that lose their axis of captions.
         if caption_dropout:
             self._captions.load_empty_prompt()
+        # A batch that must have one length cannot hold the empty prompt beside a caption.
+        padded = contents.padded(contents.forms)
+        varying = [name for name in self._captions.emptied if -1 in contents.forms[name].get("shape", ())]
+        self._drops_batches = any(name not in padded for name in varying)
         self._unasked = sorted({*self._captions.negatives.values()} - {*self.fields})
         self.fields = [*self.fields, *self._unasked]
 
-    def __call__(self, item: Item, draw: float) -> Item:
-        if draw < self._dropout:
+    def __call__(self, item: Item, draw: float, batchs_draw: float) -> Item:
+        if (batchs_draw if self._drops_batches else draw) < self._dropout:
             item = self._captions.dropped(item)
         item = {name: value for name, value in item.items() if name not in self._unasked}
         if not self._latents:

@@ -185,7 +185,8 @@ class Loader(Described):
             self.set_epoch(self._position.epoch + 1 if self._position.legs else epoch)
 
     def _batch_of(self, samples: list[Fetched]) -> Item:
-        return collate([self._drawings[each.output](each.item, each.draw) for each in samples], self._padded)
+        items = [self._drawings[each.output](each.item, each.draw, samples[0].draw) for each in samples]
+        return collate(items, self._padded)
 
     def _place(self) -> ReaderPlace:
         return self._given_place or distributed_place() or ReaderPlace(0, 1)

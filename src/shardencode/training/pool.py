@@ -126,6 +126,8 @@ def _making_of(contents: Contents, name: str) -> dict[str, Any]:
         encoder = reference.partition(".")[0]
         settings = contents.settings(name, encoder)
         making |= {f"encoders.{encoder}.{key}": value for key, value in settings.items() if key not in _INPUT_KEYS}
+        if "pixels" in contents.encoders.get(encoder, {}):  # Clips of two rates have the same shape.
+            making["input.fps"] = contents.recipes[name].get("input.fps")
     return making | {
         f'output.fields."{name}"': field.value if is_output(field.value) else "a field of the input",
         f"the dtype of {name}": form.get("dtype"),
