@@ -20,7 +20,7 @@ from shardencode.ledger.marks import delete_mark
 from shardencode.ledger.state import Ledger, Receipts
 from shardencode.pipeline.work import Place
 from shardencode.planning.setup import Setup
-from shardencode.shard import Shard
+from shardencode.shard import Shard, fingerprint
 from shardencode.storage import Entry
 
 SHARDS, RANKS, SHARD_SECONDS, REQUEST_SECONDS = 74_752, 512, 64.0, 0.03
@@ -112,7 +112,7 @@ def run(folder: Path) -> bool:
     clock, done = Clock(), set[int]()
     store, shards = (
         CountingStore(clock),
-        [Shard(name="", number=n, size=1, fingerprint="", part=0) for n in range(SHARDS)],
+        [Shard(name="", number=n, size=1, fingerprint=fingerprint("", ""), part=0) for n in range(SHARDS)],
     )
     setup, split = Setup(None, {}, Ledger(store), {}, shards, shards, Receipts(), None), Split(shards, RANKS)
 

@@ -43,7 +43,7 @@ def simulate_accelerator(rate: float) -> None:
 class _StandIn(EncoderSettings, LoadedEncoder):
     """It has no weights, so it is its own loaded encoder."""
 
-    is_opaque: ClassVar = True  # Results are then copied, as those of the first release's stand-ins are.
+    is_opaque: ClassVar = True  # Results are then copied, as those of a user's encoder are.
 
     def load(self, facts: Facts, device: torch.device) -> LoadedEncoder:
         return self

@@ -61,7 +61,7 @@ def equal_ranks(folder: Path) -> bool:
     source = write_shards(folder / "alike", [EACH] * SHARDS)
     ours, released = alternate(*(partial(job_seconds, tree, source) for tree in (ROOT, check_out(folder))))
     judge("equal ranks, time over the ideal", [seconds / (SHARDS / RANKS) for seconds in ours])
-    return judge("  and over the first release's", [a / b for a, b in zip(ours, released, strict=True)], most=1.02)
+    return judge("  and over the previous release's", [a / b for a, b in zip(ours, released, strict=True)], most=1.02)
 
 
 def run(folder: Path) -> bool:

@@ -59,6 +59,11 @@ class Scratch:
         self._numbers[shard] = [self._chance.randrange(60_000), *self._numbers[shard][:0:-1]]
         self.restore(shard)
 
+    def edit_in_place(self, shard):
+        """The others keep their keys, on which an own encoder's values may depend, so they can be copied."""
+        self._numbers[shard][0] = self._chance.randrange(60_000)
+        self.restore(shard)
+
     def cut(self, shard):
         self.restore(shard, 1100)
 
@@ -140,10 +145,10 @@ def test_chaos_never_costs_finished_work(tmp_path, place, seed):
         for _ in range(2):
             scratch.disturb()
 
-    for change in (scratch.restore, scratch.edit):
+    for change in (scratch.restore, scratch.edit_in_place):
         for shard in range(SHARDS):
             change(shard)
-        if change == scratch.edit:  # Every shard now has values to copy, whatever chance has brought so far.
+        if change == scratch.edit_in_place:  # Every shard now has values to copy, whatever chance has brought so far.
             codes += map(
                 finish,
                 start_run(arguments, chance, 6, is_doomed=False) + start_run(arguments, chance, 7, is_doomed=False),
