@@ -8,6 +8,7 @@ import io
 import json
 import re
 import struct
+import threading
 import zipfile
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -25,6 +26,8 @@ WITHOUT_BFLOAT16 = ("npy", "npz", "json", "txt", "cls")
 PLAIN_ARRAY_FORMATS = ("pth", "pt", "npy")  # For these, the data that `pieces_of` gives is the array's own bytes.
 _ARRAY_FORMATS = ("pth", "pt", *WITHOUT_BFLOAT16)
 _BINARY_FORMATS = ("pth", "pt", "npy", "npz")
+# NumPy reads a header with `ast`, which in Python 3.11 now and then fails when two threads use it.
+_ONE_PARSER = threading.Lock()
 _ESCAPED = re.compile(r"%(2E|25|2F|[01][0-9A-F])")
 _CONTROL = re.compile(r"[\x00-\x1f]")
 
@@ -127,8 +130,9 @@ def deserialise(data: bytes, form: str, stored_as: dict[str, Any]) -> Any:
         ((_, tensor),) = safetensors.deserialize(data)
         return np.frombuffer(tensor["data"], dtype_named(stored_as["dtype"])).reshape(tensor["shape"])
     if kind == "array" and form in ("npy", "npz"):
-        loaded = np.load(io.BytesIO(data), allow_pickle=False)
-        return loaded if form == "npy" else loaded[loaded.files[0]]
+        with _ONE_PARSER:
+            loaded = np.load(io.BytesIO(data), allow_pickle=False)
+            return loaded if form == "npy" else loaded[loaded.files[0]]
     if kind == "array":
         return np.array(json.loads(data), stored_as["dtype"])
     if kind == "bytes":
