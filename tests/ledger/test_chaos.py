@@ -145,10 +145,11 @@ def test_chaos_never_costs_finished_work(tmp_path, place, seed):
         for _ in range(2):
             scratch.disturb()
 
-    for change in (scratch.restore, scratch.edit_in_place):
+    # With rivals a shard may end up encoded whole, so only the last change must be met by copying.
+    for change, has_rivals in ((scratch.restore, False), (scratch.edit, True), (scratch.edit_in_place, False)):
         for shard in range(SHARDS):
             change(shard)
-        if change == scratch.edit_in_place:  # Every shard now has values to copy, whatever chance has brought so far.
+        if has_rivals:  # Every shard now has values to copy, whatever chance has brought so far.
             codes += map(
                 finish,
                 start_run(arguments, chance, 6, is_doomed=False) + start_run(arguments, chance, 7, is_doomed=False),
@@ -156,7 +157,7 @@ def test_chaos_never_costs_finished_work(tmp_path, place, seed):
         cli("run", *arguments, *NO_FILTER)
         check(outside, finished)
         assert [(s["colour"].tolist(), s["length"].item()) for s in shardencode.Dataset(place)] == scratch.values()
-    assert any(receipt.get("copied") for receipt in outside.true_receipts())
+    assert all(receipt.get("copied") for receipt in outside.true_receipts())
     named = {file["name"] for receipt in outside.true_receipts() for file in receipt["files"]}
     assert outside.data_files().keys() - {"README.md"} == named
     cli("verify", place, "--deep", "--repair")
