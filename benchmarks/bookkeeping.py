@@ -6,14 +6,18 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from benchmarks import inputs
 from benchmarks.harness import judge, timed
-from shardencode.ledger.plan import read_plan
+from shardencode.cli.arguments import job_of
+from shardencode.cli.parser import parse
+from shardencode.ledger.plan import read_plan, write_plan
 from shardencode.ledger.records import build_receipt, name_of
 from shardencode.ledger.state import Ledger, commit_path, encoded
+from shardencode.planning.input import Input
 from shardencode.storage import Location
 from tests.support.servers import Handler, http_server
 
@@ -48,6 +52,18 @@ def pretend_progress(out: Path) -> None:
         Path(ledger.url(name_of(receipt).path)).write_bytes(encoded(receipt))
         Path(ledger.url(commit_path(shard.number, 1))).touch()
         (out / f"{shard.name}.tar").touch()
+
+
+def pretend_moved(out: Path, arguments: list[object]) -> None:
+    """As the first run after a move leaves the plan. That run looks at every shard, which is not counted here."""
+    ledger, moved = Ledger(Location(path=str(out)).store), job_of(parse(["run", *map(str, arguments)]))
+    before = read_plan(ledger, None)
+    now = {shard.name: shard for shard in Input.of(moved).plan(before).shards}
+    shards = (
+        replace(old, fingerprint=now[old.name].fingerprint, part=now[old.name].part, moved_from=[old.fingerprint])
+        for old in before
+    )
+    write_plan(ledger, list(shards))
 
 
 def folder_as_bucket(folder: Path, counts: Counter[str]) -> type[Handler]:
@@ -98,6 +114,7 @@ def _run(folder: Path) -> bool:
     counts: Counter[str] = Counter()
     with http_server(folder_as_bucket(folder, counts)) as url:
         on_s3 = job("s3://bucket", f"input.endpoint_url={url}", f"output.endpoint_url={url}")
+        pretend_moved(folder / "out", on_s3)
         for command in (["prepare"], ["status", "--json"]):
             counts.clear()
             printed = shardencode(*command, *on_s3)
