@@ -49,12 +49,12 @@ def take_part(job: Job, asked: Range, role: Role) -> Work | None:
     if not own and not led and not (role.within_element and numbers):
         return None
     unlisted = sorted({shard.number for shard in led.pending}.difference(numbers)) if led else []
-    is_shared = published.get("may_take_over", False) and not _has_run(ledger, place)
     if unlisted and role.within_element:  # The input has grown since the first element listed it.
         return take_part(job, asked, role.within_element)
-    wanted = numbers if is_shared and not unlisted else [*own, *unlisted]
+    is_shared = published.get("may_take_over", False) and not unlisted and not _has_run(ledger, place)
+    wanted = numbers if is_shared else [*own, *unlisted]
     setup = led.with_shards(wanted) if led else join(job, wanted)
-    if is_shared and not unlisted:
+    if is_shared:
         return SharedWork(setup, place, Split(setup.selected, place.ranks))
     return Work(setup, setup.pending, place)
 

@@ -105,10 +105,8 @@ def wait_for(job_id: str, on_state: Callable[[str], None]) -> None:
 def _executor(job: Job, folder: Path) -> Any:
     from submitit.slurm.slurm import SlurmExecutor
 
-    options = sbatch_options(job)
-    flags = [
-        f"--{key}" + ("" if value is True else f"={value}") for key, value in options.items() if key in _given(job)
-    ]
+    options, given = sbatch_options(job), _given(job)
+    flags = [f"--{key}" + ("" if value is True else f"={value}") for key, value in options.items() if key in given]
 
     class Executor(SlurmExecutor):
         """submitit's, which also works where there is no Slurm."""

@@ -92,7 +92,7 @@ class FolderSource(LooseSource):
         for entry in own:
             name, kind = composed(entry.name), str(self.kind_of(entry.name))
             by_stem, by_name = beside.get(name.rpartition(".")[0], {}), beside.get(name, {})
-            if by_name and by_stem:
+            if by_name and by_stem and not self.text:
                 self._refuse_two_captions(by_stem, by_name)
             files = {kind: entry, **by_stem, **by_name}
             row = LooseRow(entry.name, mapped.get(entry.name, {}), files, split=splits[entry.name])
@@ -123,7 +123,7 @@ class FolderSource(LooseSource):
         for field in by_stem.keys() & by_name.keys() & {*KINDS["text"].usual_names} if reads_usual_caption else ():
             files = by_stem[field], by_name[field]
             first, second = ((self.store.read(file.name) or b"").split() for file in files)
-            if first != second and not self.text:
+            if first != second:
                 raise UsageError(
                     f"{self.store.url(files[0].name)} and {files[1].name} are two captions of one picture.\n"
                     f'Remove one, or set input.text = "{field}" to take the second.'
